@@ -1,0 +1,121 @@
+"""The only calls to CUDA streams, events and memory.
+
+Everything above this module orders its work through `Cuda`, so the tests can put a simulated
+device in its place.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DeviceLike = torch.device | str | int | None
+Stream = Any
+Event = Any
+
+
+class Cuda:
+    """One GPU. Methods act on the calling thread's current stream of that GPU."""
+
+    def __init__(self, index: int) -> None:
+        self.device = torch.device("cuda", index)
+
+    def new_stream(self, *, urgent: bool = False) -> Stream:
+        """A stream that never waits for the default one unless told to."""
+        return torch.cuda.Stream(self.device, priority=-1 if urgent else 0)
+
+    def current_stream(self) -> Stream:
+        return torch.cuda.current_stream(self.device)
+
+    @contextlib.contextmanager
+    def use(self, stream: Stream) -> Iterator[None]:
+        """Make `stream`, this GPU and its context current in the calling thread."""
+        # A new thread starts on GPU 0 with no context. nvCOMP, kvikio and CuPy take whichever is
+        # current, and any call on a stream makes it so.
+        with torch.cuda.device(self.device), torch.cuda.stream(stream):
+            stream.query()
+            yield
+
+    def handle(self) -> int:
+        """The current stream's `cudaStream_t`."""
+        return int(self.current_stream().cuda_stream)
+
+    def record(self) -> Event:
+        """Mark the work queued so far."""
+        event = torch.cuda.Event(blocking=True)  # a thread that waits for it sleeps, not spins
+        event.record(self.current_stream())
+        return event
+
+    def wait(self, event: Event) -> None:
+        """Order later work after `event`. The host does not wait."""
+        self.current_stream().wait_event(event)
+
+    def block(self, event: Event) -> None:
+        """Make the calling thread wait for `event`."""
+        event.synchronize()
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Device memory. Work queued earlier on the current stream may still be using it."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Page-locked host memory, which torch reuses only once its copies have ended."""
+        with torch.cuda.device(self.device):
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        """Queue a copy between pinned and device memory, or within the device."""
+        target.copy_(source, non_blocking=True)
+
+    def keep(self, tensor: Tensor) -> None:
+        """Keep memory from another stream out of reuse until this stream is done with it."""
+        tensor.record_stream(self.current_stream())
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.device == self.device
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Queue a copy to this GPU. `tensor` may be changed as soon as this returns."""
+        if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.requires_grad:
+            return tensor.to(self.device)
+        staged = self.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor)
+        result = self.empty(tuple(tensor.shape), tensor.dtype)
+        self.copy(staged, result)
+        return result
+
+
+@functools.cache
+def _cuda(index: int) -> Cuda:
+    return Cuda(index)
+
+
+def resolve(device: DeviceLike) -> Cuda | None:
+    """The GPU that `device` names, or None for the CPU.
+
+    None means CUDA where there is one. With no index, the calling thread's current GPU is meant,
+    or the local rank's while that is still GPU 0.
+    """
+    if device is None:
+        if not torch.cuda.is_available():
+            return None
+        device = "cuda"
+    named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if named.type == "cpu":
+        return None
+    if named.type != "cuda":
+        raise ValueError(f"device={str(named)!r} is not supported: use 'cpu' or a CUDA device")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index: int | None = named.index
+    if index is None and count:
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        index = torch.cuda.current_device() or (local_rank if local_rank < count else 0)
+    if index is None or index >= count:
+        raise RuntimeError(
+            f"device={str(named)!r} was asked for, but torch {torch.__version__} sees {count} "
+            "CUDA devices: pass device='cpu', or run `gpuload check` to see what is missing"
+        )
+    return _cuda(index)

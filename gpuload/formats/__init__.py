@@ -1,0 +1,1 @@
+"""What is stored where: arrays, their layouts, and OME-Zarr metadata."""

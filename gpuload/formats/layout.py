@@ -1,0 +1,50 @@
+"""How an array's chunks lie in files, in the terms that the planner works in."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+
+class Codec(enum.IntEnum):
+    """Compression formats. `reading/cuda/kernels/parse.cu` uses the same numbers."""
+
+    RAW = 0
+    ZSTD = 1
+    LZ4 = 2
+    ZLIB = 3
+    GZIP = 4
+    OTHER = 5  # blosclz and snappy, which occur only inside blosc
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """Several chunks in one file, found through an index of (offset, size) pairs."""
+
+    grid: tuple[int, ...]  # chunks per shard along each axis
+    index_first: bool
+    index_checksum: bool
+
+    @property
+    def index_nbytes(self) -> int:
+        return 16 * math.prod(self.grid) + 4 * self.index_checksum
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The encoding of one chunk. Arrays with equal layouts take the same code on every route."""
+
+    stored_dtype: np.dtype  # with the byte order that it has in the file
+    order: tuple[int, ...]  # the axes, from slowest to fastest in the file
+    codec: Codec
+    blosc: bool = False  # `codec` compresses the blocks of a blosc frame
+    shuffle: str = ""  # blosc's, as the metadata gives it; each frame's own header decides
+    checksum: bool = False  # a crc32c follows the encoded bytes
+    sharding: Sharding | None = None
+
+    def __str__(self) -> str:
+        codec = self.codec.name.lower()
+        parts = [f"blosc-{codec} {self.shuffle}".strip() if self.blosc else codec]
+        parts += ["crc32c"] * self.checksum + ["sharded"] * (self.sharding is not None)
+        return f"{self.stored_dtype.name}, {', '.join(parts)}"

@@ -1,0 +1,96 @@
+"""Keys and draws. Every random value is a pure function of a sample's int64 key.
+
+The generator is SplitMix64, used by counter. It is plain integer arithmetic, so it fuses into the
+kernel that consumes it and gives the same bits on every device.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuload.fusion import stored
+
+__all__ = ["fold", "keys", "normal", "uniform"]
+
+Int64 = TypeVar("Int64", Tensor, np.ndarray)
+
+# SplitMix64's constants as signed numbers, since torch has no arithmetic on uint64.
+_STEP = 0x9E3779B97F4A7C15 - 2**64
+_FIRST = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND = 0x94D049BB133111EB - 2**64
+# Keeps the keys that `fold` makes apart from the bits that the draws use.
+_FOLD = 0x5851F42D4C957F2D
+
+
+def _top(x: Int64, count: int) -> Int64:
+    """The highest `count` bits, as a number that is never negative."""
+    return (x >> (64 - count)) & ((1 << count) - 1)
+
+
+def _hash(x: Int64) -> Int64:
+    x = x * _STEP
+    x = (x ^ _top(x, 34)) * _FIRST
+    x = (x ^ _top(x, 37)) * _SECOND
+    return x ^ _top(x, 33)
+
+
+def _hashed_keys(x: Int64) -> Int64:
+    return stored(_hash(x)) if isinstance(x, Tensor) else _hash(x)
+
+
+def keys(n: int, seed_or_generator: int | torch.Generator | None = None) -> Tensor:
+    """Make `n` keys: int64, (n,), on the CPU.
+
+    A seed always gives the same keys, and fewer keys are a prefix of more. A generator is
+    advanced. With neither, torch's global generator is used.
+    """
+    if seed_or_generator is None:
+        return torch.randint(2**62, (n,), device="cpu")
+    if isinstance(seed_or_generator, torch.Generator):
+        where = seed_or_generator.device
+        return torch.randint(2**62, (n,), generator=seed_or_generator, device=where).cpu()
+    return torch.from_numpy(fold(key_of(seed_or_generator), np.arange(n)))
+
+
+def key_of(seed: int) -> np.ndarray:
+    """The key, int64 of shape (1,), that stands for a seed."""
+    return np.array([operator.index(seed) % 2**64], np.uint64).view(np.int64)
+
+
+def fold(keys: Int64, n: Any) -> Int64:
+    """Derive keys that are independent of `keys`, and of those for any other integer `n`.
+
+    The same keys always give the same draw, so a step that draws twice folds in 0, then 1.
+    """
+    return _hashed_keys(_hash(keys ^ _FOLD) + n)
+
+
+def bits(keys: Tensor, shape: int | Sequence[int] = ()) -> Tensor:
+    """Draw 64 random bits per element: int64, (B, *shape)."""
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    counter = torch.arange(1, math.prod(shape) + 1, device=keys.device).view(shape)
+    return _hash(_hashed_keys(keys)[(..., *[None] * len(shape))] + counter)
+
+
+def below(keys: Int64, limit: Any) -> Int64:
+    """Draw one integer in [0, limit) per key."""
+    return _top(_hash(_hash(keys) + 1), 63) % limit
+
+
+def uniform(keys: Tensor, shape: int | Sequence[int] = ()) -> Tensor:
+    """Draw from [0, 1): float32, (B, *shape), on the device of `keys`."""
+    return _top(bits(keys, shape), 24).to(torch.int32).float() * 2.0**-24
+
+
+def normal(keys: Tensor, shape: int | Sequence[int] = ()) -> Tensor:
+    """Draw from the standard normal: float32, (B, *shape), on the device of `keys`."""
+    drawn = bits(keys, shape)
+    # Box and Muller's method. 31 bits for the radius carry the tails to 6.6 deviations.
+    area = (_top(drawn, 31).to(torch.int32).float() + 0.5) * 2.0**-31
+    angle = ((drawn & 0xFFFFFF).to(torch.int32).float() - 2.0**23) * (math.pi * 2.0**-23)
+    return torch.sqrt(-2.0 * torch.log(area)) * torch.cos(angle)

@@ -1,0 +1,1 @@
+"""Windows of arrays into tensors: the plan, and the executors that run it."""

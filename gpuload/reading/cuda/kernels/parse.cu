@@ -1,0 +1,144 @@
+// Before decoding: validate framing, and fill nvCOMP's tables.
+//
+// nvCOMP's behaviour on corrupt input is undefined, and the length of its batch is fixed on the
+// host. So a stream that it must not see (damaged, or stored uncompressed) is replaced by a
+// placeholder: a valid stream that decodes to one byte.
+
+struct Block {
+    i64 position;  // in the fetch buffer
+    i64 nbytes;
+    i64 decoded_position;
+    i64 decoded_nbytes;
+    i64 codec;
+    i64 in_blosc;  // each stream has a four-byte length in front
+    i64 streams;
+    i64 first_stream;
+    i64 placeholder;  // in `placeholders`
+    i64 placeholder_nbytes;
+};
+
+// The part of a stream that nvCOMP takes, and the digest that the rest of it gives.
+struct Payload {
+    i64 skip, nbytes, digest, expected;
+};
+
+// RFC 8878. Exactly one frame with no dictionary; the host decodes anything else.
+__device__ inline bool zstd_payload(const u8* data, i64 nbytes, i64 decoded, Payload& payload) {
+    if (nbytes < 6 || load(data, 4) != 0xfd2fb528 || (data[4] & 0x0b)) return false;
+    const int single_segment = data[4] >> 5 & 1;
+    const int width = data[4] >> 6 ? 1 << (data[4] >> 6) : single_segment;
+    i64 at = 6 - single_segment;
+    if (at + width > nbytes) return false;
+    if (width && load(data + at, width) + (width == 2 ? 256 : 0) != (u64)decoded) return false;
+    at += width;
+    for (bool last = false; !last;) {
+        if (at + 3 > nbytes) return false;
+        const u32 header = data[at] | data[at + 1] << 8 | data[at + 2] << 16;
+        const u32 type = header >> 1 & 3, size = header >> 3;
+        if (type == 3 || size > 128 * 1024) return false;
+        at += 3 + (type == 1 ? 1 : size);
+        last = header & 1;
+    }
+    const bool has_digest = data[4] & 4;
+    if (at + 4 * has_digest != nbytes) return false;
+    payload = {0, nbytes, has_digest ? XXH64 : NO_DIGEST, has_digest ? (i64)load(data + at, 4) : 0};
+    return true;
+}
+
+// RFC 1950.
+__device__ inline bool zlib_payload(const u8* data, i64 nbytes, Payload& payload) {
+    if (nbytes < 8 || (data[0] & 15) != 8 || (data[1] & 32)) return false;
+    payload = {2, nbytes - 6, ADLER32, (i64)swap_bytes(load(data + nbytes - 4, 4), 4)};
+    return (data[0] << 8 | data[1]) % 31 == 0;
+}
+
+// RFC 1952. The size in the trailer exposes truncation.
+__device__ inline bool gzip_payload(const u8* data, i64 nbytes, i64 decoded, Payload& payload) {
+    if (nbytes < 20 || data[0] != 0x1f || data[1] != 0x8b || data[2] != 8 || data[3] > 31) return false;
+    const i64 end = nbytes - 8;
+    i64 at = 10;
+    if (data[3] & 4) at += 2 + load(data + at, 2);
+    for (int text = 8; text <= 16; text *= 2) {  // a name and a comment, each ending in zero
+        if (!(data[3] & text)) continue;
+        while (at < end && data[at]) ++at;
+        ++at;
+    }
+    if (data[3] & 2) at += 2;
+    payload = {at, end - at, CRC32, (i64)load(data + end, 4)};
+    return at < end && load(data + end + 4, 4) == (u32)decoded;
+}
+
+__device__ inline bool find_payload(
+    const Block& block, const u8* data, i64 nbytes, i64 decoded, Payload& payload) {
+    if (block.codec == ZSTD) return zstd_payload(data, nbytes, decoded, payload);
+    if (block.codec == ZLIB) return zlib_payload(data, nbytes, payload);
+    if (block.codec == GZIP) return gzip_payload(data, nbytes, decoded, payload);
+    const i64 skip = block.in_blosc ? 0 : 4;  // numcodecs puts the decoded size first
+    payload = {skip, nbytes - skip, NO_DIGEST, 0};
+    return nbytes > skip && (block.in_blosc || load(data, 4) == (u64)decoded);
+}
+
+// One thread per chunk. `ends` gives where each stored crc32c lies.
+extern "C" __global__ void compare_crcs(
+    const u8* fetched, const i64* ends, const int* crcs, i64 count, Report* report) {
+    const i64 i = thread_number();
+    if (i < count && (u32)crcs[i] != load(fetched + ends[i], 4)) report->crc_fault = BAD_CRC32C;
+}
+
+// One thread per block.
+extern "C" __global__ void parse_streams(
+    const Block* blocks, i64 count, const u8* fetched, const u8* aligned, const u8* decoded,
+    const u8* placeholders, Stream* streams, i64* sources, i64* source_nbytes, i64* targets,
+    i64* target_nbytes, Report* report) {
+    if (thread_number() >= count) return;
+    const Block block = blocks[thread_number()];
+    const i64 each = block.decoded_nbytes / block.streams, end = block.position + block.nbytes;
+    bool sound = !report->crc_fault && each * block.streams == block.decoded_nbytes;
+    i64 at = block.position;
+    for (i64 number = 0; number < block.streams; ++number) {
+        const i64 i = block.first_stream + number, to = block.decoded_position + number * each;
+        Stream stream = {};
+        sources[i] = (i64)(placeholders + block.placeholder);
+        source_nbytes[i] = block.placeholder_nbytes;
+        targets[i] = (i64)&streams[i].sink;
+        target_nbytes[i] = 1;
+
+        i64 nbytes = block.nbytes;
+        if (sound && block.in_blosc) {
+            nbytes = at + 4 <= end ? (i64)load(fetched + at, 4) : 0;
+            at += 4;
+            sound = nbytes > 0 && nbytes <= end - at;
+        }
+        Payload payload;
+        if (sound && block.in_blosc && nbytes == each) {  // it did not compress
+            stream = {at, to, nbytes};
+        } else if (sound && (sound = find_payload(block, fetched + at, nbytes, each, payload))) {
+            const i64 from = at + payload.skip;
+            sources[i] = (i64)(fetched + from);
+            if (block.codec == ZLIB || block.codec == GZIP) {
+                // Deflate wants four-byte alignment. A header and a trailer lie between any two
+                // payloads, so moving each back by up to three bytes makes none overlap.
+                stream = {from, from & ~3LL, payload.nbytes, 1};
+                sources[i] = (i64)(aligned + stream.move_to);
+            }
+            source_nbytes[i] = payload.nbytes;
+            targets[i] = (i64)(decoded + to);
+            target_nbytes[i] = each;
+            stream.digest = payload.digest;
+            stream.expected = payload.expected;
+        }
+        streams[i] = stream;
+        at += nbytes;
+    }
+    if (!sound) report->fault = BAD_FRAMING;
+}
+
+// `parts` thread blocks per stream.
+extern "C" __global__ void move_streams(
+    const Stream* streams, i64 parts, const u8* fetched, u8* aligned, u8* decoded) {
+    const Stream& stream = streams[blockIdx.x / parts];
+    const i64 nbytes = stream.move_nbytes, step = parts * blockDim.x;
+    const u8* from = fetched + stream.move_from;
+    u8* to = (stream.realign ? aligned : decoded) + stream.move_to;
+    for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += step) to[i] = from[i];
+}

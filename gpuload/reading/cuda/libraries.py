@@ -1,0 +1,41 @@
+"""The only imports of CuPy, nvCOMP and kvikio. The simulated device replaces these functions."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from gpuload.errors import RouteError
+
+
+def install_hint() -> str:
+    extra = "cu12" if (torch.version.cuda or "").startswith("12") else "cu13"
+    return f'install the {extra} extra, with `pip install ".[{extra}]"` in a clone of gpuload'
+
+
+def _import(module: str, title: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # a broken CUDA set-up raises more than ImportError
+        raise RouteError(f"{title} cannot be imported ({error}): {install_hint()}") from error
+
+
+def cupy() -> Any:
+    return _import("cupy", "CuPy")
+
+
+def nvcomp() -> Any:
+    """The ctypes handle of libnvcomp."""
+    package = _import("nvidia.libnvcomp", "nvCOMP")
+    if not package.__version__.startswith("6."):
+        raise RouteError(f"nvCOMP 6 is needed, but {package.__version__} is here: {install_hint()}")
+    library = package.load_library()
+    if library is None:
+        raise RouteError(f"nvCOMP's shared library does not load: {install_hint()}")
+    return library
+
+
+def kvikio() -> Any:
+    for part in ("kvikio.defaults", "kvikio.cufile_driver"):
+        _import(part, "kvikio")
+    return _import("kvikio", "kvikio")

@@ -1,0 +1,40 @@
+"""Compare a GPU route with the host, the first time that a process meets each layout on it."""
+
+import dataclasses
+
+import numpy as np
+from torch import Tensor
+
+from gpuload.reading import host
+from gpuload.reading.cuda.engine import Engine
+from gpuload.reading.plan import Plan
+
+
+def verify(engine: Engine, route: str, plan: Plan, out: Tensor) -> None:
+    """Raise `RuntimeError` if a sample of `out` differs from what the host decodes."""
+    layouts = [array.layout for array in plan.arrays]
+    for layout in set(layouts):
+        if layout is None or (route, layout) in engine.verified:
+            continue
+        box_array = plan.chunk_array[plan.spans.chunk[plan.boxes.span]]
+        mine = np.array([other == layout for other in layouts])[box_array]
+        if not mine.any():
+            continue  # all fill values so far
+        # The largest box shows the most, and the one that compressed least is surely not blank.
+        stored = np.bincount(plan.blocks.span, plan.blocks.nbytes)[plan.boxes.span]
+        sizes = plan.boxes.extent.prod(axis=1)
+        for box in {int(np.argmax(mine * sizes)), int(np.argmax(mine * stored))}:
+            if not _agrees(plan.only(box), out):
+                raise RuntimeError(f"its result differs from the host's for the layout {layout}")
+        engine.verified.add((route, layout))
+
+
+def _agrees(plan: Plan, out: Tensor) -> bool:
+    box = plan.boxes[0]
+    reach = (box.extent - 1) * box.stride
+    low, high = box.target + reach[reach < 0].sum(), box.target + reach[reach > 0].sum() + 1
+    actual = out.view(-1)[low:high].cpu().numpy()
+    expected = actual.copy()  # the host overwrites the box, and leaves what lies between its rows
+    moved = dataclasses.replace(plan.boxes, target=plan.boxes.target - low)
+    host.execute(dataclasses.replace(plan, boxes=moved), expected)
+    return expected.tobytes() == actual.tobytes()

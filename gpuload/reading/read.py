@@ -1,0 +1,135 @@
+"""`gl.read` and `gl.explain_route`."""
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuload import device as devices
+from gpuload.device import Cuda, DeviceLike
+from gpuload.formats.array import Array
+from gpuload.formats.opening import open_array
+from gpuload.reading.reader import DEVICE_MEMORY, Reader
+from gpuload.reading.routes import Route
+from gpuload.reading.tables import c_strides
+from gpuload.reading.windows import Pad, Windows
+
+
+def read(
+    array: Any,
+    origins: Any,
+    shape: Sequence[int],
+    device: DeviceLike = None,
+    pad: Pad = None,
+    route: str = "auto",
+    out: Tensor | None = None,
+    *,
+    device_memory: int | str = DEVICE_MEMORY,
+) -> Tensor:
+    """Read a batch of windows.
+
+    Args:
+        array: An `Array`, anything that `open_array` takes, or a list with one per window.
+        origins: Integers, (B, ndim): each window's first index.
+        shape: The shape of every window.
+        device: None means the device of `out`, else CUDA where there is one, else the CPU.
+        pad: What lies outside the array: a number, or "edge", "reflect", "symmetric" or "wrap" as
+            in `numpy.pad`. With None, a window that leaves the array raises `IndexError`.
+        route: "auto", "gds", "staged" or "host". `explain_route` tells what "auto" picks.
+        out: A contiguous tensor to fill. After an error, its content is undefined.
+        device_memory: How much the GPU routes may use beside the result.
+
+    Returns:
+        (B, *shape), in the stored dtype. It belongs to the caller, and on a GPU the calling
+        thread's current stream may use it at once.
+
+    Raises:
+        ReadError: The data is damaged or has vanished.
+        RouteError: A route that was named cannot run.
+    """
+    arrays, which = _open_all(array)
+    shape = _window_shape(shape, arrays)
+    corners = _origins(origins, len(shape))
+    count = len(corners)
+    if which is not None and len(which) != count:
+        raise ValueError(f"{len(which)} arrays were given for {count} windows: give one for each")
+    gpu = devices.resolve(out.device if device is None and isinstance(out, Tensor) else device)
+    if out is not None:
+        _check_out(out, (count, *shape), arrays[0], gpu)
+    extent = np.array(shape or (1,), np.int64)
+    windows = Windows(
+        array=np.zeros(count, np.int64) if which is None else which,
+        origin=corners if shape else np.zeros((count, 1), np.int64),
+        extent=np.tile(extent, (count, 1)),
+        target=np.arange(count) * math.prod(shape),
+        stride=np.tile(c_strides(extent), (count, 1)),
+    )
+    return Reader(gpu, route, device_memory).read(arrays, windows, (count, *shape), pad, out)
+
+
+def explain_route(
+    array: Any, device: DeviceLike = None, *, device_memory: int | str = DEVICE_MEMORY
+) -> Route:
+    """The route that `read` takes for this array, or list of arrays, with `route="auto"`."""
+    return Reader(devices.resolve(device), "auto", device_memory).choose(_open_all(array)[0])
+
+
+def _open_all(array: Any) -> tuple[list[Array], np.ndarray | None]:
+    """The distinct arrays, and for a list, which of them each item is."""
+    if not isinstance(array, list | tuple):
+        return [open_array(array)], None
+    if not array:
+        raise ValueError("the list of arrays is empty")
+    keys = [os.fspath(item) if isinstance(item, str | os.PathLike) else id(item) for item in array]
+    distinct = dict(zip(keys, array, strict=True))
+    numbers = {key: number for number, key in enumerate(distinct)}
+    return list(map(open_array, distinct.values())), np.array([numbers[key] for key in keys])
+
+
+def _window_shape(shape: Sequence[int], arrays: list[Array]) -> tuple[int, ...]:
+    try:
+        lengths = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"shape={shape!r} must be a sequence of integers") from None
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"shape={lengths} has a negative length")
+    for array in arrays:
+        if len(lengths) != array.ndim:
+            raise ValueError(
+                f"shape={lengths} has {len(lengths)} axes, but {array.name} has {array.ndim}: "
+                f"{array.shape}"
+            )
+    return lengths
+
+
+def _origins(origins: Any, ndim: int) -> np.ndarray:
+    corners = np.asarray(origins.cpu() if isinstance(origins, Tensor) else origins)
+    if corners.shape == (0,):
+        corners = corners.reshape(0, ndim)
+    if corners.ndim != 2 or corners.shape[1] != ndim:
+        raise ValueError(
+            f"origins has shape {corners.shape}, but must be (B, {ndim}): one row for each window"
+        )
+    if corners.size and corners.dtype.kind not in "iu":
+        raise TypeError(f"origins must be integers, not {corners.dtype}: round them first")
+    if corners.size and not -(2**62) < int(corners.min()) <= int(corners.max()) < 2**62:
+        raise IndexError(f"origins from {corners.min()} to {corners.max()} are beyond any array")
+    return corners.astype(np.int64)
+
+
+def _check_out(out: Tensor, shape: tuple[int, ...], array: Array, gpu: Cuda | None) -> None:
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out must be a torch tensor, not a {type(out).__name__}")
+    if tuple(out.shape) != shape or out.dtype != array.torch_dtype:
+        raise ValueError(
+            f"out is {tuple(out.shape)} {out.dtype}, but the result is {shape} {array.torch_dtype}"
+        )
+    if not out.is_contiguous() or out.requires_grad:
+        raise ValueError("out must be contiguous, and must not require a gradient")
+    if not (gpu.holds(out) if gpu else out.device.type == "cpu"):
+        raise ValueError(f"out is on {out.device}, but the read is to {gpu.device if gpu else 'cpu'}")

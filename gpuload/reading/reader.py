@@ -1,0 +1,127 @@
+"""Run a read on the chosen route, and fall back or fail clearly when it goes wrong."""
+
+import math
+import re
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuload.device import Cuda
+from gpuload.errors import FallbackWarning, ReadError, RouteError
+from gpuload.formats.array import Array
+from gpuload.reading import host, routes
+from gpuload.reading.buffers import OUTPUTS
+from gpuload.reading.cuda import executor, resident, self_check
+from gpuload.reading.cuda.engine import engine_of
+from gpuload.reading.files import FileChangedError
+from gpuload.reading.plan import Plan, make_plan
+from gpuload.reading.routes import Route
+from gpuload.reading.windows import Pad, Windows
+
+DEVICE_MEMORY = "1GiB"
+_REPLANS = 2
+
+
+def parse_bytes(size: int | str, option: str) -> int:
+    """A size such as 4096, "500MB" or "1.5 GiB", in bytes."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
+    if match is None or float(match[1]) == 0:
+        raise ValueError(f"{option}={size!r} is not a size: give bytes, or text such as '2GB'")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+class Reader:
+    """Reads onto one device, and keeps count of what it did."""
+
+    def __init__(
+        self, gpu: Cuda | None, route: str = "auto", device_memory: int | str = DEVICE_MEMORY
+    ) -> None:
+        if route not in routes.ROUTES:
+            raise ValueError(f"route={route!r} is not one of {routes.ROUTES}")
+        self.gpu = gpu
+        self.route = route
+        self.budget = parse_bytes(device_memory, "device_memory")
+        self.taken: dict[str, Route] = {}  # the latest reason for each route that was used
+        self.decoded_bytes = 0
+        self.delivered_bytes = 0
+
+    def choose(self, arrays: Sequence[Array]) -> Route:
+        return routes.choose(arrays, self.gpu, self.route, self.budget)
+
+    def read(
+        self,
+        arrays: Sequence[Array],
+        windows: Windows,
+        shape: tuple[int, ...],
+        pad: Pad = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Fill a tensor of `shape` with windows that cover it. The current stream may use it."""
+        for array in arrays:
+            if array.dtype != arrays[0].dtype:
+                raise TypeError(
+                    f"one batch cannot hold both {arrays[0].dtype} ({arrays[0].name}) and "
+                    f"{array.dtype} ({array.name}): read them separately"
+                )
+        if 0 in shape:
+            return self._empty(shape, arrays[0]) if out is None else out
+        for _ in range(_REPLANS):
+            try:
+                return self._run(make_plan(arrays, windows, pad), shape, out)
+            except FileChangedError:
+                pass
+        return self._run(make_plan(arrays, windows, pad), shape, out)
+
+    def _empty(self, shape: tuple[int, ...], like: Array) -> Tensor:
+        if self.gpu is not None:
+            return self.gpu.empty(shape, like.torch_dtype)
+        memory = OUTPUTS.take(math.prod(shape) * like.dtype.itemsize)
+        return torch.from_numpy(memory.view(like.dtype).reshape(shape))
+
+    def _run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None) -> Tensor:
+        route = self.choose(plan.arrays)
+        if route.name in ("gds", "staged"):
+            result = self._on_gpu(route.name, plan, shape, out)
+            if result is None:
+                return self._run(plan, shape, out)
+        else:
+            result = self._empty(shape, plan.arrays[0]) if out is None else out
+            if route.name == "resident":
+                resident.execute(plan, result)
+            elif self.gpu is None:
+                host.execute(plan, result.numpy().reshape(-1))
+            else:
+                pinned = self.gpu.pinned(shape, result.dtype)
+                host.execute(plan, pinned.numpy().reshape(-1))
+                self.gpu.copy(pinned, result)
+        self.taken[route.name] = route
+        self.delivered_bytes += math.prod(shape) * result.element_size()
+        self.decoded_bytes += plan.decoded_nbytes()
+        return result
+
+    def _on_gpu(
+        self, route: str, plan: Plan, shape: tuple[int, ...], out: Tensor | None
+    ) -> Tensor | None:
+        """Returns None if the route has failed, and `auto` should take the next one."""
+        assert self.gpu is not None
+        engine = engine_of(self.gpu)
+        try:
+            result = executor.execute(engine, route, plan, self.budget, shape, out)
+            self_check.verify(engine, route, plan, result)
+            return result
+        except (ReadError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            failure = error
+        # The host judges whether the data or the route is at fault. So damage gives the same
+        # error on every route, and the kernels need only say that something is wrong.
+        host.execute(plan, np.empty(math.prod(shape), plan.arrays[0].dtype))
+        reason = f"route {route!r} failed on {plan.arrays[0].name}, which the host can read: {failure}"
+        if self.route != "auto":
+            raise RouteError(reason) from failure
+        engine.failed.update({(route, a.layout): reason for a in plan.arrays if a.layout})
+        warnings.warn(f"{reason}. The next route takes over.", FallbackWarning, stacklevel=1)
+        return None

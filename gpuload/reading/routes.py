@@ -1,0 +1,87 @@
+"""Choose how bytes travel to the device, and say why."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuload.device import Cuda
+from gpuload.errors import FallbackWarning, RouteError
+from gpuload.formats.array import Array
+from gpuload.formats.layout import Codec
+from gpuload.formats.memory import DeviceArray
+from gpuload.reading.cuda.engine import Engine, StartError, engine_of
+from gpuload.reading.cuda.executor import FETCH_SHARE
+from gpuload.reading.cuda.nvcomp import MAX_STREAM_BYTES
+
+ROUTES = ("auto", "gds", "staged", "host")
+
+
+class Route(NamedTuple):
+    """The way that a read takes: "gds", "staged", "host", or "resident" for arrays on a GPU."""
+
+    name: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.reason})"
+
+
+def choose(arrays: Sequence[Array], gpu: Cuda | None, wanted: str, budget: int) -> Route:
+    """The route for one read. A batch takes one route, so its slowest array decides."""
+    if wanted == "host":
+        return Route("host", "it was asked for by name")
+    if wanted != "auto":
+        obstacle = "the device is the CPU, and it needs a CUDA device"
+        if gpu is None or (obstacle := _obstacle(arrays, engine_of(gpu), wanted, budget)):
+            raise RouteError(f"route {wanted!r} cannot run: {obstacle}")
+        return Route(wanted, "it was asked for by name")
+    if gpu is None:
+        return Route("host", "the device is the CPU")
+    if all(isinstance(array, DeviceArray) for array in arrays):
+        return Route("resident", "the data is on a GPU already")
+    engine = engine_of(gpu)
+    if reason := _unsafe(arrays) or _obstacle(arrays, engine, "staged", budget, warn=True):
+        return Route("host", reason)
+    if reason := _obstacle(arrays, engine, "gds", budget, warn=True) or _indirect(arrays, engine):
+        return Route("staged", f"no GPUDirect Storage: {reason}")
+    return Route("gds", "GPUDirect Storage serves this file system")
+
+
+def _obstacle(
+    arrays: Sequence[Array], engine: Engine, route: str, budget: int, *, warn: bool = False
+) -> str:
+    """Why a GPU route cannot read these arrays; empty if it can."""
+    for array in arrays:
+        layout = array.layout
+        if layout is None:
+            return f"{array.name} has no layout that the GPU can decode"
+        if layout.codec == Codec.OTHER or array.dtype.kind == "c":
+            what = "complex numbers" if array.dtype.kind == "c" else "blosclz or snappy"
+            return f"{array.name} uses {what}, which the GPU does not decode"
+        # Blosc blocks and plain rows can be shared out among waves, but a stream or a checksum cannot.
+        indivisible = layout.checksum or not (layout.blosc or layout.codec == Codec.RAW)
+        nbytes = math.prod(array.chunks) * array.dtype.itemsize
+        if indivisible and nbytes > min(budget * FETCH_SHARE, MAX_STREAM_BYTES):
+            return (
+                f"{array.name} has chunks of {nbytes:,} bytes, which must be under 2 GiB and need "
+                f"device_memory={math.ceil(nbytes / FETCH_SHARE):_}, not {budget:_}"
+            )
+        if failure := engine.failed.get((route, layout)):
+            return failure
+    error = engine.obstacle(route)
+    if warn and isinstance(error, StartError):
+        warnings.warn(f"route {route!r} is skipped: {error}", FallbackWarning, stacklevel=1)
+    return str(error or "")
+
+
+def _unsafe(arrays: Sequence[Array]) -> str:
+    for array in arrays:
+        layout = array.layout
+        if layout and layout.codec == Codec.ZLIB and not (layout.blosc or layout.checksum or layout.sharding):
+            return f"{array.name} is bare zlib, whose truncation cannot be seen before nvCOMP decodes it"
+    return ""
+
+
+def _indirect(arrays: Sequence[Array], engine: Engine) -> str:
+    return str(next(filter(None, map(engine.gds_obstacle, arrays)), ""))

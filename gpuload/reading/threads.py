@@ -1,0 +1,96 @@
+"""The threads that fetch and decode. They start at first use and never delay the program's exit."""
+
+import os
+import queue
+import threading
+from collections.abc import Callable
+
+
+def thread_count() -> int:
+    """How many threads one read uses: `GPULOAD_THREADS`, or this rank's share of the cores."""
+    if chosen := os.environ.get("GPULOAD_THREADS"):
+        if not chosen.isdigit() or int(chosen) < 1:
+            raise ValueError(f"GPULOAD_THREADS={chosen!r} must be a whole number above 0")
+        return int(chosen)
+    cores = os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
+    return max(1, min(allowed, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+class _Job:
+    """Tasks 0 to count - 1, taken in order by whichever threads come to help."""
+
+    def __init__(self, task: Callable[[int], None], count: int) -> None:
+        self._task: Callable[[int], None] | None = task
+        self._numbers = iter(range(count))
+        self._helpers = 0
+        self._idle = threading.Condition()
+        self._errors: list[tuple[int, BaseException]] = []
+
+    def work(self) -> None:
+        with self._idle:
+            task = self._task
+            if task is None:
+                return
+            self._helpers += 1
+        number = -1
+        try:
+            while not self._errors and (number := next(self._numbers, -1)) >= 0:
+                task(number)
+        except BaseException as error:
+            self._errors.append((number if isinstance(error, Exception) else -1, error))
+        finally:
+            with self._idle:
+                del task  # it refers to the output, which must be free to go back to its pool
+                self._helpers -= 1
+                self._idle.notify_all()
+
+    def finish(self) -> None:
+        """Wait until nothing runs, so that nothing is written after the caller has moved on."""
+        with self._idle:
+            self._task = None
+            self._idle.wait_for(lambda: self._helpers == 0)
+        errors, self._errors = self._errors, []
+        if errors:
+            try:
+                raise min(errors, key=lambda pair: pair[0])[1]
+            finally:
+                errors.clear()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._size = 0
+
+    def offer(self, job: _Job, helpers: int) -> None:
+        with self._lock:
+            while self._size < helpers:
+                self._size += 1
+                threading.Thread(target=self._serve, name="gpuload-read", daemon=True).start()
+        for _ in range(helpers):
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get().work()
+
+
+_POOL = _Pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_POOL.reset)
+
+
+def run_all(task: Callable[[int], None], count: int, threads: int | None = None) -> None:
+    """Call `task(0)` to `task(count - 1)` in parallel, and raise the error of the first to fail.
+
+    The caller works too, so a busy or stalled pool slows a job down but cannot block it.
+    """
+    job = _Job(task, count)
+    _POOL.offer(job, min(count, threads or thread_count()) - 1)
+    job.work()
+    job.finish()

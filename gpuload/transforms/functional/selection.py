@@ -1,0 +1,136 @@
+"""Exact order statistics without sorting: one method for GPUs and one for CPUs.
+
+Both take rows (B, C, n) of a dtype in `KEY_BITS`, percentiles (K,) as float64, and optionally
+which elements count; NaN never does. Both return the two values around each percentile as float32,
+(B, C, K, 2), and how many elements counted, (B, C).
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+KEY_BITS = {torch.uint8: 8, torch.int8: 8, torch.uint16: 16, torch.int16: 16, torch.float32: 32}
+# From this length on, a row repays a histogram of 65,536 bins.
+_LONG_ROW = 1 << 18
+_DIGITS = {8: ((8,), (8,)), 16: ((8, 8), (16,)), 32: ((12, 10, 10), (16, 8, 8))}
+_THREADED_ELEMENTS = 1 << 20
+
+
+def position(q: Tensor, count: Tensor) -> Tensor:
+    """Where percentiles fall among `count` sorted values: float64, (B, C, K)."""
+    return q / 100 * (count.unsqueeze(-1) - 1).clamp(min=0)
+
+
+def by_histogram(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Radix selection: each pass fixes the next digit of every wanted value's bit pattern."""
+    length, bits = rows.shape[-1], KEY_BITS[rows.dtype]
+    keys = _to_keys(rows)
+    if counted is None:
+        counted = ~rows.float().isnan()
+    first, *others = _DIGITS[bits][length >= _LONG_ROW]
+    bits -= first
+    half = 1 << (first - 1)  # the first digit holds the sign
+    histogram = _count((keys >> bits) + half, counted, 2 * half)
+    count = histogram.sum(-1)
+    below = position(q, count).floor().long()
+    above = torch.minimum(below + 1, (count.unsqueeze(-1) - 1).clamp(min=0))
+    prefix, rank = _descend(histogram.unsqueeze(-2), torch.stack([below, above], -1).flatten(-2))
+    prefix = prefix - half
+    wanted = prefix.shape[-1]
+    for width in others:
+        bins = 1 << width
+        leading, bits = keys >> bits, bits - width
+        digit = (keys >> bits) & (bins - 1)
+        # An element that matches no prefix adds 0. Spread out, those additions do not contend.
+        index = torch.arange(length, dtype=torch.int32, device=rows.device) % (wanted * bins)
+        matches = torch.zeros_like(counted)
+        owner = torch.zeros_like(prefix)  # values with equal prefixes share the last one's bins
+        for slot in range(wanted):
+            mine = leading == prefix[..., slot, None]
+            index, matches = torch.where(mine, slot * bins + digit, index), matches | mine
+            owner = torch.where(prefix == prefix[..., slot, None], slot, owner)
+        histogram = _count(index, matches & counted, wanted * bins).unflatten(-1, (wanted, bins))
+        histogram = histogram.gather(-2, owner.long().unsqueeze(-1).expand_as(histogram))
+        found, rank = _descend(histogram, rank)
+        prefix = prefix * bins + found
+    return _from_keys(prefix, rows.dtype).unflatten(-1, (-1, 2)), count
+
+
+def _count(index: Tensor, counted: Tensor, bins: int) -> Tensor:
+    dtype = torch.int32 if index.shape[-1] < 2**31 else torch.int64
+    empty = torch.zeros((*index.shape[:-1], bins), dtype=dtype, device=index.device)
+    return empty.scatter_add(-1, index.long(), counted.to(dtype))
+
+
+def _descend(histogram: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
+    """The bin that holds each rank, and the rank within that bin."""
+    passed = histogram.cumsum(-1, dtype=histogram.dtype) <= rank.unsqueeze(-1)
+    return passed.sum(-1, dtype=torch.int32), rank - (histogram * passed).sum(-1)
+
+
+def _to_keys(rows: Tensor) -> Tensor:
+    """Signed int32 in the same order as the values."""
+    if rows.dtype == torch.float32:
+        return _mirror_negatives(rows.view(torch.int32))
+    return rows.to(torch.int32) - _offset(rows.dtype)
+
+
+def _from_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float32:
+        return _mirror_negatives(keys).view(torch.float32)
+    return (keys + _offset(dtype)).float()
+
+
+def _mirror_negatives(bits: Tensor) -> Tensor:
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _offset(dtype: torch.dtype) -> int:
+    return {torch.uint8: 128, torch.uint16: 32768}.get(dtype, 0)
+
+
+@torch.library.custom_op("gpuload::by_partition", mutates_args=(), device_types="cpu")
+def by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+    """NumPy's vectorized quickselect, which on a CPU is several times faster than scattering."""
+    values, fractions = rows.numpy(), q.numpy() / 100
+    masks = None if counted is None else counted.numpy()
+    pairs = np.zeros((*rows.shape[:2], len(q), 2), np.float32)
+    counts = np.zeros(rows.shape[:2], np.int64)
+
+    def select(share: list[tuple[int, ...]]) -> None:
+        spare = np.empty(rows.shape[-1], np.float32)
+        for at in share:
+            row = values[at] if masks is None else values[at][masks[at]]
+            if row.dtype.kind == "f" and np.isnan(row.min(initial=0)):
+                row = row[~np.isnan(row)]
+            counts[at] = len(row)
+            if len(row):
+                spare[: len(row)] = row
+                pairs[at] = _neighbours(spare[: len(row)], (fractions * (len(row) - 1)).astype(int))
+
+    places = list(np.ndindex(counts.shape))
+    threads = min(torch.get_num_threads(), len(places), rows.numel() // _THREADED_ELEMENTS)
+    if threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(select, [places[i::threads] for i in range(threads)]))
+    else:
+        select(places)
+    return torch.from_numpy(pairs), torch.from_numpy(counts)
+
+
+@by_partition.register_fake
+def _(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+    pairs = rows.new_empty((*rows.shape[:2], q.shape[0], 2), dtype=torch.float32)
+    return pairs, rows.new_empty(rows.shape[:2], dtype=torch.int64)
+
+
+def _neighbours(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]]:
+    """For each rank, the value there and the next. Reorders `row`."""
+    found, start = {}, 0
+    for rank in sorted(set(ranks.tolist())):  # one at a time: only that form is vectorized
+        row[start:].partition(rank - start)
+        start = rank + 1
+        found[rank] = row[rank], row[min(start, len(row) - 1) :].min()
+    return [found[rank] for rank in ranks.tolist()]
