@@ -88,8 +88,16 @@ class Cuda:
         return result
 
 
+def count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def current_index() -> int:
+    return torch.cuda.current_device()
+
+
 @functools.cache
-def _cuda(index: int) -> Cuda:
+def cuda(index: int) -> Cuda:
     return Cuda(index)
 
 
@@ -100,7 +108,7 @@ def resolve(device: DeviceLike) -> Cuda | None:
     or the local rank's while that is still GPU 0.
     """
     if device is None:
-        if not torch.cuda.is_available():
+        if not count():
             return None
         device = "cuda"
     named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -108,14 +116,14 @@ def resolve(device: DeviceLike) -> Cuda | None:
         return None
     if named.type != "cuda":
         raise ValueError(f"device={str(named)!r} is not supported: use 'cpu' or a CUDA device")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    present = count()
     index: int | None = named.index
-    if index is None and count:
+    if index is None and present:
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        index = torch.cuda.current_device() or (local_rank if local_rank < count else 0)
-    if index is None or index >= count:
+        index = current_index() or (local_rank if local_rank < present else 0)
+    if index is None or index >= present:
         raise RuntimeError(
-            f"device={str(named)!r} was asked for, but torch {torch.__version__} sees {count} "
+            f"device={str(named)!r} was asked for, but torch {torch.__version__} sees {present} "
             "CUDA devices: pass device='cpu', or run `gpuload check` to see what is missing"
         )
-    return _cuda(index)
+    return cuda(index)

@@ -14,7 +14,11 @@ class NpyArray(Array):
         try:
             with open(path, "rb") as file:
                 old = np.lib.format.read_magic(file) == (1, 0)
-                read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+                read = (
+                    np.lib.format.read_array_header_1_0
+                    if old
+                    else np.lib.format.read_array_header_2_0
+                )
                 shape, fortran, dtype = read(file)
                 self._offset = file.tell()
         except (ValueError, SyntaxError, tokenize.TokenError) as error:

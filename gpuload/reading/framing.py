@@ -54,8 +54,8 @@ def parse_blosc_header(data: np.ndarray, nbytes: int, decoded_nbytes: int) -> Bl
     """Check the start of a frame of `nbytes` that must decode to `decoded_nbytes`."""
     if len(data) < BLOSC_HEADER.size:
         raise ValueError(f"its {nbytes} bytes are too few for a blosc header")
-    version, _, flags, typesize, decoded, block, total = BLOSC_HEADER.unpack_from(data.data)
-    if version != 2 or typesize == 0 or flags & 0x08 or flags >> 5 not in _BLOSC_CODECS:
+    *versions, flags, typesize, decoded, block, total = BLOSC_HEADER.unpack_from(data.data)
+    if versions != [2, 1] or typesize == 0 or flags & 0x08 or flags >> 5 not in _BLOSC_CODECS:
         raise ValueError("it does not start with a blosc header")
     if total != nbytes:
         raise ValueError(f"it has {nbytes} bytes, but its blosc header says {total}")

@@ -132,4 +132,6 @@ def _check_out(out: Tensor, shape: tuple[int, ...], array: Array, gpu: Cuda | No
     if not out.is_contiguous() or out.requires_grad:
         raise ValueError("out must be contiguous, and must not require a gradient")
     if not (gpu.holds(out) if gpu else out.device.type == "cpu"):
-        raise ValueError(f"out is on {out.device}, but the read is to {gpu.device if gpu else 'cpu'}")
+        raise ValueError(
+            f"out is on {out.device}, but the read is to {gpu.device if gpu else 'cpu'}"
+        )

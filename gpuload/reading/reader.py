@@ -119,7 +119,9 @@ class Reader:
         # The host judges whether the data or the route is at fault. So damage gives the same
         # error on every route, and the kernels need only say that something is wrong.
         host.execute(plan, np.empty(math.prod(shape), plan.arrays[0].dtype))
-        reason = f"route {route!r} failed on {plan.arrays[0].name}, which the host can read: {failure}"
+        reason = (
+            f"route {route!r} failed on {plan.arrays[0].name}, which the host can read: {failure}"
+        )
         if self.route != "auto":
             raise RouteError(reason) from failure
         engine.failed.update({(route, a.layout): reason for a in plan.arrays if a.layout})

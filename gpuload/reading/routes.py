@@ -78,7 +78,11 @@ def _obstacle(
 def _unsafe(arrays: Sequence[Array]) -> str:
     for array in arrays:
         layout = array.layout
-        if layout and layout.codec == Codec.ZLIB and not (layout.blosc or layout.checksum or layout.sharding):
+        if (
+            layout
+            and layout.codec == Codec.ZLIB
+            and not (layout.blosc or layout.checksum or layout.sharding)
+        ):
             return f"{array.name} is bare zlib, whose truncation cannot be seen before nvCOMP decodes it"
     return ""
 

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from gpuload.errors import FallbackWarning
-from gpuload.transforms.pipeline import Identity, Transform, checked_keys, leading_tensor, private_copy
+from gpuload.transforms.pipeline import (
+    Identity,
+    Transform,
+    checked_keys,
+    leading_tensor,
+    private_copy,
+)
 
 # By default Inductor stores any value that is read several times or took many operations. A warp
 # reads its input eight times, so that would write twenty temporaries where none is needed.

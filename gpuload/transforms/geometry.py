@@ -77,7 +77,9 @@ class _Flip(Geometric):
     def pull_back(self, coords: list[Tensor], shape: Shape, draws: Draws) -> list[Tensor]:
         ndim = len(shape)
         axes = range(ndim) if self.axes is None else self.axes
-        if not all([-ndim <= axis < ndim for axis in axes]) or len({a % ndim for a in axes}) < len(axes):  # noqa: C419
+        if not all([-ndim <= axis < ndim for axis in axes]) or len({a % ndim for a in axes}) < len(
+            axes
+        ):  # noqa: C419
             raise ValueError(
                 f"random_flip has axes={self.axes}, but needs distinct spatial axes of {shape}: "
                 f"from 0 to {ndim - 1}, or from {-ndim} to -1"
@@ -121,7 +123,10 @@ class _CenterCrop(Geometric):
         result = []
         for axis, kept in enumerate(self.output_shape(shape)):
             offset = self.offset(axis, shape[axis] - kept, draws)
-            result.append(coords[axis] + (spread(offset, len(shape) + 1) if isinstance(offset, Tensor) else offset))
+            result.append(
+                coords[axis]
+                + (spread(offset, len(shape) + 1) if isinstance(offset, Tensor) else offset)
+            )
         return result
 
 

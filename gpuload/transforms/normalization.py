@@ -58,7 +58,10 @@ def percentile_normalize(
     if lower >= upper:
         raise ValueError(f"lower={lower!r} must be below upper={upper!r}")
     step = _Percentiles(
-        options.names("on", on), options.channels(channels), options.name("where", where), bool(clip)
+        options.names("on", on),
+        options.channels(channels),
+        options.name("where", where),
+        bool(clip),
     )
     return single(step, bounds, options.describe(percentile_normalize, locals()))
 
@@ -71,7 +74,11 @@ class _Standardize(_Statistic):
         return F.rescale(image, *F.mean_and_std(image, self.mask(image, batch)))
 
 
-def standardize(*, where: str | None = None, channels: Channels = None, on: Names = None) -> Transform:
+def standardize(
+    *, where: str | None = None, channels: Channels = None, on: Names = None
+) -> Transform:
     """Subtract the mean and divide by the population deviation. A constant patch gives 0."""
-    step = _Standardize(options.names("on", on), options.channels(channels), options.name("where", where))
+    step = _Standardize(
+        options.names("on", on), options.channels(channels), options.name("where", where)
+    )
     return single(step, (), options.describe(standardize, locals()))

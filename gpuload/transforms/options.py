@@ -29,7 +29,12 @@ def probability(p: Any) -> float:
 
 
 def interval(
-    option: str, value: Any, *, symmetric: bool = False, least: float = -math.inf, positive: bool = False
+    option: str,
+    value: Any,
+    *,
+    symmetric: bool = False,
+    least: float = -math.inf,
+    positive: bool = False,
 ) -> tuple[float, float]:
     """A range to draw from. One number is that exact value, or ± that if `symmetric`."""
     if is_number(value):
@@ -43,7 +48,9 @@ def interval(
     if ends[0] > ends[1]:
         raise ValueError(f"{option}={value!r} must be (low, high), with the lower first")
     if ends[0] < least or (positive and ends[0] <= 0):
-        raise ValueError(f"{option}={value!r} must be {'above 0' if positive else f'at least {least:g}'}")
+        raise ValueError(
+            f"{option}={value!r} must be {'above 0' if positive else f'at least {least:g}'}"
+        )
     return float(ends[0]), float(ends[1])
 
 

@@ -83,7 +83,9 @@ class Transform(torch.nn.Module):
         images = self.roles.within(_OUTERMOST).images or ()
         if isinstance(batch, Tensor):
             if len(images) != 1:
-                raise TypeError(f"a bare tensor is one image, but images={list(images)}: pass a dict")
+                raise TypeError(
+                    f"a bare tensor is one image, but images={list(images)}: pass a dict"
+                )
             return self.run({images[0]: batch}, keys, numbers)[images[0]]
         result = dict(batch)
         stage_keys, uniforms = _draw(self.stages, keys)
@@ -131,9 +133,7 @@ def _fuses(stage: Stage, following: Stage) -> bool:
 
 def with_float_images(batch: Batch, images: Sequence[str]) -> Batch:
     return {
-        name: value.float()
-        if name in images and isinstance(value, Tensor)
-        else value
+        name: value.float() if name in images and isinstance(value, Tensor) else value
         for name, value in batch.items()
     }
 
@@ -227,7 +227,9 @@ def apply(fn: Callable[[Tensor], Tensor], on: options.Names = None) -> Transform
     """
     if not callable(fn):
         raise TypeError(f"fn={fn!r} must be a function from a tensor to a tensor")
-    return single(_Apply(options.names("on", on), Identity(fn)), (), options.describe(apply, locals()))
+    return single(
+        _Apply(options.names("on", on), Identity(fn)), (), options.describe(apply, locals())
+    )
 
 
 def _as_transform(step: Any) -> Transform:
@@ -268,11 +270,17 @@ def compose(
     stages, offset = [], 0
     for position, member in enumerate(members):
         for step, path, inner, first, last in member.stages:
-            stages.append(Stage(step, (position, *path), inner.within(roles), first + offset, last + offset))
+            stages.append(
+                Stage(step, (position, *path), inner.within(roles), first + offset, last + offset)
+            )
         offset += len(member.numbers)
     with torch.inference_mode(False):
-        numbers = torch.cat([torch.empty(0, dtype=torch.float64, device="cpu"), *[m.numbers for m in members]])
+        numbers = torch.cat(
+            [torch.empty(0, dtype=torch.float64, device="cpu"), *[m.numbers for m in members]]
+        )
     lines = [member.text for member in members]
-    lines += [f"{role}={list(names)}" for role, names in roles._asdict().items() if names is not None]
+    lines += [
+        f"{role}={list(names)}" for role, names in roles._asdict().items() if names is not None
+    ]
     body = textwrap.indent("".join(f"{line},\n" for line in lines), "    ")
     return Transform(tuple(stages), roles, numbers, f"compose(\n{body})")

@@ -103,7 +103,9 @@ class Intensity(Step):
         selected = every < 0
         for channel in self.channels or ():
             if not -count <= channel < count:
-                raise ValueError(f"{self.name} has channels={self.channels}, but {name!r} has {count}")
+                raise ValueError(
+                    f"{self.name} has channels={self.channels}, but {name!r} has {count}"
+                )
             selected = selected | (every == channel % count)
         return spread(selected, image.ndim - 1)
 

@@ -15,7 +15,9 @@ def warp(batch: Batch, roles: Roles, steps: Sequence[tuple[Geometric, Draws]]) -
     names = first.targets(batch, (*(roles.images or ()), *masks))
     if not names:
         return batch
-    reference = _reference(batch, [n for n in (*names, *(roles.images or ())) if n not in masks], names, first)
+    reference = _reference(
+        batch, [n for n in (*names, *(roles.images or ())) if n not in masks], names, first
+    )
     shapes = [tuple(reference.shape[2:])]
     if first.on is None:
         _refuse_strays(batch, names, shapes[0])

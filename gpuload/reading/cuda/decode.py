@@ -107,7 +107,9 @@ def _decode(
     deflated = any(batch.codec in DEFLATED for batch in batches)
     aligned = gpu.empty((len(fetched) if deflated else 1,), torch.uint8)
     streams = gpu.empty((count, len(source.fields("Stream"))), torch.int64)
-    sources, source_nbytes, targets, target_nbytes, actual_nbytes = gpu.empty((5, count), torch.int64)
+    sources, source_nbytes, targets, target_nbytes, actual_nbytes = gpu.empty(
+        (5, count), torch.int64
+    )
     statuses, crcs = gpu.empty((2, count), torch.int32)
     kernels.launch_each(
         "parse_streams",
@@ -128,7 +130,9 @@ def _decode(
         length, parts = rows.stop - rows.start, -(-largest // _PART_BYTES)
         each_part = {"streams": streams[rows], "parts": parts, "decoded": decoded}
         results = {"targets": targets[rows], "target_nbytes": target_nbytes[rows]}
-        kernels.launch("move_streams", length * parts, fetched=fetched, aligned=aligned, **each_part)
+        kernels.launch(
+            "move_streams", length * parts, fetched=fetched, aligned=aligned, **each_part
+        )
         nbytes = engine.nvcomp.scratch_nbytes(codec, length, largest, total, gpu.handle())
         engine.nvcomp.decompress(
             codec,

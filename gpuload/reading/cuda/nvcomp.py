@@ -126,7 +126,9 @@ class Nvcomp:
 
     def _call(self, name: str, **arguments: Any) -> None:
         values = [arguments[parameter] for parameter in FUNCTIONS[name]]
-        status = self._functions[name](*[v.data_ptr() if isinstance(v, Tensor) else v for v in values])
+        status = self._functions[name](
+            *[v.data_ptr() if isinstance(v, Tensor) else v for v in values]
+        )
         if status != 0:
             raise RuntimeError(f"{name} failed with nvcompStatus_t {status}")
 
@@ -140,7 +142,9 @@ class Nvcomp:
         )
         return needed.input, needed.output, needed.temp
 
-    def scratch_nbytes(self, codec: Codec, count: int, largest: int, total: int, stream: int) -> int:
+    def scratch_nbytes(
+        self, codec: Codec, count: int, largest: int, total: int, stream: int
+    ) -> int:
         """The scratch for decoding `count` streams, given their largest and total decoded size."""
         nbytes = c_size_t()
         self._call(

@@ -19,7 +19,9 @@ def execute(plan: Plan, out: Tensor) -> None:
         array = plan.arrays[piece.array]
         assert isinstance(array, DeviceArray)
         data = array.tensor.view(bits)[(None,) * (len(piece.origin) - array.ndim)]
-        data = data[tuple(map(slice, piece.origin.tolist(), (piece.origin + piece.extent).tolist()))]
+        data = data[
+            tuple(map(slice, piece.origin.tolist(), (piece.origin + piece.extent).tolist()))
+        ]
         if mirrored := np.flatnonzero(piece.stride < 0).tolist():
             data = data.flip(mirrored)
         _box(flat, piece.target, piece.extent * piece.repeat, piece.stride).copy_(data)

@@ -49,7 +49,9 @@ def enum(name: str) -> dict[str, int]:
 @functools.cache
 def signature(kernel: str) -> tuple[Parameter, ...]:
     found = re.findall(r"(\w+)(\*?) (\w+)(?:,|$)", _declared(rf"void {kernel}\((.*?)\)"))
-    return tuple(Parameter(name, _DTYPES.get(c, torch.int64), bool(star)) for c, star, name in found)
+    return tuple(
+        Parameter(name, _DTYPES.get(c, torch.int64), bool(star)) for c, star, name in found
+    )
 
 
 def rows(struct: str, **columns: Any) -> np.ndarray:

@@ -85,7 +85,9 @@ def block_table(
         mine = codec == number
         low, decoded = int(first[mine][0]), blocks.decoded_nbytes[mine]
         span = slice(low, low + int(streams[mine].sum()))
-        batches.append(Batch(Codec(number), span, int((decoded // streams[mine]).max()), int(decoded.sum())))
+        batches.append(
+            Batch(Codec(number), span, int((decoded // streams[mine]).max()), int(decoded.sum()))
+        )
     return table, batches
 
 
@@ -101,7 +103,9 @@ def box_table(plan: Plan, schedule: Schedule, wave: int) -> Gather:
         boxes.extent,
         boxes.source_stride,
         boxes.stride,
-        origin=np.where(chunks.kind == Kind.PLAIN, origins["FROM_FETCHED"], origins["FROM_DECODED"]),
+        origin=np.where(
+            chunks.kind == Kind.PLAIN, origins["FROM_FETCHED"], origins["FROM_DECODED"]
+        ),
         value=0,
         span_position=schedule.span_position[boxes.span],
         span_nbytes=plan.spans.nbytes[boxes.span],
@@ -119,7 +123,15 @@ def box_table(plan: Plan, schedule: Schedule, wave: int) -> Gather:
 
 
 def fill_table(fills: Fills) -> Gather:
-    unused = ("span_position", "span_nbytes", "source", "swap", "shuffle", "typesize", "block_nbytes")
+    unused = (
+        "span_position",
+        "span_nbytes",
+        "source",
+        "swap",
+        "shuffle",
+        "typesize",
+        "block_nbytes",
+    )
     return _gather(
         fills.extent,
         np.zeros_like(fills.stride),

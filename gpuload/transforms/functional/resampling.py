@@ -20,7 +20,9 @@ Tap = tuple[Tensor, Tensor]  # an index along one axis, and its weight
 def grid(shape: Sequence[int], device: torch.device | None = None) -> list[Tensor]:
     """The position of every voxel of `shape`, as int32."""
     return [
-        spread(torch.arange(n, dtype=torch.int32, device=device), len(shape) - axis)[(None,) * (axis + 1)]
+        spread(torch.arange(n, dtype=torch.int32, device=device), len(shape) - axis)[
+            (None,) * (axis + 1)
+        ]
         for axis, n in enumerate(shape)
     ]
 

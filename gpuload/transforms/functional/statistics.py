@@ -22,7 +22,9 @@ def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor
     if rows.dtype not in selection.KEY_BITS:
         rows = rows.float()
     select = selection.by_partition if rows.device.type == "cpu" else selection.by_histogram
-    pairs, count = select(rows.detach(), q.double(), None if where is None else _counted(rows, where))
+    pairs, count = select(
+        rows.detach(), q.double(), None if where is None else _counted(rows, where)
+    )
     low, high = pairs.double().unbind(-1)
     position = selection.position(q.double(), count)
     weight = position - position.floor()

@@ -1,0 +1,68 @@
+"""The whole job, against tensorstore and viscy-transforms behind MONAI's thread loader."""
+
+import numpy as np
+import torch
+
+import gpuload as gl
+from benchmarks import reading, stores, timing, transforms
+from gpuload import transforms as T
+
+STEPS = 8  # per timed epoch, which includes starting the loader
+SIZE = dict(zip("zyx", reading.WINDOW[2:], strict=True))
+
+
+def plate_loader(device, steps=STEPS):
+    images = gl.images(stores.plate(), channels=stores.CHANNELS)
+    source = gl.patches(images, SIZE, gl.anywhere(steps * reading.BATCH))
+    augment = T.compile(transforms.cells3d_recipe())
+    return gl.Loader(source, reading.BATCH, augment, shuffle=True, device=device)
+
+
+def with_viscy(device):
+    from monai.data import ThreadDataLoader
+
+    read = reading.with_tensorstore(stores.plate_arrays(), "cpu")
+    augment = transforms.with_viscy()
+
+    class Windows(torch.utils.data.Dataset):
+        def __init__(self, windows):
+            self.windows = windows
+
+        def __len__(self):
+            return len(self.windows)
+
+        def __getitems__(self, indices):
+            return read([self.windows[i] for i in indices])[:, 0]
+
+    def epoch(windows):
+        loader = ThreadDataLoader(
+            Windows(windows),
+            batch_size=reading.BATCH,
+            buffer_size=2,
+            collate_fn=lambda batch: batch,
+            pin_memory=device != "cpu",
+        )
+        for batch in loader:
+            result = augment(batch.to(device, non_blocking=True))
+        return result
+
+    return epoch
+
+
+def end_to_end(device, rounds):
+    loader = plate_loader(device)
+    windows = []  # gpuload draws them, and the peer then reads the same
+
+    def ours(_):
+        places = []
+        for batch in loader:
+            places.append(torch.column_stack([batch["image_index"], batch["t"], batch["origin"]]))
+        windows[:] = [(i, [t, 0, *origin]) for i, t, *origin in torch.cat(places).tolist()]
+        return batch["image"]
+
+    peers = timing.available({"tensorstore + viscy-transforms": lambda: with_viscy(device)})
+    times = timing.race(
+        {"gpuload": ours, **peers}, lambda: windows, transforms.alike, device, rounds
+    )
+    per_batch = {name: float(np.round(ms / STEPS, 1)) for name, ms in times.items()}
+    return timing.summary(per_batch, route=loader.explain().route)

@@ -1,0 +1,74 @@
+"""Time contenders in turn on the same input, and describe the machine."""
+
+import importlib.metadata
+import os
+import platform
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+PACKAGES = (
+    "torch",
+    "zarr",
+    "numcodecs",
+    "tensorstore",
+    "zarrs",
+    "viscy-transforms",
+    "monai",
+    "kornia",
+)
+
+
+def finish(device):
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def race(contenders, make_input, compare, device, rounds):
+    """Median milliseconds of each contender. An extra first round warms caches and compiles."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        given, results = make_input(), {}
+        for name, run in contenders.items():
+            finish(device)
+            began = time.perf_counter()
+            results[name] = run(given)
+            finish(device)
+            times[name].append(time.perf_counter() - began)
+        compare(results)
+    return {name: round(1000 * statistics.median(each[1:]), 1) for name, each in times.items()}
+
+
+def summary(milliseconds, **details):
+    """The result of one workload, with the ratio of the fastest peer's time to ours."""
+    peers = {name: ms for name, ms in milliseconds.items() if not name.startswith("gpuload")}
+    ratio = round(min(peers.values()) / milliseconds["gpuload"], 1) if peers else None
+    return {"ratio": ratio, "milliseconds": milliseconds, **details}
+
+
+def available(makers):
+    """Build the peers that are installed, and say which are not."""
+    built = {}
+    for name, make in makers.items():
+        try:
+            built[name] = make()
+        except ImportError as error:
+            print(f"  {name} is left out: {error}", flush=True)
+    return built
+
+
+def machine(device):
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+    cuda = torch.device(device).type == "cuda"
+    return {
+        "device": torch.cuda.get_device_name(device) if cuda else "cpu",
+        "cpu": models[0] if models else platform.processor(),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        **{name: installed[name] for name in PACKAGES if name in installed},
+    }

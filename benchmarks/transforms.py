@@ -1,0 +1,136 @@
+"""Augmenting a batch, against viscy-transforms, kornia and MONAI.
+
+Each library draws in its own way, so outputs are compared by shape and statistics. The tests
+compare values with SciPy and NumPy.
+"""
+
+import math
+
+import numpy as np
+import torch
+
+from benchmarks import stores, timing
+from gpuload import transforms as T
+
+CROP = (15, 192, 192)
+SCALE, GAMMA, GAIN, STD = (0.9, 1.1), (0.8, 1.2), (0.75, 1.25), 0.1
+
+
+def cells3d_recipe():
+    return T.compose(
+        T.percentile_normalize(1, 99, clip=True),
+        T.random_affine(degrees=180, scale=[SCALE] * 3),
+        T.random_flip(),
+        T.center_crop(CROP),
+        T.random_gamma(GAMMA),
+        T.random_gain(GAIN),
+        T.random_noise((0, STD)),
+    )
+
+
+def with_viscy():
+    import viscy_transforms as V
+
+    on = ["image"]
+    steps = [
+        V.BatchedScaleIntensityRangePercentilesd(on, 1, 99, 0, 1, clip=True, channel_wise=True),
+        V.BatchedRandAffined(on, prob=1, rotate_range=(math.pi, 0, 0), scale_range=[SCALE] * 3),
+        V.BatchedRandFlipd(on, spatial_axes=(0, 1, 2), prob=0.5),
+        V.BatchedCenterSpatialCropd(on, CROP),
+        V.BatchedRandAdjustContrastd(on, gamma=GAMMA, prob=1),
+        V.BatchedRandScaleIntensityd(on, factors=GAIN[1] - 1, prob=1),
+        V.BatchedRandGaussianNoised(on, prob=1, std=STD),
+    ]
+
+    def augment(image):
+        batch = {"image": image}
+        for step in steps:
+            batch = step(batch)
+        return batch["image"]
+
+    return augment
+
+
+def with_monai():
+    """Per sample, as MONAI works. The warp goes straight to the cropped size."""
+    import monai.transforms as M
+    from monai.data import set_track_meta
+
+    set_track_meta(False)
+    reach = SCALE[1] - 1
+    steps = M.Compose(
+        [
+            M.ScaleIntensityRangePercentiles(1, 99, 0, 1, clip=True, channel_wise=True),
+            M.RandAffine(
+                prob=1,
+                rotate_range=(math.pi, 0, 0),
+                scale_range=(reach,) * 3,
+                spatial_size=CROP,
+                padding_mode="zeros",
+                cache_grid=True,
+            ),
+            *[M.RandFlip(0.5, axis) for axis in range(3)],
+            M.RandAdjustContrast(1, GAMMA),
+            M.RandScaleIntensity(GAIN[1] - 1, prob=1),
+            M.RandGaussianNoise(1, std=STD),
+        ]
+    )
+    return lambda image: torch.stack([torch.as_tensor(steps(sample)) for sample in image])
+
+
+def with_kornia():
+    """kornia's 3D augmentations, and plain torch for the steps that it has only in 2D."""
+    import kornia.augmentation as K
+
+    geometry = torch.nn.Sequential(
+        K.RandomAffine3D(((0, 0), (0, 0), (-180, 180)), scale=(SCALE,) * 3, p=1),
+        K.CenterCrop3D(CROP, p=1),
+        K.RandomDepthicalFlip3D(p=0.5),
+        K.RandomVerticalFlip3D(p=0.5),
+        K.RandomHorizontalFlip3D(p=0.5),
+    )
+
+    def augment(image):
+        def draw(low, high):
+            return image.new_empty(len(image), 1, 1, 1, 1).uniform_(low, high)
+
+        q = image.new_tensor([0.01, 0.99])
+        low, high = torch.quantile(image.flatten(2), q, dim=2)[..., None, None, None]
+        image = geometry(((image - low) / (high - low)).clamp_(0, 1))
+        return image ** draw(*GAMMA) * draw(*GAIN) + draw(0, STD) * torch.randn_like(image)
+
+    return augment
+
+
+def alike(results):
+    ours = results["gpuload"]
+    for name, result in results.items():
+        assert result.shape == ours.shape, f"{name} gives {result.shape}, not {ours.shape}"
+        for statistic in (torch.mean, torch.std):
+            ratio = statistic(result) / statistic(ours)
+            assert 0.7 < ratio < 1.4, f"the {statistic.__name__} of {name} is {ratio:.2f} of ours"
+
+
+def cells3d(device, rounds, threads=None):
+    rng = np.random.default_rng(0)
+    images = torch.from_numpy(np.stack([stores.image((15, 256, 256), rng) for _ in range(16)]))
+    images = images.to(device)
+    peers = {"viscy-transforms": with_viscy, "kornia": with_kornia, "MONAI": with_monai}
+    contenders = {"gpuload": T.compile(cells3d_recipe()), **timing.available(peers)}
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        times = timing.race(
+            contenders,
+            lambda: images[rng.permutation(16)].view(8, 2, 15, 256, 256),
+            alike,
+            device,
+            rounds,
+        )
+    finally:
+        torch.set_num_threads(before)
+    return timing.summary(times, threads=threads or before)
+
+
+def cells3d_one_thread(device, rounds):
+    return cells3d(device, rounds, threads=1)

@@ -1,0 +1,1 @@
+"""From (seed, epoch, step, rank) to sample numbers, as pure functions."""

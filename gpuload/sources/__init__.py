@@ -1,0 +1,1 @@
+"""Sources: sample numbers and keys become batches."""

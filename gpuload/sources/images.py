@@ -1,0 +1,219 @@
+"""`gl.images`: a lazy, named collection of images."""
+
+import glob
+import numbers
+import operator
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gpuload.formats import ome
+from gpuload.formats.array import Array, local_path
+from gpuload.formats.opening import missing, open_array
+from gpuload.formats.zarr_array import node_kind
+
+_IMPLIED_AXES = {2: "yx", 5: "tczyx"}
+_AXIS_ALIASES = {"channel": "c", "channels": "c"}
+
+
+class Image(NamedTuple):
+    """One array, with what its axes and channels mean."""
+
+    array: Array
+    axes: tuple[str, ...]  # lower case; "c" is the channel axis
+    channels: tuple[int, ...]  # the chosen ones, in output order
+    channel_names: tuple[str, ...]  # of the chosen ones; empty if the store names none
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        """The length of each axis but the channels'."""
+        return {a: n for a, n in zip(self.axes, self.array.shape, strict=True) if a != "c"}
+
+
+class _Entry(NamedTuple):
+    name: str
+    where: Any
+    place: str | None = None  # the path within its plate or well; "" for an image by itself
+
+
+class Images:
+    """See `gl.images`. Each image is opened when it is first needed.
+
+    Attributes:
+        names: For a plate, each image's place in it, such as "A/1/0"; otherwise its path.
+    """
+
+    def __init__(
+        self,
+        entries: list[_Entry],
+        channels: tuple[str | int, ...] | None,
+        label: str | None,
+        level: int | str | None,
+        axes: tuple[str, ...] | None,
+    ) -> None:
+        self._entries = entries
+        self._channels, self._label, self._level, self._axes = channels, label, level, axes
+        self._opened: dict[int, Image] = {}
+        self.names = [entry.name for entry in entries]
+        self.places = [entry.place for entry in entries]
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: int) -> Image:
+        index = range(len(self))[operator.index(index)]
+        if index not in self._opened:
+            image = self._open(self._entries[index])
+            if index:
+                self._compare(image, self[0])
+            self._opened[index] = image
+        return self._opened[index]
+
+    def __repr__(self) -> str:
+        first = self[0]
+        channels = list(first.channel_names or first.channels)
+        return (
+            f"<Images: {len(self)}; the first, {self.names[0]}, is {first.array.dtype} "
+            f"{first.lengths} with channels {channels}>"
+        )
+
+    def _open(self, entry: _Entry) -> Image:
+        names: tuple[str, ...] = ()
+        if entry.place is None:
+            if self._label is not None or self._level not in (None, 0):
+                raise ValueError(
+                    f"{entry.name} is a bare array, which has no labels or levels: give the "
+                    "OME-Zarr image, or the path of the array that you want"
+                )
+            array = open_array(entry.where)
+            stored = array.axes or _IMPLIED_AXES.get(array.ndim)
+        else:
+            image = ome.multiscale(entry.where)
+            level = ome.pick_level(image, self._level)
+            if self._label is not None:
+                label = ome.label_of(image, self._label)
+                image, level = label, _paired_level(image, level, label)
+            array, stored, names = open_array(level.path), image.axes, image.channel_names
+        axes = self._axes or axis_names(stored or ())
+        if len(axes) != array.ndim or len(set(axes)) != len(axes):
+            found = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
+            example = "tczyx"[-array.ndim :]
+            raise ValueError(
+                f"{array.name} has shape {array.shape}, and {found}: pass axes=, such as {example!r}"
+            )
+        count = array.shape[axes.index("c")] if "c" in axes else 1
+        names = names if len(names) == count else ()
+        wanted = range(count) if self._channels is None else self._channels
+        channels = tuple(_channel(each, names, count, array.name) for each in wanted)
+        return Image(array, axes, channels, tuple(names[c] for c in channels) if names else ())
+
+    def _compare(self, image: Image, first: Image) -> None:
+        names, expected = image.channel_names, first.channel_names
+        shuffled = (
+            self._channels is None and names != expected and sorted(names) == sorted(expected)
+        )
+        if len(image.channels) != len(first.channels) or (shuffled and names):
+            raise ValueError(
+                f"{image.array.name} has the channels {list(names or image.channels)}, but "
+                f"{first.array.name} has {list(expected or first.channels)}: choose with channels="
+            )
+        if image.array.dtype != first.array.dtype:
+            raise TypeError(
+                f"{image.array.name} holds {image.array.dtype}, but {first.array.name} holds "
+                f"{first.array.dtype}: the images of one collection must have one dtype"
+            )
+
+
+def axis_names(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(_AXIS_ALIASES.get(name.lower(), name.lower()) for name in names)
+
+
+def _channel(wanted: str | int, names: tuple[str, ...], count: int, where: str) -> int:
+    if isinstance(wanted, str):
+        if names.count(wanted) == 1:
+            return names.index(wanted)
+    elif -count <= wanted < count:
+        return int(wanted) % count
+    problem = "more than one" if wanted in names else "no"
+    known = f"one of {list(names)}, or " if names else ""
+    raise ValueError(
+        f"{where} has {problem} channel {wanted!r}: give {known}a number from 0 to {count - 1}"
+    )
+
+
+def _paired_level(image: ome.Multiscale, level: ome.Level, label: ome.Multiscale) -> ome.Level:
+    """The label's level with the image level's scale; where none has, the one with its shape."""
+    for candidate in label.levels:
+        if ome.same_scale(level, candidate):
+            return candidate
+
+    def extent(owner: ome.Multiscale, level: ome.Level) -> dict[str, int]:
+        lengths = zip(owner.axes, open_array(level.path).shape, strict=False)
+        return {axis: n for axis, n in lengths if axis not in ("t", "c") and n > 1}
+
+    wanted = extent(image, level)
+    for candidate in label.levels:
+        if extent(label, candidate) == wanted:
+            return candidate
+    raise ValueError(
+        f"no level of {label.path} has the scale {level.scale} or the size {wanted} of "
+        f"{level.path}; it has {[extent(label, each) for each in label.levels]}: pass the same "
+        "level= for the image and the label, choosing one that both have"
+    )
+
+
+def _entries(where: Any, alone: bool) -> list[_Entry]:
+    if isinstance(where, list | tuple):
+        return [entry for item in where for entry in _entries(item, alone=False)]
+    if not isinstance(where, str | os.PathLike):
+        array = open_array(where)
+        return [_Entry(array.name, array)]
+    path = local_path(where)
+    if not os.path.exists(path):
+        # Only what the user typed is a pattern, not the working directory.
+        matches = sorted(glob.glob(os.path.expanduser(where), recursive=True))
+        if not matches:
+            raise missing(path)
+        return _entries(matches, alone=False)
+    if node_kind(path) != "group":
+        return [_Entry(path, path)]
+    places = {image: image[len(path) + 1 :] for image in ome.find_images(path)}
+    return [
+        _Entry(place if alone and place else image, image, place) for image, place in places.items()
+    ]
+
+
+def images(
+    where: Any,
+    channels: str | int | Sequence[str | int] | None = None,
+    label: str | None = None,
+    level: int | str | None = None,
+    axes: str | Sequence[str] | None = None,
+) -> Images:
+    """A lazy collection of images. Only the first is opened now, so that mistakes show at once.
+
+    Args:
+        where: An OME-Zarr image, well or plate; anything that `open_array` takes; a glob; or a
+            list of these.
+        channels: Names or numbers, in output order. Names are looked up in each image.
+        label: Take this label image instead of the image itself.
+        level: The pyramid level, by position (0 is the finest) or, as text, by path. For a label
+            it still means the image's level: the label's is paired with it by scale.
+        axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
+    """
+    chosen = None
+    if channels is not None:
+        chosen = (
+            tuple(channels)
+            if isinstance(channels, Iterable) and not isinstance(channels, str)
+            else (channels,)
+        )
+        if not chosen or not all(isinstance(each, str | numbers.Integral) for each in chosen):
+            raise TypeError(f"channels={channels!r} must be one or more names or numbers")
+    entries = _entries(where, alone=True)
+    if not entries:
+        raise ValueError(f"there are no images in {where!r}")
+    named = None if axes is None else axis_names(axes)
+    result = Images(entries, chosen, None if label is None else str(label), level, named)
+    result[0]
+    return result

@@ -1,0 +1,82 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from tests.simulated import simulate
+
+CORPUS = Path(os.environ.get("GPULOAD_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
+SIMULATED, GPU = pytest.mark.simulated_cuda, pytest.mark.gpu
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=int(os.environ.get("GPULOAD_TEST_EXAMPLES", 150)),
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    """With no GPU, leave out the tests that need one. Asked for by `-m gpu`, they fail instead."""
+    if not torch.cuda.is_available() and config.option.markexpr != "gpu":
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture
+def corpus():
+    if not CORPUS.is_dir():
+        pytest.skip(f"the public test arrays are not at {CORPUS}; set GPULOAD_CORPUS")
+    return CORPUS
+
+
+@pytest.fixture
+def machine():
+    with simulate() as simulated:
+        yield simulated
+
+
+def _device(request, kind):
+    if kind == "simulated":
+        request.getfixturevalue("machine")
+    return "cpu" if kind == "cpu" else "cuda"
+
+
+_CUDA = [pytest.param("simulated", marks=SIMULATED), pytest.param("gpu", marks=GPU)]
+
+
+@pytest.fixture(params=_CUDA)
+def cuda(request):
+    """The name of a CUDA device, simulated or real."""
+    return _device(request, request.param)
+
+
+@pytest.fixture(params=["cpu", *_CUDA])
+def device(request):
+    return _device(request, request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=GPU)])
+def real_device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        "cpu-host",
+        *[
+            pytest.param(f"{kind.values[0]}-{route}", marks=kind.marks)
+            for kind in _CUDA
+            for route in ("gds", "staged", "host")
+        ],
+    ]
+)
+def way(request):
+    """Arguments for `gl.read`: every route on every device. A named route never falls back."""
+    kind, route = request.param.split("-")
+    return {"device": _device(request, kind), "route": route}

@@ -1,0 +1,212 @@
+"""Streams, events and memory that are as hostile as CUDA's rules allow.
+
+* Queued work runs only when the host waits for it, or for something that depends on it.
+* Memory is poisoned when it is allocated and when it is freed. Both count as writes on the
+  allocating stream, which is exactly how far torch's caching allocator protects a block.
+* Every access carries a vector clock. Two that overlap, with a write and no order, are a violation.
+"""
+
+import bisect
+import collections
+import ctypes
+import itertools
+import threading
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+POISON = 0xA5
+ALIGNMENT = 512  # as torch's allocator gives
+_libc = ctypes.CDLL(None)
+_libc.free.argtypes = (ctypes.c_void_p,)
+
+
+class Violation(AssertionError):
+    pass
+
+
+def memory_at(address, count, dtype=np.uint8):
+    nbytes = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype)
+
+
+class Stream:
+    def __init__(self, handle, gpu):
+        self.handle, self.gpu = handle, gpu
+        self.clock = collections.Counter()  # for each stream, how much of it precedes this one's end
+        self.queue = collections.deque()
+        self.done = 0
+
+
+class Moment(NamedTuple):
+    """A place in a stream: one piece of work, or an event."""
+
+    stream: Stream
+    clock: collections.Counter
+    label: str = "event"
+
+    def precedes(self, other):
+        return self.clock[self.stream] <= other.clock[self.stream]
+
+
+class Allocation:
+    def __init__(self, nbytes, stream):
+        pointer = ctypes.c_void_p()
+        # Exactly sized, so that AddressSanitizer sees an overrun of a single byte.
+        _libc.posix_memalign(ctypes.byref(pointer), ALIGNMENT, ctypes.c_size_t(max(nbytes, 1)))
+        self.address, self.nbytes, self.stream = pointer.value, nbytes, stream
+        self.accesses = []
+        self.kept_for = set()
+        self.freed = False
+        weakref.finalize(self, _libc.free, self.address).atexit = False
+        self.poison()
+
+    def poison(self):
+        ctypes.memset(self.address, POISON, self.nbytes)
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.gpu = 0
+        self.context = None  # the GPU whose context is current; a new thread has none
+        self.streams = {}
+
+
+class Machine:
+    def __init__(self):
+        self.lock = threading.RLock()
+        self.thread = _Thread()
+        self.streams = {}
+        self.violations = []
+        self.host_clock = collections.Counter()
+        self.host_waits = []  # (thread, stream)
+        self.log = []  # the label of all work, in the order in which it was queued
+        self.live_bytes = self.peak_bytes = 0
+        self._handles = itertools.count(0x1000, 0x10)
+        self._defaults = {}
+        self._addresses, self._allocations = [], {}
+        self._dropped = collections.deque()
+
+    def violation(self, text):
+        """Recorded too, since the library may catch the exception and fall back."""
+        self.violations.append(text)
+        return Violation(text)
+
+    def new_stream(self, gpu):
+        stream = Stream(next(self._handles), gpu)
+        self.streams[stream.handle] = stream
+        return stream
+
+    def default_stream(self, gpu):
+        with self.lock:
+            if gpu not in self._defaults:
+                self._defaults[gpu] = self.new_stream(gpu)
+            return self._defaults[gpu]
+
+    def current_stream(self, gpu):
+        return self.thread.streams.get(gpu) or self.default_stream(gpu)
+
+    def stream_for_library(self, handle):
+        """Libraries work in whichever context is current in the calling thread."""
+        stream = self.streams.get(handle)
+        if stream is None or stream.gpu != self.thread.context:
+            raise self.violation(f"stream {handle} is not of the context {self.thread.context}")
+        return stream
+
+    def enqueue(self, stream, label, run=None, after=None):
+        with self.lock:
+            self._collect()
+            return self._append(stream, label, run, after)
+
+    def _append(self, stream, label, run, after=None):
+        stream.clock |= self.host_clock
+        if after is not None:
+            stream.clock |= after.clock
+        stream.clock[stream] += 1
+        moment = Moment(stream, stream.clock.copy(), label)
+        stream.queue.append((run, moment, after))
+        self.log.append(label)
+        return moment
+
+    def run_until(self, moment):
+        with self.lock:
+            stream = moment.stream
+            while stream.done < moment.clock[stream]:
+                run, own, after = stream.queue.popleft()
+                if after is not None:
+                    self.run_until(after)
+                stream.done += 1
+                if run is not None:
+                    run(own)
+
+    def block(self, moment):
+        with self.lock:
+            self.run_until(moment)
+            self.host_clock |= moment.clock
+            self.host_waits.append((threading.current_thread(), moment.stream))
+
+    def allocate(self, nbytes, stream):
+        """A NumPy array over fresh device memory, which is freed when the array is dropped."""
+        with self.lock:
+            allocation = Allocation(nbytes, stream)
+            moment = self.enqueue(stream, "allocate", lambda _: allocation.poison())
+            bisect.insort(self._addresses, allocation.address)
+            self._allocations[allocation.address] = allocation
+            self.access(moment, allocation.address, nbytes, write=True)
+            self.live_bytes += nbytes
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        lease = memory_at(allocation.address, max(nbytes, 1))
+        weakref.finalize(lease, self._dropped.append, allocation).atexit = False
+        return lease[:nbytes]
+
+    def _collect(self):
+        while self._dropped:
+            allocation = self._dropped.popleft()
+            self.live_bytes -= allocation.nbytes
+            allocation.freed = True
+            users = [Moment(s, s.clock.copy()) for s in allocation.kept_for - {allocation.stream}]
+            if not users:  # otherwise torch holds the block back until those streams have passed
+                moment = self._append(allocation.stream, "free", lambda _, a=allocation: a.poison())
+            else:
+                clock = allocation.stream.clock | self.host_clock
+                for user in users:
+                    clock |= user.clock
+                moment = Moment(Stream(0, allocation.stream.gpu), clock, "free")
+                moment.clock[moment.stream] = 1
+            self._check(allocation, moment, 0, allocation.nbytes, write=True)
+
+    def find(self, address):
+        with self.lock:
+            at = bisect.bisect_right(self._addresses, address) - 1
+            allocation = self._allocations[self._addresses[at]] if at >= 0 else None
+            inside = allocation and address <= allocation.address + allocation.nbytes
+            return allocation if inside else None
+
+    def access(self, moment, address, nbytes=None, write=False):
+        """Note that `moment` touches memory: with no size, up to the end of its allocation."""
+        with self.lock:
+            allocation = self.find(address)
+            if allocation is None or allocation.stream.gpu != moment.stream.gpu:
+                raise self.violation(f"{moment.label} uses memory that is not on its GPU")
+            low = address - allocation.address
+            high = allocation.nbytes if nbytes is None else low + nbytes
+            if high > allocation.nbytes:
+                raise self.violation(f"{moment.label} runs past the end of an allocation")
+            self._check(allocation, moment, low, high, write)
+
+    def _check(self, allocation, moment, low, high, write):
+        for other, other_low, other_high, other_write in allocation.accesses:
+            if not (write or other_write) or high <= other_low or other_high <= low:
+                continue
+            if other.label == "free" and not moment.precedes(other):
+                self.violation(f"{moment.label} uses memory that may have been freed")
+            elif not (other.precedes(moment) or moment.precedes(other)):
+                self.violation(f"{moment.label} is not ordered against {other.label}")
+        allocation.accesses.append((moment, low, high, write))
+
+    def finish(self):
+        for stream in list(self.streams.values()):
+            self.block(self.enqueue(stream, "finish"))
+        if self.violations:
+            raise Violation("; ".join(dict.fromkeys(self.violations)))

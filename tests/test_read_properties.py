@@ -1,0 +1,64 @@
+"""Random layouts and windows give zarr-python's bytes."""
+
+import numcodecs
+import numpy as np
+import zarr
+from hypothesis import given
+from hypothesis import strategies as st
+from zarr.codecs import BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
+
+from tests import stores
+
+CNAMES = st.sampled_from(["zstd", "lz4", "lz4hc", "zlib"])
+BLOCK_SIZES = st.sampled_from([0, 128, 200, 333, 1024, 4096])
+
+
+@st.composite
+def layouts(draw, chunks):
+    if draw(st.booleans()):
+        blosc = st.builds(numcodecs.Blosc, CNAMES, st.integers(0, 5), st.integers(0, 2), BLOCK_SIZES)
+        plain = st.sampled_from([None, numcodecs.Zstd(), numcodecs.LZ4(), numcodecs.Zlib(), numcodecs.GZip()])
+        separator = {"name": "v2", "separator": draw(st.sampled_from("./"))}
+        return stores.v2(draw(blosc | plain), order=draw(st.sampled_from("CF")), chunk_key_encoding=separator)
+    blosc = st.builds(
+        stores.blosc,
+        CNAMES,
+        st.sampled_from(["noshuffle", "shuffle", "bitshuffle"]),
+        BLOCK_SIZES,
+        typesize=st.sampled_from([None, None, 1, 3, 4, 8, 20]),
+    )
+    plain = st.sampled_from([None, ZstdCodec(), ZstdCodec(checksum=True), GzipCodec()])
+    codecs = [draw(blosc | plain), draw(st.sampled_from([None, Crc32cCodec()]))]
+    orders = st.lists(st.permutations(range(len(chunks))), max_size=2)
+    options = {
+        "compressors": [codec for codec in codecs if codec],
+        "serializer": BytesCodec(endian=draw(st.sampled_from(["little", "big"]))),
+        "filters": [TransposeCodec(order=order) for order in draw(orders)],
+    }
+    if draw(st.booleans()):
+        shape = tuple(n * draw(st.integers(1, 3)) for n in chunks)
+        options["shards"] = {"shape": shape, "index_location": draw(st.sampled_from(["start", "end"]))}
+    return options
+
+
+@given(data=st.data())
+def test_any_layout_and_window(tmp_path_factory, way, data):
+    draw, path = data.draw, tmp_path_factory.mktemp("store")
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    ndim = draw(st.integers(1, 4))
+    chunks = tuple(rng.integers(1, [3000, 70, 20, 10][ndim - 1], ndim).tolist())
+    full = tuple(rng.integers(1, np.multiply(chunks, 2.5) + 1).tolist())
+    dtype = draw(st.sampled_from(["u1", "i2", "u2", "f4", "u4", "f8"]))
+    values = stores.values(full, dtype)
+    values[tuple(slice(n) for n in rng.integers(np.add(full, 1)))] = 3  # leaves chunks unwritten
+    stores.write(path, values, chunks, fill_value=3, **draw(layouts(chunks)))
+    stored = zarr.open_array(path, mode="r")[...]
+
+    pad = draw(st.sampled_from([None, None, 1, "edge", "reflect", "symmetric", "wrap"]))
+    margin = 0 if pad is None else 3
+    padded = np.pad(stored, margin, **({"mode": pad} if isinstance(pad, str) else {"constant_values": 1}))
+    shape = tuple(rng.integers(1, np.add(padded.shape, 1)).tolist())
+    origins = stores.random_origins(padded.shape, shape, draw(st.integers(1, 5)), rng)
+    budget = draw(st.sampled_from(["1GB", 6 * int(np.prod(chunks)) * values.itemsize + 6]))
+    actual = stores.read(path, origins - margin, shape, pad=pad, device_memory=budget, **way)
+    stores.assert_same_bytes(actual, stores.windows(padded, origins, shape))
