@@ -13,7 +13,7 @@ from torch import Tensor
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     """A batch of the same structure with `function` applied to each tensor.
 
-    Numeric NumPy arrays are copied into tensors first. Strings and unknown objects stay as they are.
+    Numeric NumPy arrays are copied into tensors first. Other objects stay as they are.
     """
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
         batch = torch.from_numpy(np.array(batch, batch.dtype.newbyteorder("="), order="C"))

@@ -39,7 +39,10 @@ LAYOUTS = {
     "transposed": {"compressors": blosc(), "filters": TransposeCodec(order=(2, 0, 1))},
     "sharded-raw": {"compressors": None, "shards": (8, 32, 48)},
     "sharded-zstd": {"shards": (8, 32, 48)},
-    "sharded-blosc": {"compressors": blosc(), "shards": {"shape": (8, 32, 48), "index_location": "start"}},
+    "sharded-blosc": {
+        "compressors": blosc(),
+        "shards": {"shape": (8, 32, 48), "index_location": "start"},
+    },
 }
 SHAPE, CHUNKS = (9, 37, 53), (4, 16, 24)
 
@@ -68,7 +71,9 @@ def write(path, data=None, chunks=CHUNKS, **options):
 
 
 def random_origins(full, shape, count=6, seed=0):
-    return np.random.default_rng(seed).integers(np.subtract(full, shape) + 1, size=(count, len(full)))
+    return np.random.default_rng(seed).integers(
+        np.subtract(full, shape) + 1, size=(count, len(full))
+    )
 
 
 def windows(array, origins, shape):
@@ -92,7 +97,9 @@ def write_image(path, data, axes="tczyx", channels=(), labels=None, zarr_format=
     datasets = [
         {
             "path": str(i),
-            "coordinateTransformations": [{"type": "scale", "scale": [s if a in "yx" else 1 for a in axes]}],
+            "coordinateTransformations": [
+                {"type": "scale", "scale": [s if a in "yx" else 1 for a in axes]}
+            ],
         }
         for i, s in enumerate(levels)
     ]
@@ -100,7 +107,9 @@ def write_image(path, data, axes="tczyx", channels=(), labels=None, zarr_format=
     ome["omero"] = {"channels": [{"label": name} for name in channels]}
     _group(path, ome, zarr_format)
     for i, level in enumerate(levels.values()):
-        chunks = tuple(min(n, 16) if a in "zyx" else 1 for a, n in zip(axes.lower(), level.shape, strict=True))
+        chunks = tuple(
+            min(n, 16) if a in "zyx" else 1 for a, n in zip(axes.lower(), level.shape, strict=True)
+        )
         write(path / str(i), level, chunks, zarr_format=zarr_format)
     if labels:
         _group(path / "labels", {"labels": list(labels)}, zarr_format)
@@ -119,4 +128,6 @@ def write_plate(path, wells, zarr_format=3):
 
 
 def _group(path, ome, zarr_format):
-    zarr.create_group(path, zarr_format=zarr_format, attributes={"ome": ome} if zarr_format == 3 else ome)
+    zarr.create_group(
+        path, zarr_format=zarr_format, attributes={"ome": ome} if zarr_format == 3 else ome
+    )

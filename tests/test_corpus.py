@@ -53,7 +53,9 @@ def test_every_ome_image_and_plate_opens(corpus):
     assert len(entries) > 30
     for entry in entries:
         path = corpus / entry["path"]
-        fields = {"image": gl.images(path)} | {f"label {n}": gl.images(path, label=n) for n in entry["labels"]}
+        fields = {"image": gl.images(path)} | {
+            f"label {n}": gl.images(path, label=n) for n in entry["labels"]
+        }
         if entry["levels"]:
             assert list(fields["image"][0].array.shape) == entry["levels"][0]["shape"]
         sample = gl.patches(fields, {"y": 7, "x": 5}, gl.anywhere(1))[0]

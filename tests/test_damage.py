@@ -90,7 +90,9 @@ def test_nvcomp_never_sees_bad_framing_or_a_bad_crc32c(tmp_path, machine, route,
     assert machine.nvcomp.corrupt_streams == 0
 
 
-@pytest.mark.parametrize("layout", ["blosc-zstd-bitshuffle", "blosc-zlib", "blosc-lz4", "zstd", "gzip"])
+@pytest.mark.parametrize(
+    "layout", ["blosc-zstd-bitshuffle", "blosc-zlib", "blosc-lz4", "zstd", "gzip"]
+)
 def test_random_damage_to_framing_gives_data_or_a_read_error(tmp_path, way, layout, request):
     if request.node.get_closest_marker("gpu") and way["route"] != "host":
         pytest.skip("nvCOMP's behaviour on corrupt input that carries no checksum is undefined")

@@ -29,9 +29,13 @@ def test_windows_equal_zarr_pythons(tmp_path, way, layout):
     assert_same_bytes(read(tmp_path, [(0, 0, 0)], SHAPE, **way)[0], array[...])
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", ">u2", ">f4", "uint32", "int64", ">f8"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "int8", "float16", ">u2", ">f4", "uint32", "int64", ">f8"]
+)
 def test_dtypes_arrive_in_native_order(tmp_path, way, dtype):
-    array = write(tmp_path, stores.values(dtype=dtype), **stores.v2(numcodecs.Blosc("zstd", 1, 2, 256)))
+    array = write(
+        tmp_path, stores.values(dtype=dtype), **stores.v2(numcodecs.Blosc("zstd", 1, 2, 256))
+    )
     origins = random_origins(SHAPE, WINDOW)
     assert gl.open_array(tmp_path).dtype.isnative
     assert_same_bytes(read(tmp_path, origins, WINDOW, **way), windows(array, origins, WINDOW))
@@ -71,7 +75,9 @@ def test_blosc_blocks_in_any_order(tmp_path, way):
     file.write_bytes(frame[:16] + offsets.tobytes() + b"".join(blocks[i].tobytes() for i in order))
     assert_same_bytes(array[...], expected)
     origins = random_origins(SHAPE, (2, 5, 9))
-    assert_same_bytes(read(tmp_path, origins, (2, 5, 9), **way), windows(expected, origins, (2, 5, 9)))
+    assert_same_bytes(
+        read(tmp_path, origins, (2, 5, 9), **way), windows(expected, origins, (2, 5, 9))
+    )
 
 
 @pytest.mark.parametrize("shards", [None, (8, 32, 48)])
@@ -99,7 +105,9 @@ def test_npy_is_read_by_range(tmp_path, way, dtype, order):
     data = np.asarray(stores.values(dtype=dtype), order=order)
     np.save(tmp_path / "a.npy", data)
     origins = random_origins(SHAPE, WINDOW)
-    assert_same_bytes(read(tmp_path / "a.npy", origins, WINDOW, **way), windows(data, origins, WINDOW))
+    assert_same_bytes(
+        read(tmp_path / "a.npy", origins, WINDOW, **way), windows(data, origins, WINDOW)
+    )
 
 
 def test_long_chains_of_overlapping_windows_are_cut(tmp_path, way, monkeypatch):
@@ -107,7 +115,9 @@ def test_long_chains_of_overlapping_windows_are_cut(tmp_path, way, monkeypatch):
     monkeypatch.setattr(plan, "_SPAN_BYTES", 2000)
     array = write(tmp_path, chunks=SHAPE, compressors=stores.blosc())
     origins = random_origins(SHAPE, (8, 36, 53), 3)
-    assert_same_bytes(read(tmp_path, origins, (8, 36, 53), **way), windows(array, origins, (8, 36, 53)))
+    assert_same_bytes(
+        read(tmp_path, origins, (8, 36, 53), **way), windows(array, origins, (8, 36, 53))
+    )
 
 
 def test_out_is_filled_and_returned(tmp_path, way):
@@ -150,7 +160,9 @@ def test_array_objects(tmp_path, device):
     in_memory = write(zarr.storage.MemoryStore(), data)
     origins = random_origins(SHAPE, WINDOW)
     for source in (data, torch.from_numpy(data), in_memory, write(tmp_path, data)):
-        assert_same_bytes(read(source, origins, WINDOW, device=device), windows(data, origins, WINDOW))
+        assert_same_bytes(
+            read(source, origins, WINDOW, device=device), windows(data, origins, WINDOW)
+        )
 
 
 def test_a_window_across_shards(tmp_path):
@@ -176,12 +188,18 @@ def test_open_array_describes_the_array(tmp_path):
         ({}, [(1, 6, 100), (2, 40, 0)], 4 * 64 * 1024),
     ],
 )
-def test_only_touched_blocks_are_decoded_and_each_once(tmp_path, monkeypatch, options, origins, expected):
+def test_only_touched_blocks_are_decoded_and_each_once(
+    tmp_path, monkeypatch, options, origins, expected
+):
     data = np.random.default_rng(0).poisson(9, (4, 64, 512)).astype("u2")
     write(tmp_path, data, data.shape, **options)
     plans = []
-    monkeypatch.setattr(reader, "make_plan", lambda *a: plans.append(plan.make_plan(*a)) or plans[0])
-    assert_same_bytes(read(tmp_path, origins, (2, 8, 10), device="cpu"), windows(data, origins, (2, 8, 10)))
+    monkeypatch.setattr(
+        reader, "make_plan", lambda *a: plans.append(plan.make_plan(*a)) or plans[0]
+    )
+    assert_same_bytes(
+        read(tmp_path, origins, (2, 8, 10), device="cpu"), windows(data, origins, (2, 8, 10))
+    )
     assert plans[0].blocks.decoded_nbytes.sum() == expected
 
 

@@ -16,10 +16,16 @@ BLOCK_SIZES = st.sampled_from([0, 128, 200, 333, 1024, 4096])
 @st.composite
 def layouts(draw, chunks):
     if draw(st.booleans()):
-        blosc = st.builds(numcodecs.Blosc, CNAMES, st.integers(0, 5), st.integers(0, 2), BLOCK_SIZES)
-        plain = st.sampled_from([None, numcodecs.Zstd(), numcodecs.LZ4(), numcodecs.Zlib(), numcodecs.GZip()])
+        blosc = st.builds(
+            numcodecs.Blosc, CNAMES, st.integers(0, 5), st.integers(0, 2), BLOCK_SIZES
+        )
+        plain = st.sampled_from(
+            [None, numcodecs.Zstd(), numcodecs.LZ4(), numcodecs.Zlib(), numcodecs.GZip()]
+        )
         separator = {"name": "v2", "separator": draw(st.sampled_from("./"))}
-        return stores.v2(draw(blosc | plain), order=draw(st.sampled_from("CF")), chunk_key_encoding=separator)
+        return stores.v2(
+            draw(blosc | plain), order=draw(st.sampled_from("CF")), chunk_key_encoding=separator
+        )
     blosc = st.builds(
         stores.blosc,
         CNAMES,
@@ -37,7 +43,10 @@ def layouts(draw, chunks):
     }
     if draw(st.booleans()):
         shape = tuple(n * draw(st.integers(1, 3)) for n in chunks)
-        options["shards"] = {"shape": shape, "index_location": draw(st.sampled_from(["start", "end"]))}
+        options["shards"] = {
+            "shape": shape,
+            "index_location": draw(st.sampled_from(["start", "end"])),
+        }
     return options
 
 
@@ -56,7 +65,9 @@ def test_any_layout_and_window(tmp_path_factory, way, data):
 
     pad = draw(st.sampled_from([None, None, 1, "edge", "reflect", "symmetric", "wrap"]))
     margin = 0 if pad is None else 3
-    padded = np.pad(stored, margin, **({"mode": pad} if isinstance(pad, str) else {"constant_values": 1}))
+    padded = np.pad(
+        stored, margin, **({"mode": pad} if isinstance(pad, str) else {"constant_values": 1})
+    )
     shape = tuple(rng.integers(1, np.add(padded.shape, 1)).tolist())
     origins = stores.random_origins(padded.shape, shape, draw(st.integers(1, 5)), rng)
     budget = draw(st.sampled_from(["1GB", 6 * int(np.prod(chunks)) * values.itemsize + 6]))

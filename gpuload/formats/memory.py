@@ -18,7 +18,7 @@ class MemoryArray(Array):
         self._data = data
 
     def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
-        return self._data[(*region, ...)]
+        return np.asarray(self._data[region])
 
 
 class DeviceArray(Array):

@@ -110,11 +110,14 @@ def pick_level(image: Multiscale, level: int | str | None) -> Level:
     return image.levels[position]
 
 
+def label_names(path: str) -> list[str]:
+    return [str(name) for name in attributes(f"{path}/labels").get("labels") or ()]
+
+
 def label_of(image: Multiscale, name: str) -> Multiscale:
-    folder = f"{image.path}/labels"
-    path = _inside(folder, name)
+    path = _inside(f"{image.path}/labels", name)
     if not os.path.isdir(path):
-        names = attributes(folder).get("labels") or []
+        names = label_names(image.path)
         raise ValueError(f"{image.path} has no label {name!r}: its labels are {names}")
     return multiscale(path)
 

@@ -63,7 +63,8 @@ def _delegate(plan: Plan, rows: slice, out: np.ndarray) -> None:
     for row in range(len(pieces)):
         piece = pieces[row]
         part = tuple(map(slice, piece.origin - low, piece.origin - low + piece.extent))
-        box_view(out, piece.target, piece.extent * piece.repeat, piece.stride)[...] = data[part]
+        target = box_view(out, int(piece.target), piece.extent * piece.repeat, piece.stride)
+        target[...] = data[part]
 
 
 class _Waves:

@@ -59,7 +59,7 @@ def _obstacle(
         if layout.codec == Codec.OTHER or array.dtype.kind == "c":
             what = "complex numbers" if array.dtype.kind == "c" else "blosclz or snappy"
             return f"{array.name} uses {what}, which the GPU does not decode"
-        # Blosc blocks and plain rows can be shared out among waves, but a stream or a checksum cannot.
+        # Blosc blocks and plain rows can be shared among waves; a stream or a checksum cannot.
         indivisible = layout.checksum or not (layout.blosc or layout.codec == Codec.RAW)
         nbytes = math.prod(array.chunks) * array.dtype.itemsize
         if indivisible and nbytes > min(budget * FETCH_SHARE, MAX_STREAM_BYTES):
@@ -83,7 +83,7 @@ def _unsafe(arrays: Sequence[Array]) -> str:
             and layout.codec == Codec.ZLIB
             and not (layout.blosc or layout.checksum or layout.sharding)
         ):
-            return f"{array.name} is bare zlib, whose truncation cannot be seen before nvCOMP decodes it"
+            return f"{array.name} is bare zlib, whose truncation would show only after decoding"
     return ""
 
 

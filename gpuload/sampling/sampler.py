@@ -1,5 +1,6 @@
 """Where a loader stands in its order, and how that is saved."""
 
+import dataclasses
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -51,5 +52,5 @@ class Sampler:
         cursor = Cursor(operator.index(state["epoch"]), operator.index(state["position"]))
         if cursor.epoch < 0 or not 0 <= cursor.position < self.order.length:
             raise ValueError(f"the state's {cursor} is not within {self.order.length} samples")
-        self.order = Order(**vars(self.order) | {"seed": operator.index(state["seed"])})
+        self.order = dataclasses.replace(self.order, seed=operator.index(state["seed"]))
         self.received = self.upcoming = cursor

@@ -69,6 +69,12 @@ class Images:
             self._opened[index] = image
         return self._opened[index]
 
+    @property
+    def labels(self) -> list[str]:
+        """The values that `label=` can take for the first image."""
+        first = self._entries[0]
+        return [] if first.place is None else ome.label_names(first.where)
+
     def __repr__(self) -> str:
         first = self[0]
         channels = list(first.channel_names or first.channels)
@@ -99,7 +105,7 @@ class Images:
             found = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
             example = "tczyx"[-array.ndim :]
             raise ValueError(
-                f"{array.name} has shape {array.shape}, and {found}: pass axes=, such as {example!r}"
+                f"{array.name} has shape {array.shape}, and {found}: pass axes=, like {example!r}"
             )
         count = array.shape[axes.index("c")] if "c" in axes else 1
         names = names if len(names) == count else ()

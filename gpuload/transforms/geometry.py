@@ -77,9 +77,7 @@ class _Flip(Geometric):
     def pull_back(self, coords: list[Tensor], shape: Shape, draws: Draws) -> list[Tensor]:
         ndim = len(shape)
         axes = range(ndim) if self.axes is None else self.axes
-        if not all([-ndim <= axis < ndim for axis in axes]) or len({a % ndim for a in axes}) < len(
-            axes
-        ):  # noqa: C419
+        if len({axis % ndim for axis in axes if -ndim <= axis < ndim}) < len(axes):
             raise ValueError(
                 f"random_flip has axes={self.axes}, but needs distinct spatial axes of {shape}: "
                 f"from 0 to {ndim - 1}, or from {-ndim} to -1"

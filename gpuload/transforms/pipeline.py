@@ -245,7 +245,7 @@ def _as_transform(step: Any) -> Transform:
         inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step).bind(0, 0)
     except (TypeError, ValueError):
         raise TypeError(
-            f"{label} cannot be called as f(batch, keys): wrap a tensor-to-tensor function in T.apply"
+            f"{label} is not an f(batch, keys): wrap a tensor-to-tensor function in T.apply"
         ) from None
     return single(_Function(None, Identity(step)), (), label)
 

@@ -32,7 +32,7 @@ class Roles(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """A step's numbers and its randomness. For a random step the first number is its probability."""
+    """A step's numbers and its randomness. A random step's first number is its probability."""
 
     numbers: Tensor
     keys: Tensor  # for draws per voxel

@@ -16,7 +16,7 @@ import numpy as np
 
 @functools.cache
 def compile_for_host(code):
-    """The library has `launch_<kernel>`, and `kinds_<kernel>` as the compiler sees its signature."""
+    """The library has `launch_<kernel>`, and `kinds_<kernel>` for the true signature."""
     names = re.findall(r"__global__ void (\w+)", code)
     exports = "".join(f"EXPORT({name})\n" for name in names)
     flags = ["-O2"]
@@ -25,7 +25,14 @@ def compile_for_host(code):
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/kernels.so"
         command = ["c++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", *flags]
-        command += ["-include", str(Path(__file__).with_name("threads.h")), "-xc++", "-", "-o", path]
+        command += [
+            "-include",
+            str(Path(__file__).with_name("threads.h")),
+            "-xc++",
+            "-",
+            "-o",
+            path,
+        ]
         subprocess.run(command, input=code + exports, text=True, check=True)
         return ctypes.CDLL(path)
 

@@ -11,7 +11,16 @@ from gpuload.device import Cuda
 from tests.simulated.machine import POISON
 
 _NO_DATA = {
-    *("__get__", "__len__", "__iter__", "data_ptr", "dim", "element_size", "is_contiguous", "numel"),
+    *(
+        "__get__",
+        "__len__",
+        "__iter__",
+        "data_ptr",
+        "dim",
+        "element_size",
+        "is_contiguous",
+        "numel",
+    ),
     *("size", "stride", "storage_offset", "untyped_storage", "is_floating_point", "is_complex"),
     *("as_strided", "detach", "split", "unbind", "unsqueeze", "view", "__getitem__", "__hash__"),
 }
@@ -61,7 +70,9 @@ class SimulatedCuda(Cuda):
 
     def empty(self, shape, dtype):
         memory = self.machine.allocate(math.prod(shape) * dtype.itemsize, self.current_stream())
-        tensor = torch.from_numpy(memory).view(dtype) if memory.size else torch.empty(0, dtype=dtype)
+        tensor = (
+            torch.from_numpy(memory).view(dtype) if memory.size else torch.empty(0, dtype=dtype)
+        )
         return tensor.view(shape).as_subclass(self.tensor_type)
 
     def pinned(self, shape, dtype):
@@ -121,14 +132,21 @@ class DeviceTensor(torch.Tensor):
 
     @property
     def __cuda_array_interface__(self):
-        return {"shape": (self.nbytes,), "typestr": "|u1", "data": (self.data_ptr(), False), "version": 3}
+        return {
+            "shape": (self.nbytes,),
+            "typestr": "|u1",
+            "data": (self.data_ptr(), False),
+            "version": 3,
+        }
 
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
         if name in ("numpy", "__array__"):
             raise TypeError("a device tensor cannot be viewed by NumPy")
-        indexed = name == "__getitem__" and any(isinstance(i, torch.Tensor) for i in tree_leaves(args[1]))
+        indexed = name == "__getitem__" and any(
+            isinstance(i, torch.Tensor) for i in tree_leaves(args[1])
+        )
         with torch._C.DisableTorchFunctionSubclass():
             if name in _NO_DATA and not indexed:
                 result = function(*args, **kwargs)

@@ -34,7 +34,9 @@ def memory_at(address, count, dtype=np.uint8):
 class Stream:
     def __init__(self, handle, gpu):
         self.handle, self.gpu = handle, gpu
-        self.clock = collections.Counter()  # for each stream, how much of it precedes this one's end
+        self.clock = (
+            collections.Counter()
+        )  # for each stream, how much of it precedes this one's end
         self.queue = collections.deque()
         self.done = 0
 

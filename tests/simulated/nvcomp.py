@@ -81,11 +81,16 @@ class FakeNvcomp:
 
     def _pointers(self, moment, addresses, sizes, count, write=False):
         """The buffers that a table points to, each of which must lie within one allocation."""
-        pairs = zip(*[self._table(moment, t, count).tolist() for t in (addresses, sizes)], strict=True)
+        pairs = zip(
+            *[self._table(moment, t, count).tolist() for t in (addresses, sizes)], strict=True
+        )
         pairs, seen = list(pairs), set()
         for address, nbytes in pairs:
             allocation = self.machine.find(address)
-            if allocation is None or not 0 < nbytes <= allocation.address + allocation.nbytes - address:
+            if (
+                allocation is None
+                or not 0 < nbytes <= allocation.address + allocation.nbytes - address
+            ):
                 raise self.machine.violation(f"{moment.label} was given a buffer out of bounds")
             if allocation not in seen:
                 seen.add(allocation)
@@ -96,7 +101,10 @@ class FakeNvcomp:
         def run(moment):
             count = num_chunks
             sources = self._pointers(
-                moment, tables["device_compressed_chunk_ptrs"], tables["device_compressed_chunk_bytes"], count
+                moment,
+                tables["device_compressed_chunk_ptrs"],
+                tables["device_compressed_chunk_bytes"],
+                count,
             )
             targets = self._pointers(
                 moment,
@@ -105,11 +113,15 @@ class FakeNvcomp:
                 count,
                 write=True,
             )
-            actual = self._table(moment, tables["device_uncompressed_chunk_bytes"], count, write=True)
+            actual = self._table(
+                moment, tables["device_uncompressed_chunk_bytes"], count, write=True
+            )
             statuses = self._table(moment, tables["device_statuses"], count, np.int32, write=True)
             self._check_requirements(family, decompress_opts, sources, targets, temp_bytes)
             if temp_bytes:
-                self._table(moment, tables["device_temp_ptr"], temp_bytes, np.uint8, True)[:] = POISON
+                self._table(moment, tables["device_temp_ptr"], temp_bytes, np.uint8, True)[:] = (
+                    POISON
+                )
             for i, (source, target) in enumerate(zip(sources, targets, strict=True)):
                 try:
                     data = self.tamper(DECODERS[family](source.tobytes(), len(target)))
@@ -130,7 +142,12 @@ class FakeNvcomp:
                 raise self.machine.violation(f"nvcomp {family} was given a misaligned buffer")
         sizes = [len(target) for target in targets]
         self.real[f"{prefix}GetTempSize"](
-            size(len(sizes)), size(max(sizes)), options, ctypes.byref(needed), size(sum(sizes)), None
+            size(len(sizes)),
+            size(max(sizes)),
+            options,
+            ctypes.byref(needed),
+            size(sum(sizes)),
+            None,
         )
         if temp_bytes < needed.value:
             raise self.machine.violation(f"nvcomp {family} needs more scratch than {temp_bytes}")
@@ -147,9 +164,14 @@ class FakeNvcomp:
 
         def run(moment):
             buffers = self._pointers(
-                moment, tables["device_input_chunk_ptrs"], tables["device_input_chunk_bytes"], num_chunks
+                moment,
+                tables["device_input_chunk_ptrs"],
+                tables["device_input_chunk_bytes"],
+                num_chunks,
             )
-            crcs = self._table(moment, tables["device_crc32_ptr"], num_chunks, np.uint32, write=True)
+            crcs = self._table(
+                moment, tables["device_crc32_ptr"], num_chunks, np.uint32, write=True
+            )
             crcs[:] = [CHECKSUMS[spec.poly](buffer.tobytes()) for buffer in buffers]
 
         self.machine.enqueue(self.machine.stream_for_library(stream), "nvcomp CRC32", run)

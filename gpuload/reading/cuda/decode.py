@@ -128,7 +128,11 @@ def _decode(
     )
     for codec, rows, largest, total in batches:
         length, parts = rows.stop - rows.start, -(-largest // _PART_BYTES)
-        each_part = {"streams": streams[rows], "parts": parts, "decoded": decoded}
+        each_part: dict[str, Tensor | int] = {
+            "streams": streams[rows],
+            "parts": parts,
+            "decoded": decoded,
+        }
         results = {"targets": targets[rows], "target_nbytes": target_nbytes[rows]}
         kernels.launch(
             "move_streams", length * parts, fetched=fetched, aligned=aligned, **each_part

@@ -116,7 +116,7 @@ class Nvcomp:
     def __init__(self, library: Any) -> None:
         self._functions = {}
         for name, parameters in FUNCTIONS.items():
-            # Indexing makes a private function object, so other users of the library are unaffected.
+            # Indexing makes a private function, which leaves the library's other users alone.
             function = self._functions[name] = library[name]
             function.argtypes, function.restype = tuple(parameters.values()), c_int
         for family, most in _MAX_ALIGNMENTS.items():

@@ -16,7 +16,7 @@ def execute(plan: Plan, out: Tensor) -> None:
     flat = out.view(-1).view(bits)
     for row in range(len(plan.delegated)):
         piece = plan.delegated[row]
-        array = plan.arrays[piece.array]
+        array = plan.arrays[int(piece.array)]
         assert isinstance(array, DeviceArray)
         data = array.tensor.view(bits)[(None,) * (len(piece.origin) - array.ndim)]
         data = data[
@@ -24,7 +24,7 @@ def execute(plan: Plan, out: Tensor) -> None:
         ]
         if mirrored := np.flatnonzero(piece.stride < 0).tolist():
             data = data.flip(mirrored)
-        _box(flat, piece.target, piece.extent * piece.repeat, piece.stride).copy_(data)
+        _box(flat, int(piece.target), piece.extent * piece.repeat, piece.stride).copy_(data)
     fills = plan.fills
     for row, value in enumerate(torch.from_numpy(fills.value).view(bits).tolist()):
         _box(flat, fills.target[row], fills.extent[row], fills.stride[row]).fill_(value)

@@ -148,7 +148,7 @@ def _gather(
 ) -> Gather:
     count = extent.prod(axis=1)
     tiles = -(-count // TILE)
-    used = (extent > 1).any(axis=0)
+    used = extent.max(axis=0) > 1
     used[-1] = True
     axes = source.rows("Axis", extent=extent, source_stride=source_stride, stride=stride)[:, used]
     boxes = source.rows("Box", first_tile=starts(tiles), count=count, **columns)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from gpuload.transforms.functional import selection
 from gpuload.fusion import stored
+from gpuload.transforms.functional import selection
 
 
 def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor:

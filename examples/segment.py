@@ -1,0 +1,151 @@
+"""Train a small network to find nuclei in an OME-Zarr image or plate that has a label image.
+
+With no path, it first makes a small plate.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import zarr
+from torch import nn
+
+import gpuload as gl
+from gpuload import transforms as T
+
+BATCH_SIZE, STEPS, MAX_EPOCHS = 8, 25, 12
+
+
+def make_plate(path):
+    """Four wells of round nuclei, in the layout and codec that iohub writes."""
+    rng = np.random.default_rng(0)
+    wells = ["A/1", "A/2", "B/1", "B/2"]
+    plate = zarr.create_group(path, attributes=ome(plate={"wells": [{"path": w} for w in wells]}))
+    z, y, x = np.ogrid[:16, :256, :256]
+    for well in wells:
+        nuclei = np.zeros((16, 256, 256), np.uint16)
+        for number, (cz, cy, cx) in enumerate(rng.random((70, 3)) * nuclei.shape, 1):
+            nuclei[4 * (z - cz) ** 2 + (y - cy) ** 2 + (x - cx) ** 2 < rng.uniform(60, 160)] = (
+                number
+            )
+        image = rng.poisson([200 - 12 * (nuclei > 0), 20 + 9 * (nuclei > 0)]).astype(np.uint16)
+        group = plate.create_group(well, attributes=ome(well={"images": [{"path": "0"}]}))
+        channels = {"channels": [{"label": "Phase3D"}, {"label": "GFP"}]}
+        field = add_image(group, "0", image, omero=channels)
+        add_image(
+            field.create_group("labels", attributes=ome(labels=["nuclei"])), "nuclei", nuclei[None]
+        )
+    return path
+
+
+def ome(**entries):
+    return {"ome": {"version": "0.5", **entries}}
+
+
+def add_image(parent, name, data, **metadata):
+    axes = [{"name": "c", "type": "channel"}, *[{"name": a, "type": "space"} for a in "zyx"]]
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 2, 1, 1]}]}
+    attributes = ome(multiscales=[{"axes": axes, "datasets": [level]}], **metadata)
+    group = parent.create_group(name, attributes=attributes)
+    codec = zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="bitshuffle")
+    group.create_array("0", data=data, chunks=(1, *data.shape[1:]), compressors=codec)
+    return group
+
+
+def make_loader(path, label):
+    images = gl.images(path)
+    if label is None and not images.labels:
+        raise ValueError(f"{path} has no label image to learn from")
+    lengths = images[0].lengths
+    wanted = {"z": 8, "y": 64, "x": 64}
+    size = {axis: min(n, lengths[axis]) for axis, n in wanted.items() if lengths.get(axis, 1) > 1}
+    source = gl.patches(
+        {"image": images, "mask": gl.images(path, label=label or images.labels[0])},
+        size=size,
+        at=gl.anywhere(BATCH_SIZE * STEPS),
+    )
+    augment = T.compose(
+        T.percentile_normalize(1, 99),
+        T.random_affine(degrees=180, scale=(0.9, 1.1)),
+        T.random_flip(axes=(-2, -1)),
+        T.center_crop((size["y"] * 3 // 4, size["x"] * 3 // 4)),
+        T.random_noise(std=(0.0, 0.1), p=0.5),
+        masks=["mask"],
+    )
+    return gl.Loader(source, BATCH_SIZE, T.compile(augment), shuffle=True, seed=0)
+
+
+def train(loader, example):
+    """Run epochs until the loss has fallen by a third. Returns whether it did."""
+    torch.manual_seed(0)
+    conv = nn.Conv3d if example.ndim == 5 else nn.Conv2d
+    layers = [
+        conv(example.shape[1], 8, 3, padding=1),
+        nn.ReLU(),
+        conv(8, 8, 3, padding=1),
+        nn.ReLU(),
+    ]
+    model = nn.Sequential(*layers, conv(8, 1, 1)).to(loader.device)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    history = []
+    for epoch in range(MAX_EPOCHS):
+        began, total = time.perf_counter(), 0
+        for batch in loader:
+            target = batch["mask"].bool().any(1, keepdim=True).float()
+            loss = nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), target)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.detach()
+        history.append(float(total) / len(loader))
+        speed = len(loader.source) / (time.perf_counter() - began)
+        print(f"epoch {epoch}: loss {history[-1]:.3f}, {speed:,.0f} samples/s", flush=True)
+        if epoch >= 2 and history[-1] < history[0] * 2 / 3:
+            return True
+    return False
+
+
+def draw(batch, path):
+    import matplotlib.pyplot as plt
+
+    image, mask = (batch[name].cpu().float() for name in ("image", "mask"))
+    if image.ndim == 5:
+        image, mask = (volume[:, :, volume.shape[2] // 2] for volume in (image, mask))
+    rows, columns = image.shape[1], len(image)
+    figure, axes = plt.subplots(rows, columns, figsize=(2 * columns, 2 * rows), squeeze=False)
+    for (channel, sample), axis in np.ndenumerate(axes):
+        axis.imshow(image[sample, channel], cmap="gray", vmin=0, vmax=1)
+        axis.contour(mask[sample, 0] != 0, [0.5], colors="orange", linewidths=1)
+        axis.axis("off")
+    figure.tight_layout()
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", help="an OME-Zarr image or plate")
+    parser.add_argument("--label", help="which label image to learn; by default the first")
+    parser.add_argument("--picture", help="save a picture of one augmented batch here")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            loader = make_loader(args.data or make_plate(Path(folder) / "plate.zarr"), args.label)
+        except (OSError, ValueError) as error:
+            sys.exit(f"error: {error}")
+        with loader:
+            print(f"{loader.source}\ncompiling the transform...", flush=True)
+            first = loader.peek()
+            if args.picture:
+                draw(first, args.picture)
+            fell = train(loader, first["image"])
+            print(loader.explain())
+    if not fell:
+        sys.exit("the loss did not fall")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,126 @@
+"""The compile-once contract."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import gpuload as gl
+from gpuload import transforms as T
+from tests.steps import CountingBackend, make_batch
+
+KEYS = gl.random.keys(4, 0)
+
+
+def recipe(degrees=180):
+    return T.compose(
+        T.percentile_normalize(1, 99),
+        T.random_affine(degrees=degrees, scale=(0.9, 1.1)),
+        T.random_flip(axes=(-2, -1)),
+        T.random_crop((10, 12)),
+        T.center_crop((8, 9)),
+        T.random_gamma((1, 1.5), p=0.5),
+        T.random_gain(),
+        T.standardize(where="mask"),
+        T.random_noise(std=(0.0, 0.1), p=0.5),
+        masks=["mask"],
+    )
+
+
+@pytest.mark.inductor
+def test_inductor_matches_eager_with_one_graph(real_device):
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    for size, degrees in [(4, 180), (1, 180), (3, 20), (33, 180)]:
+        batch, keys = make_batch(3, size, torch.uint16, real_device), gl.random.keys(size, size)
+        assert_close(
+            T.compile(recipe(degrees))(batch, keys), recipe(degrees)(batch, keys), atol=2e-4, rtol=0
+        )
+    assert graphs["unique_graphs"] == before + 1
+
+
+@pytest.mark.inductor
+def test_plain_torch_compile_matches_eager(real_device):
+    batch = make_batch(2, device=real_device)
+    compiled = torch.compile(recipe(), fullgraph=True)
+    assert_close(compiled(batch, KEYS), recipe()(batch, KEYS), atol=2e-4, rtol=0)
+
+
+def test_plain_torch_compile_needs_no_keys_and_reuses_its_graph():
+    backend, batch = CountingBackend(), make_batch()
+    results = [torch.compile(recipe(d), fullgraph=True, backend=backend)(batch) for d in (9, 9, 70)]
+    assert not torch.equal(results[0]["image"], results[1]["image"])
+    assert len(backend.graphs) == 1
+
+
+def test_the_callers_modes_and_other_entries_compile_nothing():
+    backend = CountingBackend()
+    step = T.compose(T.random_flip(), T.random_noise(), masks="mask")
+    compiled, expected = T.compile(step, backend=backend), step(make_batch(), KEYS)
+    modes = [contextlib.nullcontext(), torch.no_grad(), torch.inference_mode()]
+    for i, mode in enumerate([*modes, torch.autocast("cpu"), torch.autocast("cpu", torch.float16)]):
+        with mode:
+            batch = make_batch() | {"name": [f"well {i}"] * 4, "step": i}
+            if i % 2:
+                batch["image"] = batch["image"].contiguous(memory_format=torch.channels_last_3d)
+            result = compiled(batch, KEYS)
+        assert (result.pop("name"), result.pop("step")) == (batch["name"], i)
+        assert_close(result, expected)
+    assert len(backend.graphs) == 1
+
+
+def test_entries_that_are_one_tensor_compile_nothing_more():
+    backend, image = CountingBackend(), make_batch()["image"]
+    compiled = T.compile(T.compose(T.random_gain(2), images=["a", "b"]), backend=backend)
+    for other in (image, image + 1):
+        assert_close(compiled({"a": image, "b": other})["b"], other * 2)
+    assert len(backend.graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "compile", [T.compile, lambda f, **o: torch.compile(f, fullgraph=True, **o)]
+)
+def test_many_pipelines_never_reach_dynamos_limit(compile):
+    image = make_batch(2)["image"]
+    for size in range(1, 12):
+        assert compile(T.center_crop(size), backend="eager")(image).shape[2:] == (size, size)
+
+
+def test_many_image_sizes_never_reach_dynamos_limit():
+    compiled = T.compile(T.center_crop(2), backend="eager")
+    assert all(compiled(torch.ones(2, 1, n, n)).shape == (2, 1, 2, 2) for n in range(2, 13))
+
+
+def test_user_functions_compile_alone_and_as_steps():
+    def jitter(batch, keys):
+        noise = gl.random.normal(gl.random.fold(keys, 3), batch["image"].shape[1:])
+        return {"image": batch["image"] + noise, "noise": noise}
+
+    for step in (jitter, T.compose(T.apply(torch.nn.Softplus()), jitter)):
+        for size in (1, 4):
+            batch = make_batch(size=size)
+            assert_close(
+                T.compile(step, backend="eager")(batch, KEYS[:size]), step(batch, KEYS[:size])
+            )
+
+
+def test_without_a_compiler_it_warns_once_and_runs_eagerly(tmp_path):
+    program = """
+import torch, warnings, gpuload as gl
+from gpuload import transforms as T
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for step, value in [(T.random_gain(3), 3), (T.random_gain(2), 2), (T.random_flip(), 1)]:
+        assert (T.compile(step)(torch.ones(2, 1, 4, 4)) == value).all()
+print([str(w.message) for w in caught if w.category is gl.FallbackWarning])
+"""
+    environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("run eagerly") == 1
