@@ -2,15 +2,19 @@
 
 import argparse
 import json
+import sys
+import traceback
 from pathlib import Path
 
-from benchmarks import loading, reading, timing, transforms
+from benchmarks import gpu_path, loading, reading, timing, transforms
 
 WORKLOADS = {
     "plate": reading.plate,
     "cells3d": transforms.cells3d,
     "cells3d-one-thread": transforms.cells3d_one_thread,
     "end-to-end": loading.end_to_end,
+    "overlap": loading.overlap,
+    "gpu-path": gpu_path.saturation,
 }
 
 
@@ -25,11 +29,17 @@ def main():
         parser.error(f"unknown workloads {sorted(unknown)}: choose from {list(WORKLOADS)}")
     results = {"machine": timing.machine(args.device)}
     print(results["machine"], flush=True)
-    for name in args.workloads or WORKLOADS:
-        results[name] = WORKLOADS[name](args.device, args.rounds)
+    unfit = "gpu-path" if args.device == "cpu" else "cells3d-one-thread"
+    for name in args.workloads or [name for name in WORKLOADS if name != unfit]:
+        try:
+            results[name] = WORKLOADS[name](args.device, args.rounds)
+        except Exception as error:  # time on a GPU is scarce, so the other workloads still run
+            traceback.print_exc()
+            results[name] = {"error": repr(error)}
         print(f"{name}: {results[name]}", flush=True)
         if args.output:
             args.output.write_text(json.dumps(results, indent=2))
+    sys.exit(any("error" in result for result in results.values()))
 
 
 main()

@@ -1,6 +1,8 @@
 """The whole job, against tensorstore and viscy-transforms behind MONAI's thread loader."""
 
-import numpy as np
+import statistics
+import time
+
 import torch
 
 import gpuload as gl
@@ -64,5 +66,43 @@ def end_to_end(device, rounds):
     times = timing.race(
         {"gpuload": ours, **peers}, lambda: windows, transforms.alike, device, rounds
     )
-    per_batch = {name: float(np.round(ms / STEPS, 1)) for name, ms in times.items()}
+    per_batch = {name: round(ms / STEPS, 1) for name, ms in times.items()}
     return timing.summary(per_batch, route=loader.explain().route)
+
+
+def overlap(device, rounds, steps=24):
+    """A step as long as a read, against the step alone. It uses no CPU: it sleeps, or spins the GPU.
+
+    The CPU has no side stream to hide a transform on, so there the loader only reads.
+    """
+    loader = plate_loader(device, steps + 1)
+    reads = gl.Loader(loader.source, reading.BATCH, device=device)
+    if device == "cpu":
+        loader = reads
+    seconds = (
+        timing.race({"gpuload": lambda _: sum(1 for _ in reads)}, tuple, len, device, 1)["gpuload"]
+        / 1000
+        / len(reads)
+    )
+
+    def step():
+        if device == "cpu":
+            time.sleep(seconds)
+        else:
+            torch.cuda._sleep(
+                int(seconds * torch.cuda.get_device_properties(device).clock_rate * 1000)
+            )
+            torch.cuda.current_stream(device).synchronize()
+
+    def timed(batches):
+        next(batches)  # nothing can overlap with the first
+        began = time.perf_counter()
+        for _ in batches:
+            step()
+        return time.perf_counter() - began
+
+    added = [timed(iter(loader)) / timed(iter(range(steps + 1))) - 1 for _ in range(rounds)]
+    return {
+        "step_ms": round(1000 * seconds, 1),
+        "added_percent": round(100 * statistics.median(added), 1),
+    }

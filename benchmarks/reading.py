@@ -1,6 +1,7 @@
 """Reading windows, against tensorstore, zarrs and zarr-python."""
 
 import asyncio
+import math
 import os
 
 import numpy as np
@@ -49,19 +50,21 @@ def with_tensorstore(paths, device):
     return read
 
 
-def with_zarr(paths, device, pipeline=None):
+def gather(arrays, windows):
     """All windows of a batch at once, through zarr's asynchronous API."""
-    settings = {"codec_pipeline.path": pipeline} if pipeline else {}
-    with zarr.config.set(settings):
+
+    async def read():
+        return await asyncio.gather(
+            *[arrays[i]._async_array.getitem(region(o)) for i, o in windows]
+        )
+
+    return zarr.core.sync.sync(read())
+
+
+def with_zarr(paths, device, pipeline=None):
+    with zarr.config.set({"codec_pipeline.path": pipeline} if pipeline else {}):
         arrays = [zarr.open_array(path, mode="r") for path in paths]
-
-    async def gather(windows):
-        reads = [arrays[i]._async_array.getitem(region(origin)) for i, origin in windows]
-        return await asyncio.gather(*reads)
-
-    return lambda windows: torch.from_numpy(np.stack(zarr.core.sync.sync(gather(windows)))).to(
-        device
-    )
+    return lambda windows: torch.from_numpy(np.stack(gather(arrays, windows))).to(device)
 
 
 def with_zarrs(paths, device):
@@ -77,13 +80,9 @@ def with_zarr_on_gpu(paths, device):
     with zarr.config.enable_gpu():
         arrays = [zarr.open_array(GDSStore(path, read_only=True), mode="r") for path in paths]
 
-    async def gather(windows):
-        reads = [arrays[i]._async_array.getitem(region(origin)) for i, origin in windows]
-        return await asyncio.gather(*reads)
-
     def read(windows):
         with zarr.config.enable_gpu():
-            return torch.stack([torch.from_dlpack(x) for x in zarr.core.sync.sync(gather(windows))])
+            return torch.stack([torch.from_dlpack(x) for x in gather(arrays, windows)])
 
     return read
 
@@ -108,7 +107,7 @@ def plate(device, rounds):
     contenders |= timing.available({n: lambda m=m: m(paths, device) for n, m in peers.items()})
     rng = np.random.default_rng()
     times = timing.race(contenders, lambda: random_windows(rng, arrays), all_equal, device, rounds)
-    delivered = BATCH * np.prod(WINDOW) * 4
+    delivered = BATCH * math.prod(WINDOW) * 4
     return timing.summary(
         times,
         route=gl.explain_route(arrays, device).name,

@@ -31,14 +31,21 @@ def race(contenders, make_input, compare, device, rounds):
     times = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         given, results = make_input(), {}
-        for name, run in contenders.items():
+        for name in list(times):
             finish(device)
             began = time.perf_counter()
-            results[name] = run(given)
+            try:
+                results[name] = contenders[name](given)
+            except Exception as error:
+                if name.startswith("gpuload"):
+                    raise
+                print(f"  {name} is left out, since it failed: {error!r}", flush=True)
+                del times[name]
+                continue
             finish(device)
             times[name].append(time.perf_counter() - began)
         compare(results)
-    return {name: round(1000 * statistics.median(each[1:]), 1) for name, each in times.items()}
+    return {name: round(1000 * statistics.median(each[1:]), 2) for name, each in times.items()}
 
 
 def summary(milliseconds, **details):

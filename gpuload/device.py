@@ -28,6 +28,10 @@ class Cuda:
         """A stream that never waits for the default one unless told to."""
         return torch.cuda.Stream(self.device, priority=-1 if urgent else 0)
 
+    def select(self) -> None:
+        """Make this the GPU that "cuda" means in the calling thread, from now on."""
+        torch.cuda.set_device(self.device)
+
     def current_stream(self) -> Stream:
         return torch.cuda.current_stream(self.device)
 
@@ -73,7 +77,8 @@ class Cuda:
 
     def keep(self, tensor: Tensor) -> None:
         """Keep memory from another stream out of reuse until this stream is done with it."""
-        tensor.record_stream(self.current_stream())
+        for part in _dense_parts(tensor):
+            part.record_stream(self.current_stream())
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.device == self.device
@@ -86,6 +91,18 @@ class Cuda:
         result = self.empty(tuple(tensor.shape), tensor.dtype)
         self.copy(staged, result)
         return result
+
+
+def _dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    if tensor.layout == torch.strided:
+        return (tensor,)
+    if tensor.layout == torch.sparse_coo:
+        return tensor._indices(), tensor._values()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+    return tensor.values(), tensor.offsets()  # type: ignore[attr-defined]  # a jagged tensor
 
 
 def count() -> int:

@@ -42,6 +42,8 @@ class _Feed:
 
     def produce(self, items: Iterator[Any], load: Stage | None) -> None:
         try:
+            if self.gpu is not None:
+                self.gpu.select()  # a new thread starts on GPU 0, whatever the rank
             # Room is reserved before a batch is made, so at most `depth` exist.
             while self.room.acquire() and not self.stopped:
                 self.slots.put(self._make(next(items), load))

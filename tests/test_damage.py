@@ -20,6 +20,11 @@ def first_file(root):
     return root / ("c/0/0/0" if (root / "c").exists() else "0.0.0")
 
 
+def skip_on_real_nvcomp(request, way):
+    if request.node.get_closest_marker("gpu") and way["route"] != "host":
+        pytest.skip("this would hand nvCOMP corrupt input, for which its behaviour is undefined")
+
+
 def assert_refused(array, file, way):
     """For a small window in the intact part as for a whole chunk, and in the host's own words."""
     for shape in (CORNER[1], stores.CHUNKS):
@@ -37,7 +42,9 @@ def flip(file, at):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_truncated_or_empty_file(tmp_path, way, layout):
+def test_truncated_or_empty_file(tmp_path, way, layout, request):
+    if layout == "zlib":
+        skip_on_real_nvcomp(request, way)
     write(tmp_path, **LAYOUTS[layout])
     file = first_file(tmp_path)
     whole = file.read_bytes()
@@ -94,8 +101,7 @@ def test_nvcomp_never_sees_bad_framing_or_a_bad_crc32c(tmp_path, machine, route,
     "layout", ["blosc-zstd-bitshuffle", "blosc-zlib", "blosc-lz4", "zstd", "gzip"]
 )
 def test_random_damage_to_framing_gives_data_or_a_read_error(tmp_path, way, layout, request):
-    if request.node.get_closest_marker("gpu") and way["route"] != "host":
-        pytest.skip("nvCOMP's behaviour on corrupt input that carries no checksum is undefined")
+    skip_on_real_nvcomp(request, way)
     write(tmp_path, **LAYOUTS[layout])
     array, file, rng = gl.open_array(tmp_path), first_file(tmp_path), np.random.default_rng(0)
     whole, refused = np.frombuffer(file.read_bytes(), np.uint8), 0

@@ -7,6 +7,7 @@ import itertools
 import subprocess
 import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -72,6 +73,14 @@ def test_items_that_are_on_the_device_already_are_waited_for(cuda):
     with gpu.use(gpu.new_stream()):
         items = gl.prefetch((gpu.upload(torch.full((9,), i)) for i in range(5)), cuda)
         assert [batch.sum().item() for batch in items] == [0, 9, 18, 27, 36]
+
+
+def test_sparse_tensors(real_device):
+    dense = torch.eye(3)
+    with warnings.catch_warnings(action="ignore"):
+        items = [dense.to_sparse(), dense.to_sparse_csr(), dense.to_sparse_csc()]
+    assert all(len(devices._dense_parts(item)) > 1 for item in items)
+    assert all(item.to_dense().cpu().equal(dense) for item in gl.prefetch(items, real_device))
 
 
 def test_an_error_arrives_at_its_batch(device):

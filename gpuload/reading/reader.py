@@ -122,6 +122,10 @@ class Reader:
         reason = (
             f"route {route!r} failed on {plan.arrays[0].name}, which the host can read: {failure}"
         )
+        if not engine.usable():
+            raise RouteError(
+                f"{reason}. The GPU is unusable until this process restarts: use route='host'"
+            ) from failure
         if self.route != "auto":
             raise RouteError(reason) from failure
         engine.failed.update({(route, a.layout): reason for a in plan.arrays if a.layout})

@@ -42,6 +42,9 @@ class SimulatedCuda(Cuda):
     def new_stream(self, *, urgent=False):
         return self.machine.new_stream(self.index)
 
+    def select(self):
+        self.machine.thread.gpu = self.index
+
     def current_stream(self):
         return self.machine.current_stream(self.index)
 
@@ -147,6 +150,9 @@ class DeviceTensor(torch.Tensor):
         indexed = name == "__getitem__" and any(
             isinstance(i, torch.Tensor) for i in tree_leaves(args[1])
         )
+        gathers = indexed or name.startswith("_unsafe_index")
+        if gathers and args[0].dtype in (torch.uint16, torch.uint32, torch.uint64):
+            raise NotImplementedError(f"CUDA cannot index {args[0].dtype}")
         with torch._C.DisableTorchFunctionSubclass():
             if name in _NO_DATA and not indexed:
                 result = function(*args, **kwargs)

@@ -145,7 +145,7 @@ def _decode(
             source_nbytes=source_nbytes[rows],
             actual_nbytes=actual_nbytes[rows],
             statuses=statuses[rows],
-            scratch=gpu.empty((nbytes,), torch.uint8),
+            scratch=gpu.empty((max(nbytes, 1),), torch.uint8),
             **results,
         )
         if codec == Codec.ZLIB:

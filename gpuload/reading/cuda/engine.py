@@ -52,6 +52,15 @@ class Engine:
         """Why kvikio would copy this array through the host and wait for the default stream."""
         return self._once(("gds", array.filesystem), lambda: self._probe_gds(array.anchor))
 
+    def usable(self) -> bool:
+        """False once a kernel has faulted, since every later CUDA call then fails."""
+        try:
+            with self.gpu.use(self.decode_stream):
+                self.gpu.block(self.gpu.record())
+        except RuntimeError:
+            return False
+        return True
+
     def _once(self, key: Hashable, attempt: Callable[[], None]) -> RouteError | None:
         if key not in self._known:
             with self._starting:

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ GDS_ALIGNMENT = 4096
 SLACK_BYTES = 64  # decoders read whole words, which may pass the end of the last stream
 _UPLOAD_BYTES = 2 << 20
 _OPEN_FILES_PER_LANE = 8  # kvikio holds two descriptors for each
+_QUEUED_PER_LANE = 8  # cuFile is reported to fail with much over a hundred reads queued
 
 
 class Fetched(NamedTuple):
@@ -92,20 +93,29 @@ def _read_files(
     engine: Engine, by_file: list[tuple[files.File, list[list[int]]]], buffer: Tensor
 ) -> None:
     gpu = engine.gpu
+    pending: list[tuple[Any, int, files.File]] = []
+
+    def drain() -> None:
+        gpu.block(gpu.record())
+        while pending:
+            future, nbytes, file = pending.pop()
+            if future.check_bytes_done() != nbytes:
+                raise RuntimeError(f"kvikio read too few bytes of {file.path}")
+
     with contextlib.ExitStack() as handles:
-        pending = []
         try:
             for file, rows in by_file:
                 handle = handles.enter_context(engine.kvikio.CuFile(file.path, "r"))
                 handles.callback(file.verify, handle.fileno())
                 for _, offset, position, nbytes in rows:
-                    future = handle.raw_read_async(buffer, gpu.handle(), nbytes, offset, position)
+                    if len(pending) == _QUEUED_PER_LANE:
+                        drain()
+                    # A slice, since cuFile takes a device offset only into a registered buffer.
+                    target = buffer[position : position + nbytes]
+                    future = handle.raw_read_async(target, gpu.handle(), nbytes, offset, 0)
                     pending.append((future, nbytes, file))
         finally:
-            gpu.block(gpu.record())  # a read keeps neither its file nor its buffer alive
-        for future, nbytes, file in pending:
-            if future.check_bytes_done() != nbytes:
-                raise RuntimeError(f"kvikio read too few bytes of {file.path}")
+            drain()  # a read keeps neither its file nor its buffer alive
 
 
 TRANSPORTS = {"staged": Transport(_staged, 1), "gds": Transport(_gds, GDS_ALIGNMENT)}

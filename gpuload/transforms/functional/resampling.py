@@ -38,7 +38,7 @@ def resample(image: Tensor, coords: Coords | Tensor) -> Tensor:
         float32, (B, C, *out).
     """
     taps = [_taps(c, size) for c, size in zip(_per_axis(coords), image.shape[2:], strict=True)]
-    return _blend(image, taps, [])
+    return _blend(image.float(), taps, [])  # CUDA cannot index uint16; Inductor fuses the cast
 
 
 def resample_nearest(mask: Tensor, coords: Coords | Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def _taps(position: Tensor, size: int) -> list[Tap]:
 def _blend(image: Tensor, taps: list[list[Tap]], indices: list[Tensor]) -> Tensor:
     """Sum over the taps of the first axis that has no index yet."""
     if len(indices) == len(taps):
-        return _gather(image, indices).float()
+        return _gather(image, indices)
     # A voxel with no weight must not pass on its NaN.
     terms = [
         torch.where(weight > 0, weight * _blend(image, taps, [*indices, index]), 0.0)

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Run the GPU tests, `gpuload check` and every benchmark, and write one results file.
+#
+#   benchmarks/gpu.sh [RESULTS.json]
+#
+# It installs nothing and needs no network. $PYTHON must import torch, zarr, scipy, pytest,
+# hypothesis and the cu12 or cu13 extra. Peers that are absent are left out. Each part has a time
+# limit, and the limits add up to under ten minutes.
+set -uo pipefail
+results=$(realpath -m "${1:-$(dirname "$0")/results/gpu.json}")
+cd "$(dirname "$0")/.."
+python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
+parts=$(mktemp -d)
+trap 'rm -r "$parts"' EXIT
+
+"$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")' || exit
+
+limited() {
+    local name=$1 seconds=$2
+    shift 2
+    timeout --signal=INT --kill-after=5 "$seconds" "$python" "$@"
+    echo $? >"$parts/$name.status"
+}
+limited tests 220 -m pytest -m gpu -q --tb=short --junitxml="$parts/tests.xml"
+limited check 110 -m gpuload check --json | tee "$parts/check.json"
+limited benchmarks 230 -m benchmarks --device cuda --output "$parts/benchmarks.json"
+"$python" -m benchmarks.collect "$parts" "$results"

@@ -1,0 +1,5 @@
+import sys
+
+from gpuload.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,75 @@
+"""`gpuload check`."""
+
+import functools
+import json
+
+import numpy as np
+import pytest
+
+from gpuload.cli import check, main
+from gpuload.reading.cuda import libraries
+from tests import stores
+
+TRIALS = ("bytes", "speed", "transforms", "prefetching", "overlap")
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    quick = functools.partial(check.check, seconds=0.01, backend="eager")
+    monkeypatch.setattr(main, "check", quick)
+
+    def run(*arguments):
+        status = main.main(["check", *map(str, arguments)])
+        captured = capsys.readouterr()
+        return status, captured.out + captured.err
+
+    return run
+
+
+def by_name(output):
+    return {finding["name"]: finding for finding in json.loads(output)["findings"]}
+
+
+def test_with_no_gpu_and_no_store(run, monkeypatch):
+    monkeypatch.setattr(libraries, "kvikio", lambda: libraries._import("no_such_module", "kvikio"))
+    status, output = run("--json", "--device", "cpu")
+    found = by_name(output)
+    assert status == 0
+    assert [found[f"host {trial}"]["status"] for trial in TRIALS] == ["ok"] * 5
+    assert found["host speed"]["figures"]["gb_per_second"] > 0
+    assert (found["gds"]["status"], found["kvikio"]["status"]) == ("skipped", "missing")
+    assert "pip install" in found["kvikio"]["remedy"]
+    assert all(finding["remedy"] for finding in found.values() if finding["status"] == "missing")
+
+
+def test_every_route_on_a_store(run, tmp_path, cuda, monkeypatch, request):
+    if request.node.get_closest_marker("simulated_cuda"):  # Dynamo cannot trace simulated tensors
+        monkeypatch.setattr("gpuload.transforms.compile", lambda transform, backend: transform)
+    status, output = run(stores.write_image(tmp_path, stores.values(), "zyx"), "--json")
+    found = by_name(output)
+    assert status == 0, output
+    assert {
+        found[f"{route} {trial}"]["status"]
+        for route in ("gds", "staged", "host")
+        for trial in TRIALS
+    } == {"ok"}
+
+
+@pytest.mark.simulated_cuda
+def test_a_wrong_route_fails_the_check(run, tmp_path, machine, monkeypatch):
+    monkeypatch.setattr("gpuload.reading.cuda.self_check.verify", lambda *_: None)
+    monkeypatch.setattr("gpuload.transforms.compile", lambda transform, backend: transform)
+    machine.nvcomp.tamper = lambda data: data[::-1]
+    stores.write(tmp_path)
+    status, output = run(tmp_path)
+    assert status == 1
+    assert "failed   staged bytes" in output
+    assert "ok       host bytes" in output
+
+
+def test_a_bad_store_is_one_clear_line(run, tmp_path):
+    np.save(tmp_path / "empty.npy", np.zeros((0, 3)))
+    for name, message in [("absent.zarr", "does not exist"), ("empty.npy", "no window")]:
+        status, output = run(tmp_path / name)
+        assert (status, output.count("\n")) == (2, 1)
+        assert message in output
