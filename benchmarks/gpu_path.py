@@ -11,7 +11,7 @@ from gpuload.reading.cuda import decode, fetch
 
 
 def stages(read, route, device, rounds):
-    """Milliseconds for a whole read, and for each stage replayed alone with that read's arguments."""
+    """Milliseconds for a whole read, and for each of its stages replayed alone."""
     transport = fetch.TRANSPORTS[route]
     fetches, decodes = mock.Mock(wraps=transport.fetch), mock.Mock(wraps=decode.decode_wave)
     with (

@@ -71,7 +71,7 @@ def end_to_end(device, rounds):
 
 
 def overlap(device, rounds, steps=24):
-    """A step as long as a read, against the step alone. It uses no CPU: it sleeps, or spins the GPU.
+    """A step as long as a read, against the step alone. It sleeps, or spins the GPU.
 
     The CPU has no side stream to hide a transform on, so there the loader only reads.
     """

@@ -29,7 +29,7 @@ class Report:
         lines = [f"device: {self.device}", *[f"route: {route}" for route in self.routes]]
         if self.delivered_bytes:
             ratio = self.decoded_bytes / self.delivered_bytes
-            lines.append(f"read: {self.delivered_bytes / 1e6:.1f} MB, {ratio:.1f}x that decoded")
+            lines.append(f"read: {self.delivered_bytes / 1e6:.1f} MB, {ratio:.1f}x decoded")
         if not self.batches:
             return "\n".join([*lines, "no batch has been delivered yet"])
         return "\n".join(

@@ -13,6 +13,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 import gpuload as gl
+from gpuload import device as devices
 from gpuload import transforms as T
 from tests import stores
 from tests.test_prefetch import prefetch_threads
@@ -72,6 +73,20 @@ def test_the_loop_never_waits_on_the_device_and_the_transform_runs_ahead_in_its_
     )
     assert all(thread is not main for thread, _ in machine.host_waits)
     assert all(stream is not machine.default_stream(0) for _, stream in machine.host_waits)
+
+
+def test_a_transform_may_use_tensors_from_the_loops_stream(cuda):
+    gpu = devices.resolve(cuda)
+    weights = gpu.upload(torch.full((2,), 3))
+    assert [b.tolist() for b in gl.Loader(range(4), 2, lambda b: b * weights)] == [[0, 3], [6, 9]]
+
+
+def test_a_dataset_may_make_its_batches_on_the_device(cuda):
+    def collate(samples):
+        return devices.resolve(cuda).upload(torch.tensor(samples))
+
+    batches = list(gl.Loader(range(6), 2, lambda batch: batch * 2, collate_fn=collate))
+    assert torch.cat(batches).tolist() == list(range(0, 12, 2))
 
 
 def test_epochs_and_seeds_differ_and_repeat(source):

@@ -51,13 +51,14 @@ def check(
                 yield Finding(route, "failed" if broken else "skipped", str(error))
                 continue
             trials = Trials(arrays, gpu, route, seconds)
-            for name, trial in {
+            planned: dict[str, Callable[[], Outcome]] = {
                 "bytes": trials.bytes,
                 "speed": trials.speed,
                 "transforms": functools.partial(trials.transforms, backend),
                 "prefetching": trials.prefetching,
                 "overlap": trials.overlap,
-            }.items():
+            }
+            for name, trial in planned.items():
                 finding = _run(f"{route} {name}", trial, deadline)
                 yield finding
                 if name == "bytes" and finding.status != "ok":

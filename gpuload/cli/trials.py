@@ -130,7 +130,7 @@ class Trials:
         }
 
     def _dummy_step(self, seconds: float) -> Callable[[], None]:
-        """Matrix products queued on the loop's stream; on a CPU, a pause that leaves the cores free."""
+        """Matrix products queued on the loop's stream; on a CPU, a pause that uses no core."""
         if self._gpu is None:
             return lambda: time.sleep(seconds)
         matrix = self._gpu.upload(torch.ones(1024, 1024))

@@ -20,7 +20,7 @@ from tests.simulated import simulate
 REAL = {
     "cuMemHostAlloc": "(void** p, size_t n, unsigned f) { return posix_memalign(p, 4096, n); }",
     "cuMemFreeHost": "(void* p) { free(p); return 0; }",
-    "cuMemcpyAsync": "(void* to, void* from, size_t n, void* s) { memcpy(to, from, n); copies++; return 0; }",
+    "cuMemcpyAsync": "(void* a, void* b, size_t n) { memcpy(a, b, n); copies++; return 0; }",
     "cuDriverGetVersion": "(int* version) { *version = 12000; return 0; }",
     "cuCtxGetCurrent": "(void** context) { *context = (void*)1; return 0; }",
     "cuStreamCreate": "(void** stream, unsigned flags) { *stream = (void*)1; return 0; }",
@@ -30,7 +30,8 @@ REAL = {
 
 def build(folder):
     header = Path(find_spec("libkvikio").origin).parent / "include/kvikio/shim/cuda.hpp"
-    code = "#include <stdlib.h>\n#include <string.h>\nvoid (*synchronize)(size_t); _Atomic int copies;\n"
+    code = "#include <stdlib.h>\n#include <string.h>\n"
+    code += "void (*synchronize)(size_t); _Atomic int copies;\n"
     for name in sorted(set(re.findall(r"decltype\((cu\w+)\)", header.read_text()))):
         for suffix in ("", "_v2", "_v3", "_v4"):
             code += f"int {name}{suffix}{REAL.get(name, '() { return 0; }')}\n"
