@@ -17,6 +17,7 @@ from gpuload.fusion import stored
 
 __all__ = ["fold", "keys", "normal", "uniform"]
 
+Shape = int | Sequence[int]
 Int64 = TypeVar("Int64", Tensor, np.ndarray)
 
 # SplitMix64's constants as signed numbers, since torch has no arithmetic on uint64.
@@ -70,11 +71,16 @@ def fold(keys: Int64, n: Any) -> Int64:
     return _hashed_keys(_hash(keys ^ _FOLD) + n)
 
 
-def bits(keys: Tensor, shape: int | Sequence[int] = ()) -> Tensor:
+def bits(keys: Tensor, shape: Shape = ()) -> Tensor:
     """Draw 64 random bits per element: int64, (B, *shape)."""
+    return stream(_hashed_keys(keys), shape)
+
+
+def stream(seeds: Tensor, shape: Shape) -> Tensor:
+    """Like `bits`, for seeds that are random bits already."""
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
-    counter = torch.arange(1, math.prod(shape) + 1, device=keys.device).view(shape)
-    return _hash(_hashed_keys(keys)[(..., *[None] * len(shape))] + counter)
+    counter = torch.arange(1, math.prod(shape) + 1, device=seeds.device).view(shape)
+    return _hash(seeds[(..., *[None] * len(shape))] + counter)
 
 
 def below(keys: Int64, limit: Any) -> Int64:
@@ -82,15 +88,31 @@ def below(keys: Int64, limit: Any) -> Int64:
     return _top(_hash(_hash(keys) + 1), 63) % limit
 
 
-def uniform(keys: Tensor, shape: int | Sequence[int] = ()) -> Tensor:
-    """Draw from [0, 1): float32, (B, *shape), on the device of `keys`."""
-    return _top(bits(keys, shape), 24).to(torch.int32).float() * 2.0**-24
+def to_uniform(drawn: Tensor) -> Tensor:
+    return _top(drawn, 24).to(torch.int32).float() * 2.0**-24
 
 
-def normal(keys: Tensor, shape: int | Sequence[int] = ()) -> Tensor:
-    """Draw from the standard normal: float32, (B, *shape), on the device of `keys`."""
-    drawn = bits(keys, shape)
+def to_normal(drawn: Tensor) -> Tensor:
     # Box and Muller's method. 31 bits for the radius carry the tails to 6.6 deviations.
     area = (_top(drawn, 31).to(torch.int32).float() + 0.5) * 2.0**-31
     angle = ((drawn & 0xFFFFFF).to(torch.int32).float() - 2.0**23) * (math.pi * 2.0**-23)
     return torch.sqrt(-2.0 * torch.log(area)) * torch.cos(angle)
+
+
+def uniform(keys: Tensor, shape: Shape = ()) -> Tensor:
+    """Draw from [0, 1): float32, (B, *shape), on the device of `keys`."""
+    return to_uniform(bits(keys, shape))
+
+
+def normal(keys: Tensor, shape: Shape = ()) -> Tensor:
+    """Draw from the standard normal: float32, (B, *shape), on the device of `keys`."""
+    return to_normal(bits(keys, shape))
+
+
+def table(keys: Tensor) -> Tensor:
+    """`bits(key, n)` for keys that are repeated n times along their last axis.
+
+    With every operand of one shape, Inductor makes one kernel of this and the folds before it.
+    """
+    counter = torch.arange(1, keys.shape[-1] + 1, device=keys.device)
+    return _hashed_keys(_hashed_keys(keys) + counter)

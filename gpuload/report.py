@@ -28,8 +28,9 @@ class Report:
     def __repr__(self) -> str:
         lines = [f"device: {self.device}", *[f"route: {route}" for route in self.routes]]
         if self.delivered_bytes:
+            megabytes = self.delivered_bytes / 1e6
             ratio = self.decoded_bytes / self.delivered_bytes
-            lines.append(f"read: {self.delivered_bytes / 1e6:.1f} MB, {ratio:.1f}x decoded")
+            lines.append(f"read: {megabytes:,.1f} MB, with {ratio:.1f} times that decoded")
         if not self.batches:
             return "\n".join([*lines, "no batch has been delivered yet"])
         return "\n".join(

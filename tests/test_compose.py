@@ -1,7 +1,10 @@
 """How steps combine, and what mistakes are told."""
 
+import kornia
+import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch.testing import assert_close
 
 import gpuload as gl
@@ -82,6 +85,26 @@ def test_prints_as_it_was_written():
         (lambda: T.compose(torch.sqrt), "T.apply"),
         (lambda: T.compose(lambda x: x), "T.apply"),
         (lambda: T.compose(images="a", masks="a"), "both"),
+        (lambda: T.random_affine([10, 20, 30, 40]), "degrees"),
+        (lambda: T.random_affine(shear=90), "shear"),
+        (lambda: T.random_affine(spacing=(0, 1, 1)), "spacing"),
+        (lambda: T.random_elastic(padding="wrap"), "padding"),
+        (lambda: T.random_quarter_turn((1, 1)), "axes"),
+        (lambda: T.zoom(0), "factor"),
+        (lambda: T.pad(by=-1), "by"),
+        (lambda: T.random_blur(-1), "sigma"),
+        (lambda: T.random_low_resolution((0.5, 2)), "scale"),
+        (lambda: T.random_channel_shift(0.5), "shift"),
+        (lambda: T.random_cutout(8), "fraction"),
+        (lambda: T.random_hsv(hue=20), "hue"),
+        (lambda: T.random_stain_jitter(white=0), "white"),
+        (lambda: T.project_z("median"), "mode"),
+        (lambda: T.cast("bf16"), "dtype"),
+        (lambda: T.one_of(T.standardize(), weights=[1, 2]), "weights"),
+        (lambda: T.invert(T.center_crop(3)), "size="),
+        (lambda: T.invert(T.random_weighted_crop(3, "w"), (9, 9)), "data"),
+        (lambda: T.compose(T.invert(T.random_flip())), "keys"),
+        (lambda: T.read_size(T.random_crop(3), (3, 3)), "center_crop"),
     ],
 )
 def test_wrong_options_raise_when_the_step_is_made(make, message):
@@ -110,6 +133,21 @@ IMAGE = torch.zeros(2, 1, 8, 8)
         (T.center_crop((9, 8)), IMAGE, r"\(9, 8\).*larger"),
         (T.center_crop((2, 2, 2)), IMAGE, "3 values"),
         (T.random_flip(axes=(2, 3)), IMAGE, "spatial axes"),
+        (T.random_affine([9, 9, 9]), IMAGE, "3 values"),
+        (T.random_quarter_turn(), IMAGE[..., :7], "equally long"),
+        (T.random_hsv(), IMAGE, "three channels"),
+        (T.normalize([1, 2], 1), IMAGE, "not for 2"),
+        (T.project_z(), IMAGE, "volume"),
+        (T.dilate(), IMAGE, "masks="),
+        (T.one_of(T.center_crop(4)), IMAGE, "only some samples"),
+        (T.compose(T.apply(torch.Tensor.bool), p=0.5), IMAGE, "only some samples"),
+        (T.invert(T.center_crop(4), (9, 9)), IMAGE, "size="),
+        (
+            T.compose(T.pad(by=1, mask_fill=-1), masks="m"),
+            {"image": IMAGE, "m": IMAGE.byte()},
+            "mask_fill=-1.*uint8",
+        ),
+        (T.compose(T.random_flip(), points="at"), {"image": IMAGE, "at": torch.ones(2, 3)}, "'at'"),
         (T.random_gain(), IMAGE.numpy(), "ndarray"),
     ],
 )
@@ -123,3 +161,93 @@ def test_wrong_keys_are_refused():
         T.random_gain()(IMAGE, KEYS)
     with pytest.raises(TypeError, match="int64"):
         T.random_gain()(IMAGE, 7)
+
+
+def test_one_of_gives_each_sample_one_step_by_weight():
+    image, keys = torch.ones(3000, 1, 1, 1), gl.random.keys(3000, 0)
+    step = T.one_of(
+        T.random_gain(2),
+        T.random_gain(3),
+        T.apply(torch.neg),
+        T.random_gain(7),
+        weights=[1, 2, 1, 0],
+        p=0.8,
+    )
+    values, counts = step(image, keys).unique(return_counts=True)
+    assert values.tolist() == [-1, 1, 2, 3]
+    assert stats.chisquare(counts, [600, 600, 600, 1200]).pvalue > 0.001
+
+
+def test_a_group_is_applied_whole_or_not_at_all():
+    image, keys = torch.ones(2000, 1, 1, 1), gl.random.keys(2000, 0)
+    inner = T.compose(T.random_gain(3), T.random_gain(5), p=0.5)
+    values, counts = T.compose(T.random_gain(2), inner, p=0.4)(image, keys).unique(
+        return_counts=True
+    )
+    assert values.tolist() == [1, 2, 30]
+    assert stats.chisquare(counts, [1200, 400, 400]).pvalue > 0.001
+
+
+def test_views_are_independent_and_each_keeps_its_mask():
+    image = make_batch(size=40)["image"]
+    augment = T.compose(T.random_flip(), T.random_crop((6, 6)))
+    step = T.compose(T.views(anchor=augment, positive=augment), masks="mask")
+    batch, keys = {"image": image, "mask": image.long(), "index": 7}, gl.random.keys(40, 0)
+    result = step(batch, keys)
+    assert list(result) == [
+        "index",
+        "anchor_image",
+        "anchor_mask",
+        "positive_image",
+        "positive_mask",
+    ]
+    assert all(
+        torch.equal(result[f"{v}_image"], result[f"{v}_mask"].float())
+        for v in ("anchor", "positive")
+    )
+    assert (result["anchor_image"] != result["positive_image"]).flatten(1).any(1).all()
+    assert "0.views/positive/1.random_crop/start_x" in T.drawn(step, batch, keys)
+
+
+def test_a_final_cast():
+    result = T.compose(T.random_gain(2), T.cast(torch.bfloat16, channels_last=True))(
+        make_batch()["image"]
+    )
+    assert result.is_contiguous(memory_format=torch.channels_last_3d)
+    assert_close(result, (make_batch()["image"] * 2).bfloat16())
+
+
+def test_a_kornia_function_runs_on_each_slice():
+    image = make_batch()["image"]
+    assert_close(
+        T.apply(kornia.filters.sobel, per_slice=True)(image)[:, :, 3],
+        kornia.filters.sobel(image[:, :, 3]),
+    )
+
+
+def test_draws_are_uniform_and_unrelated_between_steps_channels_samples_and_epochs():
+    step = T.compose(
+        T.random_gain((0, 1), per_channel=True),
+        T.random_gain((0, 1)),
+        T.compose(T.random_affine((0, 1), translate=(0, 1))),
+    )
+    rows = []
+    for seed in (0, 1):
+        loader = gl.Loader(
+            torch.ones(5000, 2, 1, 1),
+            5000,
+            lambda b, keys: T.drawn(step, b, keys),
+            seed=seed,
+            device="cpu",
+        )
+        for _ in range(2):
+            found = [
+                v.view(5000, -1).T
+                for name, v in next(iter(loader)).items()
+                if "applied" not in name
+            ]
+            rows += [*torch.cat(found)]
+    assert len(rows) == 24
+    assert min(stats.kstest(row, "uniform").pvalue for row in rows) > 1e-4
+    rows += [row.roll(1) for row in rows[:6]]
+    assert np.abs(np.corrcoef(rows) - np.eye(30)).max() < 4.5 / 5000**0.5

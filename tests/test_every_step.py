@@ -10,27 +10,35 @@ from torch.utils._pytree import tree_leaves
 
 import gpuload as gl
 from gpuload import transforms as T
-from tests.steps import RANDOM, STEPS, CountingBackend, make, make_batch, pick
+from tests.steps import RANDOM, STEPS, VOLUMES_ONLY, CountingBackend, make, make_batch, pick
 
 KEYS = gl.random.keys(4, 0)
 every_step = pytest.mark.parametrize("name", STEPS)
-both_ranks = pytest.mark.parametrize("ndim", [2, 3])
+every_step_and_rank = pytest.mark.parametrize(
+    ("name", "ndim"), [(n, d) for n in STEPS for d in (2, 3) if d == 3 or n not in VOLUMES_ONLY]
+)
 
 
-@every_step
-@both_ranks
+def test_the_suite_has_every_step():
+    others = {"Compiled", "Transform", "compile", "drawn", "functional", "invert", "read_size"}
+    assert {name.split()[0] for name in STEPS} == set(T.__all__) - others
+
+
+@every_step_and_rank
 def test_is_pure(name, ndim, real_device):
     batch, step = make_batch(ndim, device=real_device), make(name)
     first = step(batch, KEYS)
     assert_close(batch, make_batch(ndim, device=real_device), rtol=0, atol=0)
     assert_close(step(batch, KEYS), first, rtol=0, atol=0)
     assert first["index"] is batch["index"]
+    assert first["image"].dtype == torch.float32
+    if name == "one_hot":
+        return
     assert set(first["mask"].unique().tolist()) <= {0, 10}
     assert first["mask"].dtype == torch.uint16
 
 
-@every_step
-@both_ranks
+@every_step_and_rank
 def test_sample_ignores_its_batchmates(name, ndim, real_device):
     batch, step = make_batch(ndim, device=real_device), make(name)
     batch["image"][0], batch["image"][1] = 0, torch.nan
@@ -56,7 +64,8 @@ def test_autocast_changes_nothing(name):
 def test_one_graph_serves_all_keys_numbers_and_batch_sizes(name):
     backend = CountingBackend()
     for size, renumbered in [(4, False), (4, True), (3, False), (1, False), (9, True)]:
-        step, batch, keys = make(name, renumbered), make_batch(size=size), gl.random.keys(size)
+        step, batch = make(name, renumbered), make_batch(size=size)
+        keys = gl.random.keys(size, size)
         assert_close(T.compile(step, backend=backend)(batch, keys), step(batch, keys))
     assert len(backend.graphs) == 1
 
@@ -74,8 +83,7 @@ class _Recorder(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@every_step
-@both_ranks
+@every_step_and_rank
 def test_nothing_is_read_back_sorted_or_uploaded(name, ndim):
     """Meta tensors have no values, so any read-back raises."""
     step = make(name)
@@ -89,7 +97,10 @@ def test_nothing_is_read_back_sorted_or_uploaded(name, ndim):
 
 @pytest.mark.parametrize("name", RANDOM)
 def test_p_is_decided_per_sample(name):
-    batch, keys = pick(make_batch(2), [0] * 600), gl.random.keys(600, 1)
+    batch, keys = (
+        pick(make_batch(3 if name in VOLUMES_ONLY else 2), [0] * 600),
+        gl.random.keys(600, 1),
+    )
     never, always, some = (make(name, p=p)(batch, keys)["image"] for p in (0, 1, 0.3))
     assert_close(never, T.center_crop(never.shape[2:])(batch["image"]), rtol=0, atol=0)
     changed, could = ((other != never).flatten(1).any(1) for other in (some, always))
@@ -101,7 +112,7 @@ def test_p_is_decided_per_sample(name):
 @every_step
 def test_prints_and_pickles(name):
     step = make(name)
-    assert STEPS[name][0].__name__ + "(" in repr(step)
+    assert name.split()[0] + "(" in repr(step)
     for original in (step, T.compile(step, backend="eager")):
         copy = pickle.loads(pickle.dumps(original))
         assert repr(copy) == repr(original)

@@ -37,7 +37,7 @@ def awkward(dtype, length):
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "i4", "f2", "f4", "f8"])
-@pytest.mark.parametrize("length", [1, 2, 1000, 2**18 + 3])
+@pytest.mark.parametrize("length", [1, 2, 1000, 2**19 + 3])
 def test_percentiles_match_numpy(method, dtype, length, real_device):
     data = awkward(dtype, length)
     expected = np.nanpercentile(data.astype("f4").astype("f8"), Q, axis=(2, 3)).transpose(1, 2, 0)

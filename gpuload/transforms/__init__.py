@@ -1,26 +1,91 @@
 """Pure, batched, mask-aware transforms that compile into one graph."""
 
 from gpuload.transforms import functional
+from gpuload.transforms.affine import random_affine, random_zoom
+from gpuload.transforms.color import random_color_jitter, random_hsv, random_stain_jitter
 from gpuload.transforms.compiler import Compiled, compile
-from gpuload.transforms.geometry import center_crop, random_affine, random_crop, random_flip
-from gpuload.transforms.intensity import random_gain, random_gamma, random_noise
-from gpuload.transforms.normalization import percentile_normalize, standardize
-from gpuload.transforms.pipeline import Transform, apply, compose
+from gpuload.transforms.control import apply, cast, compose, one_of, views
+from gpuload.transforms.elastic import random_elastic
+from gpuload.transforms.filters import (
+    random_blur,
+    random_channel_shift,
+    random_low_resolution,
+    random_sharpen,
+)
+from gpuload.transforms.framing import center_crop, pad, random_crop, random_weighted_crop
+from gpuload.transforms.inspection import drawn, invert, read_size
+from gpuload.transforms.intensity import (
+    random_channel_dropout,
+    random_contrast,
+    random_cutout,
+    random_gain,
+    random_gamma,
+    random_histogram_shift,
+    random_invert,
+    random_offset,
+)
+from gpuload.transforms.masks import dilate, mask_pyramid, one_hot
+from gpuload.transforms.noise import random_multiplicative_noise, random_noise, random_poisson_noise
+from gpuload.transforms.normalization import (
+    normalize,
+    normalize_range,
+    percentile_normalize,
+    standardize,
+)
+from gpuload.transforms.pipeline import Transform
+from gpuload.transforms.projection import project_z
+from gpuload.transforms.resizing import resize, zoom
+from gpuload.transforms.turning import random_flip, random_quarter_turn, random_transpose
 
 __all__ = [
     "Compiled",
     "Transform",
     "apply",
+    "cast",
     "center_crop",
     "compile",
     "compose",
+    "dilate",
+    "drawn",
     "functional",
+    "invert",
+    "mask_pyramid",
+    "normalize",
+    "normalize_range",
+    "one_hot",
+    "one_of",
+    "pad",
     "percentile_normalize",
+    "project_z",
     "random_affine",
+    "random_blur",
+    "random_channel_dropout",
+    "random_channel_shift",
+    "random_color_jitter",
+    "random_contrast",
     "random_crop",
+    "random_cutout",
+    "random_elastic",
     "random_flip",
     "random_gain",
     "random_gamma",
+    "random_histogram_shift",
+    "random_hsv",
+    "random_invert",
+    "random_low_resolution",
+    "random_multiplicative_noise",
     "random_noise",
+    "random_offset",
+    "random_poisson_noise",
+    "random_quarter_turn",
+    "random_sharpen",
+    "random_stain_jitter",
+    "random_transpose",
+    "random_weighted_crop",
+    "random_zoom",
+    "read_size",
+    "resize",
     "standardize",
+    "views",
+    "zoom",
 ]

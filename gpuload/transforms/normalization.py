@@ -1,42 +1,44 @@
-"""Steps that scale each sample and channel by its own statistics."""
+"""Steps that bring values to a common scale. Where the width is 0 they only subtract."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from gpuload.transforms import entries, options
 from gpuload.transforms import functional as F
-from gpuload.transforms import options
+from gpuload.transforms.adjusting import Subject, adjustment
 from gpuload.transforms.options import Channels, Names
-from gpuload.transforms.pipeline import Transform, single
-from gpuload.transforms.step import Batch, Draws, Intensity, mask_entry
+from gpuload.transforms.pipeline import Transform
+from gpuload.transforms.step import Draws
+
+Statistic = float | Sequence[float] | str
+_Place = str | tuple[int, int]  # an entry's name, or a slice of the numbers
 
 
-@dataclass(frozen=True)
-class _Statistic(Intensity):
-    random = False
-    where: str | None
-
-    def mask(self, image: Tensor, batch: Batch) -> Tensor | None:
-        if self.where is None:
-            return None
-        mask = mask_entry(batch, self.where, image, self.name)
-        if mask.shape[1] not in (1, image.shape[1]):
-            raise ValueError(
-                f"{self.name} needs where={self.where!r} to have 1 channel or the image's "
-                f"{image.shape[1]}, not {mask.shape[1]}"
-            )
-        return mask
+def _population(
+    subject: Subject, where: str | None, per_channel: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The image and the mask, with one channel for each set of statistics."""
+    image, mask = subject.image, None
+    if where is not None:
+        mask = entries.aligned_entry(subject.batch, where, image, subject.step)
+        mask = subject.per_channel(mask, f"where={where!r}")
+    if per_channel:
+        return image, mask
+    return image.unsqueeze(1), None if mask is None else mask.expand_as(image).unsqueeze(1)
 
 
-@dataclass(frozen=True)
-class _Percentiles(_Statistic):
-    name = "percentile_normalize"
-    clip: bool
+def _between(image: Tensor, low: Tensor, high: Tensor, clip: bool) -> Tensor:
+    scaled = F.rescale(image, low, high - low)
+    return scaled.clamp(0, 1) if clip else scaled
 
-    def adjust(self, image: Tensor, draws: Draws, batch: Batch, position: int) -> Tensor:
-        low, high = F.percentiles(image, draws.numbers, self.mask(image, batch)).unbind(-1)
-        scaled = F.rescale(image, low, high - low)
-        return scaled.clamp(0, 1) if self.clip else scaled
+
+def _percentiles(
+    subject: Subject, draws: Draws, where: str | None, per_channel: bool, clip: bool
+) -> Tensor:
+    values, mask = _population(subject, where, per_channel)
+    low, high = F.percentiles(values, draws.numbers, mask).unbind(-1)
+    return _between(subject.image, low, high, clip)
 
 
 def percentile_normalize(
@@ -45,40 +47,100 @@ def percentile_normalize(
     clip: bool = False,
     *,
     where: str | None = None,
+    per_channel: bool = True,
     channels: Channels = None,
     on: Names = None,
 ) -> Transform:
-    """Map two exact percentiles (0 to 100) to 0 and 1. A constant patch gives 0.
+    """Map two exact percentiles (0 to 100) of each sample to 0 and 1. NaN is ignored.
 
     Args:
         clip: Limit the result to [0, 1].
         where: The name of a mask. Only voxels under it count, unless it is empty.
+        per_channel: If false, the channels share their statistics.
     """
     bounds = options.number("lower", lower, 0, 100), options.number("upper", upper, 0, 100)
     if lower >= upper:
         raise ValueError(f"lower={lower!r} must be below upper={upper!r}")
-    step = _Percentiles(
-        options.names("on", on),
-        options.channels(channels),
-        options.name("where", where),
-        bool(clip),
-    )
-    return single(step, bounds, options.describe(percentile_normalize, locals()))
+    settings = options.name("where", where), bool(per_channel), bool(clip)
+    return adjustment(percentile_normalize, locals(), _percentiles, bounds, *settings)
 
 
-@dataclass(frozen=True)
-class _Standardize(_Statistic):
-    name = "standardize"
-
-    def adjust(self, image: Tensor, draws: Draws, batch: Batch, position: int) -> Tensor:
-        return F.rescale(image, *F.mean_and_std(image, self.mask(image, batch)))
+def _standardize(subject: Subject, draws: Draws, where: str | None, per_channel: bool) -> Tensor:
+    return F.rescale(subject.image, *F.mean_and_std(*_population(subject, where, per_channel)))
 
 
 def standardize(
-    *, where: str | None = None, channels: Channels = None, on: Names = None
+    *,
+    where: str | None = None,
+    per_channel: bool = True,
+    channels: Channels = None,
+    on: Names = None,
 ) -> Transform:
-    """Subtract the mean and divide by the population deviation. A constant patch gives 0."""
-    step = _Standardize(
-        options.names("on", on), options.channels(channels), options.name("where", where)
+    """Subtract the mean and divide by the population deviation, as in `percentile_normalize`."""
+    settings = options.name("where", where), bool(per_channel)
+    return adjustment(standardize, locals(), _standardize, (), *settings)
+
+
+def _places(**statistics: Statistic) -> tuple[list[float], list[_Place]]:
+    numbers: list[float] = []
+    places: list[_Place] = []
+    for option, value in statistics.items():
+        if isinstance(value, str):
+            places.append(value)
+            continue
+        values = [
+            options.number(option, v) for v in (value if isinstance(value, Iterable) else [value])
+        ]
+        places.append((len(numbers), len(numbers) + len(values)))
+        numbers += values
+    return numbers, places
+
+
+def _look_up(subject: Subject, draws: Draws, place: _Place) -> Tensor:
+    if not isinstance(place, str):
+        return subject.per_channel(draws.numbers[None, place[0] : place[1]].float(), "values")
+    values = entries.entry(subject.batch, place, subject.step)
+    if values.shape[:1] != subject.image.shape[:1] or any([n != 1 for n in values.shape[2:]]):
+        raise ValueError(
+            f"{subject.step} needs {place!r} as (B,) or (B, C), not {tuple(values.shape)}"
+        )
+    return subject.per_channel(values.reshape(values.shape[0], -1).float(), repr(place))
+
+
+def _normalize(subject: Subject, draws: Draws, center: _Place, width: _Place) -> Tensor:
+    return F.rescale(
+        subject.image, _look_up(subject, draws, center), _look_up(subject, draws, width)
     )
-    return single(step, (), options.describe(standardize, locals()))
+
+
+def normalize(
+    center: Statistic, width: Statistic, *, channels: Channels = None, on: Names = None
+) -> Transform:
+    """`(x - center) / width`: a mean and a deviation, or a median and an interquartile range.
+
+    Each is a number, a number for each channel, or the name of an entry, (B,) or (B, C), that
+    holds stored statistics for each sample.
+    """
+    numbers, places = _places(center=center, width=width)
+    return adjustment(normalize, locals(), _normalize, numbers, *places)
+
+
+def _normalize_range(
+    subject: Subject, draws: Draws, low: _Place, high: _Place, clip: bool
+) -> Tensor:
+    return _between(
+        subject.image, _look_up(subject, draws, low), _look_up(subject, draws, high), clip
+    )
+
+
+def normalize_range(
+    low: Statistic,
+    high: Statistic,
+    clip: bool = False,
+    *,
+    channels: Channels = None,
+    on: Names = None,
+) -> Transform:
+    """Map `low` to 0 and `high` to 1. They are given as in `normalize`, such as "p1" and "p99"."""
+    numbers, places = _places(low=low, high=high)
+    return adjustment(normalize_range, locals(), _normalize_range, numbers, *places, bool(clip))

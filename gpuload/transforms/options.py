@@ -4,9 +4,13 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+from gpuload.transforms.step import Roles
 
 Range = float | Sequence[float]
+Ranges = Range | Sequence[Range]
+Lengths = int | Sequence[int]
 Names = str | Sequence[str] | None
 Channels = int | Sequence[int] | None
 
@@ -63,8 +67,65 @@ def integers(option: str, value: Any, least: float = -math.inf) -> tuple[int, ..
     return tuple(map(int, items))
 
 
-def channels(value: Channels) -> tuple[int, ...] | None:
-    return None if value is None else integers("channels", value)
+def intervals(option: str, value: Any, **rules: Any) -> tuple[int | None, list[float]]:
+    """One range for all axes, or a list of them for the last axes.
+
+    Returns the length of the list, or None, and the ends of every range. Two plain numbers are one
+    range, so a list for two axes needs a (low, high) in it.
+    """
+    listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else []
+    if len(listed) > 3:
+        raise ValueError(f"{option}={value!r} has more values than an image has spatial axes")
+    if listed and not (len(listed) == 2 and all(map(is_number, listed))):
+        return len(listed), [end for each in listed for end in interval(option, each, **rules)]
+    return None, list(interval(option, value, **rules))
+
+
+def lengths(option: str, value: Any, least: int = 1) -> int | tuple[int, ...]:
+    """One integer for all axes, or a sequence for the last axes."""
+    items = integers(option, value, least)
+    return items if isinstance(value, Iterable) else items[0]
+
+
+def positives(option: str, value: Any) -> tuple[float, ...]:
+    items = tuple(number(option, v) for v in (value if isinstance(value, Iterable) else [value]))
+    if not items or min(items) <= 0:
+        raise ValueError(f"{option}={value!r} must be above 0")
+    return items
+
+
+def spacing(value: Any) -> tuple[float, ...]:
+    """Voxel sizes along Z, Y and X. If only two are given, Z is taken to be like Y."""
+    sizes = (1.0, 1.0) if value is None else positives("spacing", value)
+    if len(sizes) not in (2, 3):
+        raise ValueError(f"spacing={value!r} must give the voxel size along two or three axes")
+    return (sizes[0], *sizes)[-3:]
+
+
+def choice(option: str, value: Any, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{option}={value!r} must be one of {list(allowed)}")
+    return value
+
+
+def fill(value: Any, option: str = "fill") -> float:
+    """Unlike other numbers, it may be NaN or infinite."""
+    if not is_number(value):
+        raise TypeError(f"{option}={value!r} must be a number")
+    return float(value)
+
+
+class Padding(NamedTuple):
+    mode: str
+    mask_fill: float = 0
+    revealing: bool = False  # it may show voxels that an earlier step would have discarded
+
+
+def padding(mode: Any, mask_fill: Any, *, revealing: bool = True) -> Padding:
+    aliases = {"edge": "border", "reflect": "reflection"}  # NumPy's names, which `gl.read` takes
+    mode = choice("padding", aliases.get(str(mode), mode), ("constant", "border", "reflection"))
+    whole = fill(mask_fill, "mask_fill").is_integer()
+    return Padding(mode, int(mask_fill) if whole else mask_fill, revealing and mode == "constant")
 
 
 def names(option: str, value: Names) -> tuple[str, ...] | None:
@@ -74,6 +135,15 @@ def names(option: str, value: Names) -> tuple[str, ...] | None:
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{option}={value!r} must be an entry's name, or a sequence of names")
     return tuple(dict.fromkeys(map(str, items)))
+
+
+def roles(images: Names, masks: Names, points: Names, valid: str | None) -> Roles:
+    given = (images, masks, points, name("valid", valid))
+    result = Roles(*map(names, Roles._fields, given))
+    listed = [each for role in result for each in role or ()]
+    if twice := sorted({each for each in listed if listed.count(each) > 1}):
+        raise ValueError(f"{twice} cannot have two roles, such as both images= and masks=")
+    return result
 
 
 def name(option: str, value: str | None) -> str | None:

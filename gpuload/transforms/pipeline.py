@@ -1,35 +1,21 @@
-"""`Transform`, which runs a sequence of steps, and `compose`, which joins sequences."""
+"""`Transform`: a sequence of steps, with their numbers, as a callable."""
 
 import functools
-import inspect
 import itertools
-import textwrap
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.fusion import stored
-from gpuload.transforms import options
-from gpuload.transforms.step import SPARE_DRAWS, Batch, Draws, Geometric, Roles, Step
-from gpuload.transforms.warping import warp
+from gpuload.transforms import running
+from gpuload.transforms.entries import with_float_images
+from gpuload.transforms.running import OUTERMOST, Log, Stage
+from gpuload.transforms.step import Roles, Step
 
-_OUTERMOST = Roles(("image",), ())
 _serial = itertools.count()
-
-
-class Stage(NamedTuple):
-    """A step in its place in a pipeline."""
-
-    step: Step
-    path: tuple[int, ...]  # its position in each enclosing compose, outermost first
-    roles: Roles
-    first: int  # its numbers are `numbers[first:last]`
-    last: int
 
 
 @functools.lru_cache(maxsize=256)
@@ -78,27 +64,17 @@ class Transform(torch.nn.Module):
                 self._placed[device] = self.numbers.to(device)
         return self._placed[device]
 
-    def run(self, batch: Any, keys: Tensor, numbers: Tensor) -> Any:
+    def run(self, batch: Any, keys: Tensor, numbers: Tensor, log: Log | None = None) -> Any:
         """Apply the steps. `keys` and `numbers` are on the batch's device."""
-        images = self.roles.within(_OUTERMOST).images or ()
+        images = self.roles.within(OUTERMOST).images or ()
         if isinstance(batch, Tensor):
             if len(images) != 1:
                 raise TypeError(
                     f"a bare tensor is one image, but images={list(images)}: pass a dict"
                 )
-            return self.run({images[0]: batch}, keys, numbers)[images[0]]
-        result = dict(batch)
-        stage_keys, uniforms = _draw(self.stages, keys)
-        waiting: list[tuple[Geometric, Draws]] = []
-        for i, stage in enumerate(self.stages):
-            draws = Draws(numbers[stage.first : stage.last], stage_keys[:, i], uniforms[:, i])
-            roles = stage.roles.within(_OUTERMOST)
-            if not isinstance(stage.step, Geometric):
-                result = stage.step.run(result, roles, draws)
-                continue
-            waiting.append((stage.step, draws))
-            if i + 1 == len(self.stages) or not _fuses(stage, self.stages[i + 1]):
-                result, waiting = warp(result, roles, waiting), []
+            result = self.run({images[0]: batch}, keys, numbers, log)
+            return result.get(images[0], result)  # `views` leaves no single image
+        result = running.run(self.stages, dict(batch), OUTERMOST, keys, numbers, log)
         # Steps get the stored dtype, which some exploit, and convert only what they touch.
         untouched = [name for name in images if name in batch and result.get(name) is batch[name]]
         return with_float_images(result, untouched)
@@ -106,36 +82,11 @@ class Transform(torch.nn.Module):
 
 def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
     lead = leading_tensor(batch, self)
-    return self.run(batch, checked_keys(keys, lead), self.numbers_on(lead.device))
-
-
-def _draw(stages: Sequence[Stage], keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Every stage's keys, (B, S), and per-sample draws, (B, S, n), from one chain of hashes."""
-    column = torch.arange(len(stages), device=keys.device)
-    folded = keys.unsqueeze(1).expand(-1, len(stages))
-    for level in range(max([0, *[len(stage.path) for stage in stages]])):
-        position = torch.full_like(column, -1)
-        for i, stage in enumerate(stages):
-            if level < len(stage.path):
-                position = torch.where(column == i, stage.path[level], position)
-        folded = stored(torch.where(position < 0, folded, random.fold(folded, stored(position))))
-    width = SPARE_DRAWS + max([0, *[stage.last - stage.first for stage in stages]])
-    return folded, stored(random.uniform(folded, width))
-
-
-def _fuses(stage: Stage, following: Stage) -> bool:
-    return (
-        isinstance(following.step, Geometric)
-        and following.step.on == stage.step.on
-        and following.roles.within(_OUTERMOST) == stage.roles.within(_OUTERMOST)
-    )
-
-
-def with_float_images(batch: Batch, images: Sequence[str]) -> Batch:
-    return {
-        name: value.float() if name in images and isinstance(value, Tensor) else value
-        for name, value in batch.items()
-    }
+    keys, numbers = checked_keys(keys, lead), self.numbers_on(lead.device)
+    if lead.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(lead.device.type):
+        with torch.autocast(lead.device.type, enabled=False):  # a user's step may convolve
+            return self.run(batch, keys, numbers)
+    return self.run(batch, keys, numbers)
 
 
 def leading_tensor(batch: Any, transform: Any) -> Tensor:
@@ -146,7 +97,7 @@ def leading_tensor(batch: Any, transform: Any) -> Tensor:
         raise TypeError(f"a batch is a dict of tensors or one tensor, not a {type(batch).__name__}")
     tensors = {name: v for name, v in batch.items() if isinstance(v, Tensor) and v.ndim}
     roles = transform.roles if isinstance(transform, Transform) else Roles()
-    for name in roles.within(_OUTERMOST).images or ():
+    for name in roles.within(OUTERMOST).images or ():
         if name in tensors:
             return tensors[name]
     if not tensors:
@@ -171,12 +122,15 @@ def checked_keys(keys: Tensor | None, lead: Tensor) -> Tensor:
     return keys.to(lead.device, non_blocking=lead.device.type != "cpu")
 
 
+def as_numbers(numbers: Sequence[float]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+
+
 def single(step: Step, numbers: Sequence[float], text: str) -> Transform:
     """The transform that is one step."""
     stage = Stage(step, (), Roles(), 0, len(numbers))
-    with torch.inference_mode(False):
-        table = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    return Transform((stage,), Roles(), table, text)
+    return Transform((stage,), Roles(), as_numbers(numbers), text)
 
 
 class Identity:
@@ -190,97 +144,3 @@ class Identity:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Identity) and other.function is self.function
-
-
-@dataclass(frozen=True)
-class _Function(Step):
-    name = "a function"
-    user: Identity
-
-    def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        result = self.user.function(with_float_images(batch, roles.images or ()), draws.keys)
-        if not isinstance(result, Mapping):
-            raise TypeError(
-                f"a step must return the batch as a dict, not a {type(result).__name__}: wrap a "
-                "tensor-to-tensor function in T.apply"
-            )
-        return dict(result)
-
-
-@dataclass(frozen=True)
-class _Apply(Step):
-    name = "apply"
-    user: Identity
-
-    def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        result = dict(batch)
-        for name in self.targets(batch, roles.images):
-            value = batch[name].float() if name in (roles.images or ()) else batch[name]
-            result[name] = self.user.function(value)
-        return result
-
-
-def apply(fn: Callable[[Tensor], Tensor], on: options.Names = None) -> Transform:
-    """Make a step of a tensor-to-tensor function, which must leave its argument unchanged.
-
-    It is called on each image, or on each entry named in `on`. Images reach it as float32.
-    """
-    if not callable(fn):
-        raise TypeError(f"fn={fn!r} must be a function from a tensor to a tensor")
-    return single(
-        _Apply(options.names("on", on), Identity(fn)), (), options.describe(apply, locals())
-    )
-
-
-def _as_transform(step: Any) -> Transform:
-    step = getattr(step, "uncompiled", step)
-    if isinstance(step, Transform):
-        return step
-    label = getattr(step, "__name__", None) or repr(step)
-    if not callable(step):
-        raise TypeError(f"compose takes steps one by one, as compose(*steps), but got {label}")
-    if getattr(step, "__module__", "").startswith(f"{__package__}."):
-        raise TypeError(f"{label} makes a step but is not one: call it, as {label}(...)")
-    try:
-        inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step).bind(0, 0)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"{label} is not an f(batch, keys): wrap a tensor-to-tensor function in T.apply"
-        ) from None
-    return single(_Function(None, Identity(step)), (), label)
-
-
-def compose(
-    *steps: Callable[..., Any], images: options.Names = None, masks: options.Names = None
-) -> Transform:
-    """Run steps in order. Neighbouring geometric steps resample once, even across nesting.
-
-    Args:
-        steps: Transforms, or any function `f(batch, keys) -> batch`. Each gets the keys folded
-            with its position.
-        images: The entries that are images. They come out as float32.
-        masks: The entries that move with the images, by nearest neighbour, and keep their dtype.
-            For both, None inherits from the enclosing `compose`; outermost, it means `["image"]`
-            and no masks.
-    """
-    roles = Roles(options.names("images", images), options.names("masks", masks))
-    if both := set(roles.images or ()) & set(roles.masks or ()):
-        raise ValueError(f"{sorted(both)} cannot be under both images= and masks=")
-    members = [_as_transform(step) for step in steps]
-    stages, offset = [], 0
-    for position, member in enumerate(members):
-        for step, path, inner, first, last in member.stages:
-            stages.append(
-                Stage(step, (position, *path), inner.within(roles), first + offset, last + offset)
-            )
-        offset += len(member.numbers)
-    with torch.inference_mode(False):
-        numbers = torch.cat(
-            [torch.empty(0, dtype=torch.float64, device="cpu"), *[m.numbers for m in members]]
-        )
-    lines = [member.text for member in members]
-    lines += [
-        f"{role}={list(names)}" for role, names in roles._asdict().items() if names is not None
-    ]
-    body = textwrap.indent("".join(f"{line},\n" for line in lines), "    ")
-    return Transform(tuple(stages), roles, numbers, f"compose(\n{body})")

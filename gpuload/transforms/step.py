@@ -6,59 +6,74 @@ and probabilities) reach it as a tensor, so that equal structures share one comp
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpuload.transforms.functional.tensors import spread
+from gpuload import random
+from gpuload.transforms.entries import Batch, entry
 
-Batch = dict[str, Any]
 Shape = tuple[int, ...]
 SPARE_DRAWS = 8  # per step, beside one for each of its numbers
+_DECISIONS = 4  # how many of those are for `chosen`
 
 
 class Roles(NamedTuple):
-    """Which entries are images and which are masks. None inherits from the enclosing compose."""
+    """What each entry is. None inherits from the enclosing compose."""
 
     images: tuple[str, ...] | None = None
     masks: tuple[str, ...] | None = None
+    points: tuple[str, ...] | None = None
+    valid: tuple[str, ...] | None = None
 
     def within(self, outer: "Roles") -> "Roles":
-        return Roles(
-            outer.images if self.images is None else self.images,
-            outer.masks if self.masks is None else self.masks,
-        )
+        return Roles(*[o if mine is None else mine for mine, o in zip(self, outer, strict=True)])
 
 
 class Draws(NamedTuple):
     """A step's numbers and its randomness. A random step's first number is its probability."""
 
     numbers: Tensor
-    keys: Tensor  # for draws per voxel
-    uniforms: Tensor  # (B, SPARE_DRAWS + at least as many as there are numbers)
+    keys: Tensor
+    bits: Tensor  # (B, SPARE_DRAWS + at least as many as there are numbers)
+    log: dict[str, Tensor] | None  # where `T.drawn` collects parameters
 
     def number(self, at: int) -> Tensor:
         return self.numbers[at].float()
 
-    def chosen(self, axis: int = 0) -> Tensor:
-        """Whether each sample gets the step, decided anew for each `axis`: bool, (B,)."""
-        return self.uniforms[:, axis] < self.number(0)
+    def note(self, name: str, value: Tensor) -> Tensor:
+        if self.log is not None:
+            self.log[name] = value
+        return value
 
-    def below(self, limit: int, axis: int = 0) -> Tensor:
-        """A draw per sample from 0 to `limit - 1`: int32, (B,)."""
-        drawn = self.uniforms[:, SPARE_DRAWS // 2 + axis] * limit
-        return drawn.to(torch.int32).clamp(max=limit - 1)
+    def chosen(self, name: str = "applied", decision: int = 0) -> Tensor:
+        """Whether each sample gets the step, or one of its independent parts: bool, (B,)."""
+        return self.note(name, random.to_uniform(self.bits[:, decision]) < self.number(0))
 
-    def between(self, at: int) -> Tensor:
-        """A draw per sample from the range in numbers `at` and `at + 1`: float32, (B,)."""
-        low, high = self.number(at), self.number(at + 1)
-        return low + (high - low) * self.uniforms[:, SPARE_DRAWS + at]
+    def between(self, name: str, at: int, shape: Sequence[int] = ()) -> Tensor:
+        """Draws from the range in numbers `at` and `at + 1`: float32, (B, *shape)."""
+        bits = self.bits[:, SPARE_DRAWS + at]
+        drawn = random.to_uniform(random.stream(bits, shape) if shape else bits)
+        return self.note(name, self.number(at) + (self.number(at + 1) - self.number(at)) * drawn)
+
+    def uniform(self, purpose: int = 0, shape: Sequence[int] = ()) -> Tensor:
+        """Draws from [0, 1) for one of four purposes: float32, (B, *shape)."""
+        bits = self.bits[:, _DECISIONS + purpose]
+        return random.to_uniform(random.stream(bits, shape) if shape else bits)
+
+    def below(self, limit: int, purpose: int = 0) -> Tensor:
+        """A draw from 0 to `limit - 1`: int32, (B,)."""
+        return (self.uniform(purpose) * limit).to(torch.int32).clamp(max=limit - 1)
+
+    def normal(self, shape: Sequence[int], image: int = 0) -> Tensor:
+        """Standard normal draws, which differ for each `image`: float32, (B, *shape)."""
+        return random.to_normal(random.stream(self.bits[:, _DECISIONS] + (image << 40), shape))
 
 
 @dataclass(frozen=True)
 class Step:
-    name: ClassVar[str]
+    name: str
     on: tuple[str, ...] | None
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
@@ -72,95 +87,34 @@ class Step:
         return names
 
 
-@dataclass(frozen=True)
-class Intensity(Step):
-    """Changes values and moves nothing. All its images share a sample's parameters."""
-
-    random: ClassVar[bool] = True
-    channels: tuple[int, ...] | None
-
-    def adjust(self, image: Tensor, draws: Draws, batch: Batch, position: int) -> Tensor:
-        """`image` has its stored dtype, and `position` is its place among the step's images."""
-        raise NotImplementedError
-
-    def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        result = dict(batch)
-        for position, name in enumerate(self.targets(batch, roles.images)):
-            if name in (roles.masks or ()):
-                raise ValueError(f"{self.name} cannot change {name!r}: it is listed under masks=")
-            image = image_entry(batch, name, self.name)
-            changed = self.adjust(image, draws, batch, position)
-            if self.random:
-                changed = torch.where(spread(draws.chosen(), image.ndim), changed, image.float())
-            if self.channels is not None:
-                changed = torch.where(self._selected(image, name), changed, image.float())
-            result[name] = changed
-        return result
-
-    def _selected(self, image: Tensor, name: str) -> Tensor:
-        count = image.shape[1]
-        every = torch.arange(count, device=image.device)
-        selected = every < 0
-        for channel in self.channels or ():
-            if not -count <= channel < count:
-                raise ValueError(
-                    f"{self.name} has channels={self.channels}, but {name!r} has {count}"
-                )
-            selected = selected | (every == channel % count)
-        return spread(selected, image.ndim - 1)
-
-
-@dataclass(frozen=True)
-class Geometric(Step):
-    """Moves voxels. It only maps positions, so that neighbours can resample once between them."""
-
-    def output_shape(self, shape: Shape) -> Shape:
-        return shape
-
-    def pull_back(self, coords: list[Tensor], shape: Shape, draws: Draws) -> list[Tensor]:
-        """Where in its input, whose spatial shape is `shape`, these output positions come from."""
-        raise NotImplementedError
-
-    def last_axes(self, option: str, count: int, shape: Shape) -> range:
-        """The axes that an option with `count` values is about."""
-        if count > len(shape):
-            raise ValueError(
-                f"{self.name} has {count} values in {option}=, but the image has only the "
-                f"{len(shape)} spatial axes {shape}"
-            )
-        return range(len(shape) - count, len(shape))
-
-
-def entry(batch: Batch, name: str, user: str) -> Tensor:
-    if name not in batch:
-        raise KeyError(
-            f"{user} needs the entry {name!r}, but the batch has {list(batch)}: name its entries "
-            "with compose(images=, masks=) or on="
-        )
-    if not isinstance(batch[name], Tensor):
-        raise TypeError(f"{user} needs {name!r} to be a tensor, not {type(batch[name]).__name__}")
-    return batch[name]
-
-
-def image_entry(batch: Batch, name: str, user: str) -> Tensor:
-    image = entry(batch, name, user)
-    if image.ndim not in (4, 5):
+def last_axes(user: str, option: str, count: int, shape: Sequence[float]) -> range:
+    """The axes that an option with `count` values is about."""
+    if count > len(shape):
         raise ValueError(
-            f"{user} needs {name!r} as (B, C, Y, X) or (B, C, Z, Y, X), but it is "
-            f"{tuple(image.shape)}: add the missing batch or channel axis"
+            f"{user} has {count} values in {option}=, but the image has only the {len(shape)} "
+            f"spatial axes {tuple(shape)}"
         )
-    if image.is_complex():
-        raise TypeError(f"{name!r} is {image.dtype}: put its two parts in separate channels")
-    return image
+    return range(len(shape) - count, len(shape))
 
 
-def mask_entry(batch: Batch, name: str, image: Tensor, user: str) -> Tensor:
-    """A mask that lies over `image`, with a channel axis."""
-    mask = entry(batch, name, user)
-    result = mask.unsqueeze(1) if mask.ndim == image.ndim - 1 else mask
-    if result.shape[2:] != image.shape[2:] or result.shape[0] != image.shape[0]:
+def per_axis(
+    user: str, option: str, values: Any, shape: Sequence[int], rest: Sequence[Any]
+) -> tuple[Any, ...]:
+    """One value for every axis, or a tuple for the last ones, with `rest` for those before."""
+    values = values if isinstance(values, tuple) else (values,) * len(shape)
+    return (*rest[: last_axes(user, option, len(values), shape).start], *values)
+
+
+def distinct_axes(user: str, axes: Sequence[int], shape: Sequence[float]) -> list[int]:
+    ndim = len(shape)
+    result = [axis % ndim for axis in axes if -ndim <= axis < ndim]
+    if len(set(result)) < len(axes):
         raise ValueError(
-            f"{user} needs {name!r} to match the image, but their shapes are {tuple(mask.shape)} "
-            f"and {tuple(image.shape)}"
+            f"{user} has axes={axes}, but needs distinct spatial axes of {shape}: from 0 to "
+            f"{ndim - 1}, or from {-ndim} to -1"
         )
     return result
+
+
+def axis_name(axis: int, shape: Sequence[float]) -> str:
+    return "zyx"[axis - len(shape)]

@@ -14,79 +14,124 @@ from torch import Tensor
 from gpuload.transforms.functional.tensors import as_signed, spread
 
 Coords = Sequence[Tensor]
-Tap = tuple[Tensor, Tensor]  # an index along one axis, and its weight
+Tap = tuple[Tensor, Tensor | None]  # an index along one axis, and its weight unless that is 1
 
 
 def grid(shape: Sequence[int], device: torch.device | None = None) -> list[Tensor]:
     """The position of every voxel of `shape`, as int32."""
-    return [
-        spread(torch.arange(n, dtype=torch.int32, device=device), len(shape) - axis)[
-            (None,) * (axis + 1)
-        ]
-        for axis, n in enumerate(shape)
-    ]
+    ranges = [torch.arange(n, dtype=torch.int32, device=device) for n in shape]
+    return [spread(r, len(shape) - axis)[(None,) * (axis + 1)] for axis, r in enumerate(ranges)]
 
 
-def resample(image: Tensor, coords: Coords | Tensor) -> Tensor:
-    """Interpolate linearly; the image is taken to be surrounded by zeros.
+def resample(
+    image: Tensor, coords: Coords | Tensor, padding: str = "constant", fill: Tensor | float = 0.0
+) -> Tensor:
+    """Interpolate linearly.
 
     Args:
         image: Any real dtype, (B, C, *spatial).
         coords: Positions in the image; see the module.
+        padding: What surrounds the image: the "constant" `fill`, its "border", or its "reflection".
 
     Returns:
         float32, (B, C, *out).
     """
-    taps = [_taps(c, size) for c, size in zip(_per_axis(coords), image.shape[2:], strict=True)]
+    coords, shape = _per_axis(coords), image.shape[2:]
+    kept = mirror(coords, shape) if padding == "reflection" else coords
+    result = weigh(image, [linear_taps(c, size) for c, size in zip(kept, shape, strict=True)])
+    return fade(result, coords, shape, fill) if padding == "constant" else result
+
+
+def resample_nearest(
+    mask: Tensor, coords: Coords | Tensor, padding: str = "constant", fill: float = 0
+) -> Tensor:
+    """Take the nearest voxel. `mask` keeps its dtype; the rest is as in `resample`."""
+    coords, shape = _per_axis(coords), mask.shape[2:]
+    kept = confine(coords, shape, padding)
+    indices = [torch.floor(c + 0.5).to(torch.int32) if c.is_floating_point() else c for c in kept]
+    result = _gather(as_signed(mask), indices).view(mask.dtype)
+    return fill_outside(result, inside(coords, shape), fill) if padding == "constant" else result
+
+
+def mirror(coords: Coords, shape: Sequence[int]) -> list[Tensor]:
+    """Reflect positions about the centres of the outermost voxels, as `numpy.pad` does."""
+    result = []
+    for c, size in zip(coords, shape, strict=True):
+        period = max(2 * size - 2, 1)
+        turns = torch.floor(c / period + 0.5).to(c.dtype)
+        result.append((c - period * turns).abs().clamp(max=size - 1))
+    return result
+
+
+def confine(coords: Coords, shape: Sequence[int], padding: str) -> list[Tensor]:
+    """The positions inside `shape` that padding takes its values from."""
+    if padding == "reflection":
+        return mirror(coords, shape)
+    return [c.clamp(0, size - 1) for c, size in zip(coords, shape, strict=True)]
+
+
+def inside(coords: Coords, shape: Sequence[int]) -> Tensor:
+    """Whether each position's nearest voxel lies within `shape`: bool, (B, 1, *out)."""
+    result = None
+    for c, size in zip(coords, shape, strict=True):
+        within = (c >= -0.5) & (c < size - 0.5)
+        result = within if result is None else result & within
+    assert result is not None
+    return result.unsqueeze(1)
+
+
+def fade(values: Tensor, coords: Coords, shape: Sequence[int], fill: Tensor | float) -> Tensor:
+    """Turn values that were read with border padding into those with constant padding."""
+    share: Tensor | float = 1.0
+    for c, size in zip(coords, shape, strict=True):
+        share = share * torch.minimum(c + 1, size - c).clamp(0, 1).float().unsqueeze(1)
+    assert isinstance(share, Tensor)
+    return _weighted(share, values) + _weighted(1 - share, fill)
+
+
+def fill_outside(mask: Tensor, within: Tensor, fill: float) -> Tensor:
+    filler = torch.full((), fill, dtype=mask.dtype, device=mask.device)
+    return torch.where(within, as_signed(mask), as_signed(filler)).view(mask.dtype)
+
+
+def linear_taps(position: Tensor, size: int) -> list[Tap]:
+    """The voxels to either side of positions along one axis, with border padding."""
+    position = position.clamp(0, size - 1)
+    if not position.is_floating_point():
+        return [(position, None)]
+    floor = torch.floor(position)
+    low, weight = floor.to(torch.int32), position - floor
+    return [(low, 1 - weight), ((low + 1).clamp(max=size - 1), weight)]
+
+
+def weigh(image: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
+    """The weighted sum of voxels over every combination of one tap per axis."""
     return _blend(image.float(), taps, [])  # CUDA cannot index uint16; Inductor fuses the cast
 
 
-def resample_nearest(mask: Tensor, coords: Coords | Tensor) -> Tensor:
-    """Take the nearest voxel, or 0 outside. `mask` is (B, C, *spatial) and keeps its dtype."""
-    found = [
-        _confine(torch.floor(c + 0.5) if c.is_floating_point() else c, size)
-        for c, size in zip(_per_axis(coords), mask.shape[2:], strict=True)
-    ]
-    values = _gather(as_signed(mask), [index for index, _ in found])
-    for _, inside in found:
-        values = torch.where(inside, values, values.new_zeros(()))
-    return values.view(mask.dtype)
-
-
 def _per_axis(coords: Coords | Tensor) -> list[Tensor]:
-    """Each with a channel axis of length 1."""
-    return [c.unsqueeze(1) for c in (coords.unbind(-1) if isinstance(coords, Tensor) else coords)]
+    return list(coords.unbind(-1) if isinstance(coords, Tensor) else coords)
 
 
-def _confine(whole: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The nearest index within the axis, and whether the position was inside."""
-    clamped = whole.clamp(0, size - 1)
-    return clamped.to(torch.int32), clamped == whole
+def _weighted(weight: Tensor, values: Tensor | float) -> Tensor:
+    """A value with no weight must not pass on its NaN."""
+    return torch.where(weight > 0, weight * values, 0.0)
 
 
-def _taps(position: Tensor, size: int) -> list[Tap]:
-    if not position.is_floating_point():
-        index, inside = _confine(position, size)
-        return [(index, inside.float())]
-    floor = torch.floor(position)
-    (low, low_inside), (high, high_inside) = _confine(floor, size), _confine(floor + 1, size)
-    return [(low, (floor + 1 - position) * low_inside), (high, (position - floor) * high_inside)]
-
-
-def _blend(image: Tensor, taps: list[list[Tap]], indices: list[Tensor]) -> Tensor:
+def _blend(image: Tensor, taps: Sequence[Sequence[Tap]], indices: list[Tensor]) -> Tensor:
     """Sum over the taps of the first axis that has no index yet."""
     if len(indices) == len(taps):
         return _gather(image, indices)
-    # A voxel with no weight must not pass on its NaN.
-    terms = [
-        torch.where(weight > 0, weight * _blend(image, taps, [*indices, index]), 0.0)
-        for index, weight in taps[len(indices)]
-    ]
-    return terms[0] if len(terms) == 1 else terms[0] + terms[1]
+    terms = []
+    for index, weight in taps[len(indices)]:
+        values = _blend(image, taps, [*indices, index])
+        terms.append(values if weight is None else _weighted(weight.unsqueeze(1), values))
+    return sum(terms[1:], terms[0])
 
 
 def _gather(image: Tensor, indices: list[Tensor]) -> Tensor:
     sample = spread(torch.arange(image.shape[0], device=image.device), image.ndim)
     channel = spread(torch.arange(image.shape[1], device=image.device), image.ndim - 1)
     # The indices are clamped, so the bounds checks of plain indexing would only cost time.
-    return torch.ops.aten._unsafe_index(image, [sample, channel, *indices])
+    where = [sample, channel, *[index.unsqueeze(1) for index in indices]]
+    return torch.ops.aten._unsafe_index(image, where)

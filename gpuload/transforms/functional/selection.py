@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload.fusion import stored
+
 KEY_BITS = {torch.uint8: 8, torch.int8: 8, torch.uint16: 16, torch.int16: 16, torch.float32: 32}
 # From this length on, a row repays a histogram of 65,536 bins.
-_LONG_ROW = 1 << 18
-_DIGITS = {8: ((8,), (8,)), 16: ((8, 8), (16,)), 32: ((12, 10, 10), (16, 8, 8))}
+_LONG_ROW = 1 << 19
+_DIGITS = {8: ((8,), (8,)), 16: ((8, 8), (16,)), 32: ((12, 10, 10), (16, 16))}
 _THREADED_ELEMENTS = 1 << 20
 
 
@@ -32,11 +34,12 @@ def by_histogram(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tenso
     first, *others = _DIGITS[bits][length >= _LONG_ROW]
     bits -= first
     half = 1 << (first - 1)  # the first digit holds the sign
-    histogram = _count((keys >> bits) + half, counted, 2 * half)
-    count = histogram.sum(-1)
+    totals = _running_totals((keys >> bits) + half, counted, 1, 2 * half)
+    count = totals[..., 0, -1].long()
     below = position(q, count).floor().long()
     above = torch.minimum(below + 1, (count.unsqueeze(-1) - 1).clamp(min=0))
-    prefix, rank = _descend(histogram.unsqueeze(-2), torch.stack([below, above], -1).flatten(-2))
+    rank = torch.stack([below, above], -1).flatten(-2)
+    prefix, rank = _descend(totals, torch.zeros_like(rank), rank)
     prefix = prefix - half
     wanted = prefix.shape[-1]
     for width in others:
@@ -51,23 +54,29 @@ def by_histogram(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tenso
             mine = leading == prefix[..., slot, None]
             index, matches = torch.where(mine, slot * bins + digit, index), matches | mine
             owner = torch.where(prefix == prefix[..., slot, None], slot, owner)
-        histogram = _count(index, matches & counted, wanted * bins).unflatten(-1, (wanted, bins))
-        histogram = histogram.gather(-2, owner.long().unsqueeze(-1).expand_as(histogram))
-        found, rank = _descend(histogram, rank)
+        totals = _running_totals(index, matches & counted, wanted, bins)
+        found, rank = _descend(totals, owner, rank)
         prefix = prefix * bins + found
     return _from_keys(prefix, rows.dtype).unflatten(-1, (-1, 2)), count
 
 
-def _count(index: Tensor, counted: Tensor, bins: int) -> Tensor:
+def _running_totals(index: Tensor, counted: Tensor, histograms: int, bins: int) -> Tensor:
+    """Cumulative histograms, (B, C, histograms, bins)."""
     dtype = torch.int32 if index.shape[-1] < 2**31 else torch.int64
-    empty = torch.zeros((*index.shape[:-1], bins), dtype=dtype, device=index.device)
-    return empty.scatter_add(-1, index.long(), counted.to(dtype))
+    empty = torch.zeros((*index.shape[:-1], histograms * bins), dtype=dtype, device=index.device)
+    counts = empty.scatter_add(-1, index.long(), counted.to(dtype))
+    return counts.unflatten(-1, (histograms, bins)).cumsum(-1, dtype=dtype)
 
 
-def _descend(histogram: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
-    """The bin that holds each rank, and the rank within that bin."""
-    passed = histogram.cumsum(-1, dtype=histogram.dtype) <= rank.unsqueeze(-1)
-    return passed.sum(-1, dtype=torch.int32), rank - (histogram * passed).sum(-1)
+def _descend(totals: Tensor, histogram: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
+    """The bin of its histogram that holds each rank, and the rank within that bin."""
+    bins, flat = totals.shape[-1], totals.flatten(-2)
+    at, passed = histogram.long() * bins, torch.zeros_like(rank)
+    for bit in reversed(range(bins.bit_length() - 1)):  # a binary search, which is one kernel
+        total = flat.gather(-1, at + ((1 << bit) - 1))
+        at = stored(torch.where(total <= rank, at + (1 << bit), at))
+        passed = torch.where(total <= rank, total, passed)
+    return stored((at % bins).to(torch.int32)), rank - passed
 
 
 def _to_keys(rows: Tensor) -> Tensor:

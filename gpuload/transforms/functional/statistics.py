@@ -32,15 +32,31 @@ def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor
     return stored(torch.where(count.unsqueeze(-1) > 0, value, torch.nan).float())
 
 
+def mean(image: Tensor) -> Tensor:
+    """float32, (B, C)."""
+    rows = image.flatten(2).float()
+    return stored(_mean(rows, ~rows.isnan()).float())
+
+
 def mean_and_std(image: Tensor, where: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The mean and the population deviation: float32, (B, C). Arguments are as in `percentiles`."""
     rows = image.flatten(2).float()
     counted = ~rows.isnan() if where is None else _counted(rows, where)
-    count = counted.sum(-1)
+    centre = _mean(rows, counted)
+    variance = _mean((rows - centre.float().unsqueeze(-1)).double().square(), counted)
+    return stored(centre.float()), stored(variance.sqrt().float())
+
+
+def extremes(image: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value: float32, (B, C)."""
+    rows = image.flatten(2).float()
+    low = torch.where(rows.isnan(), torch.inf, rows).amin(-1)
+    return low, torch.where(rows.isnan(), -torch.inf, rows).amax(-1)
+
+
+def _mean(rows: Tensor, counted: Tensor) -> Tensor:
     # In float64 the mean of a constant patch is that constant exactly, so its deviation is 0.
-    mean = torch.where(counted, rows, 0.0).sum(-1, dtype=torch.float64) / count
-    deviation = torch.where(counted, rows.double() - mean.unsqueeze(-1), 0.0)
-    return stored(mean.float()), stored((deviation.square().sum(-1) / count).sqrt().float())
+    return torch.where(counted, rows, 0.0).sum(-1, dtype=torch.float64) / counted.sum(-1)
 
 
 def _counted(rows: Tensor, where: Tensor) -> Tensor:

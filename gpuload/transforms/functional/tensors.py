@@ -9,6 +9,18 @@ def spread(values: Tensor, ndim: int) -> Tensor:
     return values.reshape(*values.shape, *[1] * (ndim - values.ndim))
 
 
+def along(image: Tensor, axis: int) -> Tensor:
+    """The indices of one axis of `image`, as int32, shaped to broadcast against it."""
+    indices = torch.arange(image.shape[axis], dtype=torch.int32, device=image.device)
+    return spread(indices, image.ndim - axis % image.ndim)
+
+
+def select(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """`torch.where` with one condition per sample, for any dtype."""
+    picked = torch.where(spread(condition, chosen.ndim), as_signed(chosen), as_signed(other))
+    return picked.view(chosen.dtype)
+
+
 def as_signed(values: Tensor) -> Tensor:
     """The same bits in a dtype for which torch has every kernel."""
     signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}

@@ -1,0 +1,81 @@
+"""Colour kernels. Images are RGB, (B, 3, *spatial), and results are float32.
+
+`white` is the value of full intensity, at which results are clipped. It may be infinite where a
+kernel does not need the scale. Other parameters are (B,) unless stated.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuload.fusion import stored
+from gpuload.transforms.functional.intensity import gain
+from gpuload.transforms.functional.statistics import mean
+from gpuload.transforms.functional.tensors import along, spread
+
+# Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
+_STAINS = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]
+_UNMIXING = np.linalg.inv(_STAINS).tolist()
+_DARKEST = 1e-6
+
+
+def _clip(image: Tensor, white: Tensor) -> Tensor:
+    return torch.minimum(image.clamp(min=0), white)
+
+
+def _gray(image: Tensor) -> Tensor:
+    from kornia.color import rgb_to_grayscale
+
+    # kornia takes 2D images; a volume is one with its slices laid end to end.
+    return rgb_to_grayscale(image.flatten(2, -2)).view(-1, 1, *image.shape[2:])
+
+
+def adjust_hsv(
+    image: Tensor, hue: Tensor, saturation: Tensor, value: Tensor, white: Tensor
+) -> Tensor:
+    """Turn the hue by a fraction of a full turn, and multiply saturation and value."""
+    from kornia.color import hsv_to_rgb, rgb_to_hsv
+
+    h, s, v = rgb_to_hsv(image.float().clamp(min=0).flatten(2, -2)).unbind(1)
+    h = h + spread(hue * (2 * math.pi), 3)
+    hsv = torch.stack([h, gain(s, saturation).clamp(0, 1), _clip(gain(v, value), white)], 1)
+    return hsv_to_rgb(hsv).view(image.shape)
+
+
+def adjust_color(
+    image: Tensor,
+    brightness: Tensor,
+    contrast: Tensor,
+    saturation: Tensor,
+    hue: Tensor,
+    white: Tensor,
+) -> Tensor:
+    """torchvision's four adjustments, in that order, each followed by clipping."""
+    image = stored(_clip(gain(image, brightness), white))
+    level = spread(mean(_gray(image)), image.ndim)
+    image = _clip(level + gain(image - level, contrast), white)
+    gray = _gray(image)
+    image = _clip(gray + gain(image - gray, saturation), white)
+    same = torch.ones_like(hue)
+    return adjust_hsv(image, hue, same, same, white)
+
+
+def adjust_stains(image: Tensor, factor: Tensor, amount: Tensor, white: Tensor) -> Tensor:
+    """Unmix into the optical densities of H, E and DAB, scale and add to them, and mix again.
+
+    `factor` and `amount` are (B, 3). Densities are natural logarithms. Negative ones are kept, so
+    neutral parameters return the image.
+    """
+    density = (-torch.log((image.float() / white).clamp(min=_DARKEST))).split(1, 1)
+    channel, mixed = along(image, 1), []
+    for i, (red, green, blue) in enumerate(_STAINS):
+        stain = (
+            density[0] * _UNMIXING[0][i]
+            + density[1] * _UNMIXING[1][i]
+            + density[2] * _UNMIXING[2][i]
+        )
+        stain = gain(stain, factor[:, i]) + spread(amount[:, i], image.ndim)
+        mixed.append(stain * torch.where(channel == 0, red, torch.where(channel == 1, green, blue)))
+    return _clip(white * torch.exp(-(mixed[0] + mixed[1] + mixed[2])), white)

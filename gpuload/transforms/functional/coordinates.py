@@ -1,0 +1,63 @@
+"""Maps on positions, which are lists with one tensor per axis. Parameters are per sample."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpuload.transforms.functional.tensors import spread
+
+
+def rotate(
+    coords: Sequence[Tensor], plane: tuple[int, int], cos: Tensor, sin: Tensor
+) -> list[Tensor]:
+    """Rotate about 0 in a plane, the way that `scipy.ndimage.rotate` moves an image's content."""
+    result = list(coords)
+    first, second = coords[plane[0]], coords[plane[1]]
+    cos, sin = spread(cos, first.ndim), spread(sin, first.ndim)
+    result[plane[0]], result[plane[1]] = cos * first - sin * second, sin * first + cos * second
+    return result
+
+
+def shear(coords: Sequence[Tensor], plane: tuple[int, int], slope: Tensor) -> list[Tensor]:
+    """Slide along the plane's second axis, in proportion to the position on its first."""
+    result = list(coords)
+    result[plane[1]] = coords[plane[1]] + spread(slope, coords[0].ndim) * coords[plane[0]]
+    return result
+
+
+def waves(coords: Sequence[Tensor], wave_vectors: Tensor, phases: Tensor) -> Tensor:
+    """A smooth field whose root mean square is 1: the sum of K plane waves.
+
+    Args:
+        wave_vectors: (B, K, len(coords)), in radians per voxel.
+        phases: (B, K).
+    """
+    shape = (len(phases), *[1] * (coords[0].ndim - 1), -1)
+    angle = phases.reshape(shape)
+    for axis, c in enumerate(coords):
+        angle = angle + wave_vectors[..., axis].reshape(shape) * c.unsqueeze(-1)
+    return torch.cos(angle).sum(-1) * (2 / phases.shape[1]) ** 0.5
+
+
+def draw_voxel(weights: Tensor, uniforms: Tensor) -> list[Tensor]:
+    """A voxel of each sample, with a chance in proportion to its weight: int32, (B,) per axis.
+
+    Args:
+        weights: (B, *spatial). NaN and negative weights count as 0, and if all do, as equal.
+        uniforms: (B, ndim), in [0, 1).
+    """
+    weights = weights.float().nan_to_num(0.0).clamp(min=0)
+    weights = torch.where(spread(weights.flatten(1).amax(1) > 0, weights.ndim), weights, 1.0)
+    sample, result = torch.arange(weights.shape[0], device=weights.device), []
+    for axis in range(uniforms.shape[1]):
+        marginal = weights.reshape(*weights.shape[:2], -1).sum(2, dtype=torch.float64)
+        totals = marginal.cumsum(1)
+        index = (
+            (totals <= uniforms[:, axis, None] * totals[:, -1:])
+            .sum(1)
+            .clamp(max=totals.shape[1] - 1)
+        )
+        result.append(index.to(torch.int32))
+        weights = weights[sample, index]
+    return result

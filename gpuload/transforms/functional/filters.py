@@ -1,0 +1,87 @@
+"""Kernels that combine neighbouring voxels. Images are (B, C, *spatial); results are float32."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpuload.fusion import stored
+from gpuload.transforms.functional.resampling import Tap, grid, linear_taps, weigh
+from gpuload.transforms.functional.tensors import along, spread
+
+TRUNCATE = 4.0  # a Gaussian ends this many sigmas out, as in SciPy
+
+
+def blur(image: Tensor, sigma: Tensor, radius: int | Sequence[int]) -> Tensor:
+    """`scipy.ndimage.gaussian_filter`, with its default truncation and mirrored edges.
+
+    Args:
+        sigma: (B, n), in voxels, for the last n axes. 0 leaves an axis alone.
+        radius: For all of those axes or for each, at least `round(4 * sigma)`. It decides only
+            the cost, and 0 skips the axis.
+    """
+    result, count = image.float(), sigma.shape[1]
+    for axis, reach in enumerate([radius] * count if isinstance(radius, int) else radius):
+        if reach:
+            result = _convolve(result, axis - count, _gaussian(sigma[:, axis], reach))
+    return result
+
+
+def _gaussian(sigma: Tensor, radius: int) -> Tensor:
+    distance = torch.arange(-radius, radius + 1, device=sigma.device).abs()
+    weights = torch.exp(-0.5 * (distance / sigma.clamp(min=1e-3)[:, None]).square())
+    weights = torch.where(distance <= TRUNCATE * sigma[:, None] + 0.5, weights, 0.0)
+    return stored(weights / weights.sum(1, keepdim=True))
+
+
+def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
+    size, radius = image.shape[axis], weights.shape[1] // 2
+    wrapped = torch.arange(-radius, size + radius, device=image.device) % (2 * size)
+    padded = stored(image.index_select(axis, torch.minimum(wrapped, 2 * size - 1 - wrapped)))
+    terms = []
+    for tap in range(weights.shape[1]):
+        weight = spread(weights[:, tap], image.ndim)
+        # A voxel with no weight must not pass on its NaN.
+        terms.append(torch.where(weight > 0, weight * padded.narrow(axis, tap, size), 0.0))
+    return sum(terms[1:], terms[0])
+
+
+def sharpen(image: Tensor, amount: Tensor, sigma: Tensor, radius: int | Sequence[int]) -> Tensor:
+    """Unsharp masking: add `amount`, (B,), times what `blur` removes."""
+    image = image.float()
+    return image + spread(amount, image.ndim) * (image - blur(image, sigma, radius))
+
+
+def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
+    """Shrink the last n axes to `lengths`, (B, n), by nearest neighbour, and enlarge linearly."""
+    shape, taps = image.shape[2:], list[list[Tap]]()
+    for axis, (index, size) in enumerate(zip(grid(shape, image.device), shape, strict=True)):
+        column = axis - len(shape) + lengths.shape[1]
+        if column < 0:
+            taps.append([(index, None)])
+            continue
+        length = spread(lengths[:, column].to(torch.int32), index.ndim)
+        coarse = torch.minimum((index + 0.5) * length / size - 0.5, length - 1)
+        sources = [
+            (stored(((2 * i + 1) * size // (2 * length)).clamp(0, size - 1)), weight)
+            for i, weight in linear_taps(stored(coarse), size)
+        ]
+        taps.append(sources)
+    return weigh(image, taps)
+
+
+def shift_channels(image: Tensor, shifts: Tensor) -> Tensor:
+    """Move each channel by whole voxels, (B, C, n) for the last n axes. Borders are repeated."""
+    indices = [along(image, axis) for axis in range(image.ndim)]
+    for axis in range(-shifts.shape[2], 0):
+        moved = indices[axis] - spread(shifts[..., axis].to(torch.int32), image.ndim)
+        indices[axis] = moved.clamp(0, image.shape[axis] - 1)
+    return torch.ops.aten._unsafe_index(image.float(), indices)
+
+
+def project(image: Tensor, mode: str) -> Tensor:
+    """Reduce Z to length 1 by "max", "min", "mean", "sum" or its "center" slice."""
+    if mode == "center":
+        return image.narrow(2, image.shape[2] // 2, 1).float()
+    reduce = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}[mode]
+    return reduce(image.float(), 2, keepdim=True)  # type: ignore[operator]

@@ -1,0 +1,44 @@
+"""Kernels for masks, which are (B, C, *spatial) and keep their dtype unless stated."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpuload.fusion import stored
+from gpuload.transforms.functional.tensors import along, as_signed, spread
+
+
+def orderable(mask: Tensor) -> Tensor:
+    """The same values in a dtype that torch can compare. uint64 labels must be below 2**63."""
+    wider = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+    return mask.to(wider.get(mask.dtype, mask.dtype))
+
+
+def one_hot(mask: Tensor, classes: int) -> Tensor:
+    """(B, 1, *spatial) to bool (B, classes, *spatial). Other labels belong to no class."""
+    labels = mask if mask.is_floating_point() else mask.long()
+    return labels == spread(torch.arange(classes, device=mask.device), mask.ndim - 1)
+
+
+def dilate(mask: Tensor, radius: Sequence[int]) -> Tensor:
+    """The largest label within a box that reaches `radius` voxels along each of the last axes."""
+    result = orderable(mask)
+    for axis in range(-len(radius), 0):
+        source, index = stored(result), along(mask, axis).flatten()
+        for shift in range(1, radius[axis] + 1):
+            for moved in (index - shift, index + shift):
+                neighbour = source.index_select(axis, moved.clamp(0, mask.shape[axis] - 1))
+                result = torch.maximum(result, neighbour)
+    return result.to(mask.dtype)
+
+
+def downsample(mask: Tensor, factor: Sequence[int]) -> Tensor:
+    """Nearest neighbour, to the length that a padded strided convolution gives: rounded up."""
+    result = as_signed(mask)
+    for axis in range(-len(factor), 0):
+        size = mask.shape[axis]
+        length = -(-size // factor[axis])
+        index = (2 * torch.arange(length, device=mask.device) + 1) * size // (2 * length)
+        result = result.index_select(axis, index)
+    return result.view(mask.dtype)

@@ -1,0 +1,127 @@
+"""Run a sequence of steps: draw for all at once, gate them, and fuse neighbouring geometry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpuload import random
+from gpuload.fusion import stored
+from gpuload.transforms.entries import Batch
+from gpuload.transforms.functional.tensors import select
+from gpuload.transforms.step import SPARE_DRAWS, Draws, Roles, Step
+from gpuload.transforms.warping import Geometric, Move, warp
+
+OUTERMOST = Roles(("image",), (), (), ())
+Log = dict[tuple[int, ...], dict[str, Tensor]]
+
+
+class Stage(NamedTuple):
+    """A step in its place in a pipeline."""
+
+    step: Step
+    path: tuple[int, ...]  # its position in each enclosing group, outermost first
+    roles: Roles
+    first: int  # its numbers are `numbers[first:last]`
+    last: int
+
+
+@dataclass(frozen=True)
+class Gate(Step):
+    """Decides which samples get the steps whose path starts with its own.
+
+    Numbers: p, then for `one_of` the running totals of the members' shares.
+    """
+
+    def admits(self, member: int, draws: Draws) -> Tensor:
+        if len(draws.numbers) == 1:
+            return draws.chosen()
+        choice = (draws.uniform()[:, None] >= draws.numbers[1:-1].float()).sum(1)
+        return draws.chosen() & (draws.note("choice", choice) == member)
+
+
+def run(
+    stages: Sequence[Stage],
+    batch: Batch,
+    roles: Roles,
+    keys: Tensor,
+    numbers: Tensor,
+    log: Log | None,
+) -> Batch:
+    """`roles` is what the stages inherit. `log`, if given, is filled with what each draws."""
+    stage_keys, bits = _draw(stages, keys)
+    gates: list[tuple[Gate, tuple[int, ...], Draws]] = []
+    moves: list[Move] = []
+    moving = roles
+    for i, (step, path, own_roles, first, last) in enumerate(stages):
+        notes = None if log is None else log.setdefault(path, {})
+        draws, current = (
+            Draws(numbers[first:last], stage_keys[:, i], bits[:, i], notes),
+            own_roles.within(roles),
+        )
+        if isinstance(step, Gate):
+            gates.append((step, path, draws))
+            continue
+        enabled = None
+        for gate, prefix, gate_draws in gates:
+            if path[: len(prefix)] == prefix:
+                admitted = gate.admits(path[len(prefix)], gate_draws)
+                enabled = admitted if enabled is None else enabled & admitted
+        fuses = isinstance(step, Geometric) and not step.reads_batch and current == moving
+        if moves and not (fuses and step.on == moves[0].step.on):
+            batch, moves = warp(batch, moving, moves), []
+        if isinstance(step, Geometric):
+            moves.append(Move(step, draws, enabled))
+            moving = current
+        else:
+            result = step.run(batch, current, draws)
+            batch = result if enabled is None else _gated(step, enabled, result, batch, current)
+    return warp(batch, moving, moves) if moves else batch
+
+
+def _draw(stages: Sequence[Stage], keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Every stage's keys, (B, S), and random bits, (B, S, n), from one chain of hashes."""
+    width = SPARE_DRAWS + max([0, *[stage.last - stage.first for stage in stages]])
+    folded = keys[:, None, None].expand(-1, len(stages), width)
+    column = torch.arange(len(stages), device=keys.device)[:, None].expand_as(folded)
+    for level in range(max([0, *[len(stage.path) for stage in stages]])):
+        position = torch.full_like(column, -1)
+        for i, stage in enumerate(stages):
+            if level < len(stage.path):
+                position = torch.where(column == i, stage.path[level], position)
+        position = stored(position)
+        folded = stored(torch.where(position < 0, folded, random.fold(folded, position)))
+    return folded[..., 0], random.table(folded)
+
+
+def _gated(step: Step, enabled: Tensor, changed: Batch, before: Batch, roles: Roles) -> Batch:
+    result = dict(before)
+    for name in [*changed, *[name for name in before if name not in changed]]:
+        new, old = changed.get(name), before.get(name)
+        if new is old:
+            continue
+        if isinstance(new, Tensor) and isinstance(old, Tensor):
+            old = (
+                old.float()
+                if name not in (roles.masks or ()) and new.dtype == torch.float32
+                else old
+            )
+            if (new.shape, new.dtype) == (old.shape, old.dtype):
+                result[name] = select(enabled, new, old)
+                continue
+        raise ValueError(
+            f"{step.name} adds, removes, reshapes or converts {name!r}, so it cannot be applied to "
+            "only some samples: take it out of one_of or compose(p=)"
+        )
+    return result
+
+
+def flat_log(stages: Sequence[Stage], log: Log) -> dict[str, Tensor]:
+    """Draws by names such as "2.0.random_gain/gain": the step's path, its name, the parameter."""
+    return {
+        ".".join([*map(str, stage.path), stage.step.name]) + f"/{name}": value
+        for stage in stages
+        for name, value in log.get(stage.path, {}).items()
+    }
