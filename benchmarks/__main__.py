@@ -6,12 +6,15 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import gpu_path, loading, reading, timing, transforms
+from benchmarks import compiling, gpu_path, loading, reading, tiles, timing, transforms
 
 WORKLOADS = {
     "plate": reading.plate,
     "cells3d": transforms.cells3d,
     "cells3d-one-thread": transforms.cells3d_one_thread,
+    "tiles2d": tiles.tiles2d,
+    "compile-time": compiling.compile_time,
+    "cells3d-profile": compiling.profile,
     "end-to-end": loading.end_to_end,
     "overlap": loading.overlap,
     "gpu-path": gpu_path.saturation,

@@ -111,10 +111,14 @@ def alike(results):
             assert 0.7 < ratio < 1.4, f"the {statistic.__name__} of {name} is {ratio:.2f} of ours"
 
 
-def cells3d(device, rounds, threads=None):
+def cells3d_batch(device):
     rng = np.random.default_rng(0)
-    images = torch.from_numpy(np.stack([stores.image((15, 256, 256), rng) for _ in range(16)]))
-    images = images.to(device)
+    volumes = np.stack([stores.image((15, 256, 256), rng) for _ in range(16)])
+    return torch.from_numpy(volumes).view(8, 2, 15, 256, 256).to(device)
+
+
+def cells3d(device, rounds, threads=None):
+    images = cells3d_batch(device)
     peers = {"viscy-transforms": with_viscy, "kornia": with_kornia, "MONAI": with_monai}
     contenders = {"gpuload": T.compile(cells3d_recipe()), **timing.available(peers)}
     before = torch.get_num_threads()
@@ -122,7 +126,7 @@ def cells3d(device, rounds, threads=None):
     try:
         times = timing.race(
             contenders,
-            lambda: images[rng.permutation(16)].view(8, 2, 15, 256, 256),
+            lambda: images[torch.randperm(8)],
             alike,
             device,
             rounds,

@@ -23,9 +23,13 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(config, items):
     """With no GPU, leave out the tests that need one. Asked for by `-m gpu`, they fail instead."""
-    if not torch.cuda.is_available() and config.option.markexpr != "gpu":
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    asked = config.option.markexpr
+    unwanted = set() if "exhaustive" in asked else {"exhaustive"}
+    if not torch.cuda.is_available() and asked != "gpu":
+        unwanted.add("gpu")
+    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def test_fixed_and_stored_statistics():
     )
     assert_close(T.normalize([1, 2, 3], 2)(IMAGE)[:, 2], (IMAGE[:, 2] - 3) / 2)
     assert_close(T.normalize([5, 6], 1, channels=[2, 0])(IMAGE)[:, 0], IMAGE[:, 0] - 6)
-    assert_close(T.normalize([5, 6, 7], 1, channels=[2, 1, 0])(IMAGE)[:, 0], IMAGE[:, 0] - 5)
+    assert_close(T.normalize([5, 6, 7], 1, channels=[2, 1, 0])(IMAGE)[:, 0], IMAGE[:, 0] - 7)
     assert_close(T.normalize_range(10, 110, clip=True)(IMAGE), ((IMAGE - 10) / 100).clamp(0, 1))
 
 
@@ -148,7 +148,7 @@ def test_poisson_quantiles_match_scipy(rate):
 def test_poisson_has_no_outliers_at_the_extremes():
     rates = torch.linspace(0, 8, 5000)
     assert (
-        T.functional.poisson(rates, torch.tensor(6.6).expand(5000))
+        T.functional.poisson(rates, torch.tensor(6.6).expand(5000)).numpy()
         <= stats.poisson.isf(1e-12, rates + 1e-9) + 2
     ).all()
     assert (T.functional.poisson(rates, torch.tensor(-6.6).expand(5000)) == 0).all()

@@ -10,8 +10,11 @@ import torch
 from torch.testing import assert_close
 
 import gpuload as gl
+from benchmarks.transforms import cells3d_recipe
 from gpuload import transforms as T
-from tests.steps import CountingBackend, make_batch
+from gpuload.transforms.functional import selection
+from tests.cuda_codegen import generate
+from tests.steps import STEPS, CountingBackend, make, make_batch
 
 KEYS = gl.random.keys(4, 0)
 
@@ -41,6 +44,32 @@ def test_inductor_matches_eager_with_one_graph(real_device):
             T.compile(recipe(degrees))(batch, keys), recipe(degrees)(batch, keys), atol=2e-4, rtol=0
         )
     assert graphs["unique_graphs"] == before + 1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.inductor
+@pytest.mark.parametrize("half", [0, 1])
+def test_inductor_matches_eager_for_every_step(half, real_device, monkeypatch):
+    """Each step is a view of the same input, so that an error in one cannot hide in the next."""
+    monkeypatch.setattr(selection, "by_partition", selection.by_histogram)  # the GPU's method
+    names = [name for name in STEPS if name != "views"][half::2]
+    every = T.views(**{name.replace(" ", "_"): make(name) for name in names})
+    batch = make_batch(dtype=torch.float32 if half else torch.uint8, device=real_device)
+    actual, expected = T.compile(every)(batch, KEYS), every(batch, KEYS)
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        wrong = (actual[name].float() - expected[name].float()).abs() > 0.01
+        assert wrong.float().mean() < 0.002, name  # a tie may round either way
+
+
+@pytest.mark.inductor
+def test_cuda_code_for_cells3d_is_a_few_launches_and_little_memory():
+    code = generate(cells3d_recipe(), {"image": torch.empty(8, 2, 15, 256, 256, device="meta")})
+    output = 8 * 2 * 15 * 192 * 192 * 4
+    assert code.external == []
+    assert "sort" not in code.source
+    assert 3 < code.launches <= 24
+    assert output <= code.allocated <= 3 * output
 
 
 @pytest.mark.inductor

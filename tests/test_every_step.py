@@ -98,15 +98,15 @@ def test_nothing_is_read_back_sorted_or_uploaded(name, ndim):
 @pytest.mark.parametrize("name", RANDOM)
 def test_p_is_decided_per_sample(name):
     batch, keys = (
-        pick(make_batch(3 if name in VOLUMES_ONLY else 2), [0] * 600),
-        gl.random.keys(600, 1),
+        pick(make_batch(3 if name in VOLUMES_ONLY else 2), [0] * 1500),
+        gl.random.keys(1500, 1),
     )
     never, always, some = (make(name, p=p)(batch, keys)["image"] for p in (0, 1, 0.3))
     assert_close(never, T.center_crop(never.shape[2:])(batch["image"]), rtol=0, atol=0)
     changed, could = ((other != never).flatten(1).any(1) for other in (some, always))
     expected = 1 - 0.7**2 if name == "random_flip" else 0.3
     assert could.float().mean() > 0.7
-    assert changed[could].float().mean() == pytest.approx(expected, abs=0.06)
+    assert changed[could].float().mean() == pytest.approx(expected, abs=0.045)
 
 
 @every_step

@@ -29,6 +29,20 @@ def test_the_demo_learns(tmp_path):
     assert (tmp_path / "batch.png").stat().st_size > 10_000
 
 
+def test_the_gallery_is_drawn(tmp_path):
+    run("docs/gallery.py", tmp_path / "gallery.png")
+    assert (tmp_path / "gallery.png").stat().st_size > 100_000
+
+
+def test_the_manual_lists_every_step():
+    page = (ROOT / "docs/transforms.md").read_text()
+    assert [
+        name
+        for name in gl.transforms.__all__
+        if name.islower() and not re.search(rf"`(T\.)?{name}\b", page)
+    ] == []
+
+
 @pytest.mark.inductor
 def test_the_readmes_program(tmp_path):
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]

@@ -105,6 +105,12 @@ def test_the_valid_mask_is_carried_through_separate_warps():
     assert_close(result["valid"], result["image"] > 0)
 
 
+def test_a_nan_position_reads_nothing_wild():
+    coords = torch.full((4, 2, 2, 2), torch.nan)
+    assert (T.functional.resample(make_batch(2)["image"], coords) == 0).all()
+    assert (T.functional.resample_nearest(make_batch(2)["image"], coords) == 0).all()
+
+
 def test_a_sheared_mask_in_a_nested_compose_keeps_its_labels():
     result = T.compose(T.compose(T.random_affine(shear=(20, 30))), masks="mask")(make_batch())
     assert set(result["mask"].unique().tolist()) == {0, 10}

@@ -83,13 +83,9 @@ class _Affine(Geometric):
             elif option == "shear":
                 at = F.shear(at, plane, stored(torch.tan(value * (sign * math.pi / 180))))
             elif option == "scale":
-                at[axes[0]] = at[axes[0]] * spread(
-                    stored(value if forward else 1 / value), len(shape) + 1
-                )
+                at[axes[0]] = at[axes[0]] * spread(value if forward else 1 / value, len(shape) + 1)
             else:
-                at[axes[0]] = at[axes[0]] + spread(
-                    stored(sign * value * spacing[axes[0]]), len(shape) + 1
-                )
+                at[axes[0]] = at[axes[0]] + spread(sign * value * spacing[axes[0]], len(shape) + 1)
         for axis in moving:
             at[axis] = at[axis] / spacing[axis] + (shape[axis] - 1) / 2
         return at

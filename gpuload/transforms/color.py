@@ -9,7 +9,6 @@ import math
 
 from torch import Tensor
 
-from gpuload.fusion import stored
 from gpuload.transforms import functional as F
 from gpuload.transforms import options
 from gpuload.transforms.adjusting import Subject, adjustment
@@ -44,7 +43,7 @@ def _rgb(subject: Subject) -> Tensor:
 
 
 def _draw(draws: Draws, *names: str) -> list[Tensor]:
-    return [stored(draws.between(name, 1 + 2 * i)) for i, name in enumerate(names)]
+    return [draws.between(name, 1 + 2 * i) for i, name in enumerate(names)]
 
 
 def _jitter(subject: Subject, draws: Draws) -> Tensor:
@@ -100,8 +99,8 @@ def random_hsv(
 
 def _stains(subject: Subject, draws: Draws) -> Tensor:
     factor, amount = (
-        stored(draws.between("scale", 1, (3,))),
-        stored(draws.between("shift", 3, (3,))),
+        draws.between("scale", 1, (3,)),
+        draws.between("shift", 3, (3,)),
     )
     return F.adjust_stains(_rgb(subject), factor, amount, draws.number(-1))
 

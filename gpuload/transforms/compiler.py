@@ -18,12 +18,12 @@ from gpuload.transforms.pipeline import (
     private_copy,
 )
 
-# By default Inductor stores any value that is read several times or took many operations. A warp
-# reads its input eight times, so that would write twenty temporaries where none is needed.
+# By default Inductor stores any value that reads more than a few buffers. A warp reads its input
+# eight times, so that would write temporaries where none is needed. The limit on operations stays:
+# without it, compile time doubles with every step.
 INDUCTOR_OPTIONS: dict[str, Any] = {
-    "realize_reads_threshold": 10_000,
-    "realize_opcount_threshold": 10_000,
-    "realize_acc_reads_threshold": 10_000,
+    "realize_reads_threshold": 1000,
+    "realize_acc_reads_threshold": 1000,
 }
 _NO_COMPILER = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton")
 _eager_devices: set[str] = set()

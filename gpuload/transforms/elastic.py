@@ -39,7 +39,7 @@ class _Elastic(Geometric):
     ) -> Coords:
         axes = self._axes(shape)
         spacing = [draws.number(8 - len(shape) + axis) for axis in axes]
-        magnitude = spread(stored(draws.between("magnitude", 1)), len(shape) + 1)
+        magnitude = spread(draws.between("magnitude", 1), len(shape) + 1)
         direction = stored(draws.normal((len(axes), _WAVES, len(axes))))
         length = (
             spread(draws.between("wavelength", 3), 4)

@@ -24,7 +24,7 @@ def _one_parameter(
     subject: Subject, draws: Draws, kernel: Kernel, name: str, per_channel: bool
 ) -> Tensor:
     if per_channel:
-        return kernel(subject.image, stored(draws.between(name, 1, subject.image.shape[1:2])))
+        return kernel(subject.image, draws.between(name, 1, subject.image.shape[1:2]))
     return kernel(subject.image, draws.between(name, 1))
 
 

@@ -98,7 +98,9 @@ def _places(**statistics: Statistic) -> tuple[list[float], list[_Place]]:
 
 def _look_up(subject: Subject, draws: Draws, place: _Place) -> Tensor:
     if not isinstance(place, str):
-        return subject.per_channel(draws.numbers[None, place[0] : place[1]].float(), "values")
+        fixed = draws.numbers[None, place[0] : place[1]].float()
+        listed = fixed.shape[1] == len(subject.channels)  # then in the order of `channels`
+        return fixed if listed else subject.per_channel(fixed, "values")
     values = entries.entry(subject.batch, place, subject.step)
     if values.shape[:1] != subject.image.shape[:1] or any([n != 1 for n in values.shape[2:]]):
         raise ValueError(

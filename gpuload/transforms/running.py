@@ -11,7 +11,7 @@ from gpuload import random
 from gpuload.fusion import stored
 from gpuload.transforms.entries import Batch
 from gpuload.transforms.functional.tensors import select
-from gpuload.transforms.step import SPARE_DRAWS, Draws, Roles, Step
+from gpuload.transforms.step import DECISIONS, SPARE_DRAWS, Draws, Roles, Step
 from gpuload.transforms.warping import Geometric, Move, warp
 
 OUTERMOST = Roles(("image",), (), (), ())
@@ -51,16 +51,15 @@ def run(
     log: Log | None,
 ) -> Batch:
     """`roles` is what the stages inherit. `log`, if given, is filled with what each draws."""
-    stage_keys, bits = _draw(stages, keys)
+    tables = _draw(stages, keys, numbers)
     gates: list[tuple[Gate, tuple[int, ...], Draws]] = []
     moves: list[Move] = []
     moving = roles
     for i, (step, path, own_roles, first, last) in enumerate(stages):
         notes = None if log is None else log.setdefault(path, {})
-        draws, current = (
-            Draws(numbers[first:last], stage_keys[:, i], bits[:, i], notes),
-            own_roles.within(roles),
-        )
+        own_keys, bits, values = [table[:, i] for table in tables]
+        draws = Draws(numbers[first:last], own_keys, bits, values, notes)
+        current = own_roles.within(roles)
         if isinstance(step, Gate):
             gates.append((step, path, draws))
             continue
@@ -81,19 +80,30 @@ def run(
     return warp(batch, moving, moves) if moves else batch
 
 
-def _draw(stages: Sequence[Stage], keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Every stage's keys, (B, S), and random bits, (B, S, n), from one chain of hashes."""
+def _draw(stages: Sequence[Stage], keys: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For all stages in one kernel: keys, (B, S), and the bits and values of `Draws`, (B, S, n)."""
     width = SPARE_DRAWS + max([0, *[stage.last - stage.first for stage in stages]])
     folded = keys[:, None, None].expand(-1, len(stages), width)
-    column = torch.arange(len(stages), device=keys.device)[:, None].expand_as(folded)
+    row = torch.arange(len(stages), device=keys.device)[:, None].expand_as(folded)
+    column = torch.arange(width, device=keys.device)
+
+    def by_stage(values: list[int]) -> Tensor:  # built on the device, since an upload would wait
+        result = torch.zeros_like(row)
+        for i, value in enumerate(values):
+            result = torch.where(row == i, value, result) if value else result
+        return stored(result)
+
     for level in range(max([0, *[len(stage.path) for stage in stages]])):
-        position = torch.full_like(column, -1)
-        for i, stage in enumerate(stages):
-            if level < len(stage.path):
-                position = torch.where(column == i, stage.path[level], position)
-        position = stored(position)
+        position = by_stage([s.path[level] if level < len(s.path) else -1 for s in stages])
         folded = stored(torch.where(position < 0, folded, random.fold(folded, position)))
-    return folded[..., 0], random.table(folded)
+    bits = random.table(folded)
+    values = random.to_uniform(bits)
+    if len(numbers):
+        at = by_stage([stage.first for stage in stages]) + (column - SPARE_DRAWS).clamp(min=0)
+        low, high = [numbers[i.clamp(0, len(numbers) - 1)].float() for i in (at, at + 1)]
+        spare = torch.where(column < DECISIONS, (values < low).float(), values)
+        values = torch.where(column < SPARE_DRAWS, spare, low + (high - low) * values)
+    return folded[..., 0], bits, stored(values)
 
 
 def _gated(step: Step, enabled: Tensor, changed: Batch, before: Batch, roles: Roles) -> Batch:

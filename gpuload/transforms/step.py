@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from gpuload import random
+from gpuload.fusion import stored
 from gpuload.transforms.entries import Batch, entry
 
 Shape = tuple[int, ...]
 SPARE_DRAWS = 8  # per step, beside one for each of its numbers
-_DECISIONS = 4  # how many of those are for `chosen`
+DECISIONS = 4  # how many of those are for `chosen`
 
 
 class Roles(NamedTuple):
@@ -32,11 +33,17 @@ class Roles(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """A step's numbers and its randomness. A random step's first number is its probability."""
+    """A step's numbers and its randomness. A random step's first number is its probability.
+
+    `bits` and `values` are (B, n), with the same columns. The first `DECISIONS` values are 1 with
+    that probability and else 0, and the others below `SPARE_DRAWS` are uniform. Then, for each of
+    the step's numbers, comes a draw from the range between it and the next.
+    """
 
     numbers: Tensor
     keys: Tensor
-    bits: Tensor  # (B, SPARE_DRAWS + at least as many as there are numbers)
+    bits: Tensor
+    values: Tensor
     log: dict[str, Tensor] | None  # where `T.drawn` collects parameters
 
     def number(self, at: int) -> Tensor:
@@ -49,18 +56,22 @@ class Draws(NamedTuple):
 
     def chosen(self, name: str = "applied", decision: int = 0) -> Tensor:
         """Whether each sample gets the step, or one of its independent parts: bool, (B,)."""
-        return self.note(name, random.to_uniform(self.bits[:, decision]) < self.number(0))
+        return self.note(name, self.values[:, decision] > 0)
 
     def between(self, name: str, at: int, shape: Sequence[int] = ()) -> Tensor:
         """Draws from the range in numbers `at` and `at + 1`: float32, (B, *shape)."""
-        bits = self.bits[:, SPARE_DRAWS + at]
-        drawn = random.to_uniform(random.stream(bits, shape) if shape else bits)
-        return self.note(name, self.number(at) + (self.number(at + 1) - self.number(at)) * drawn)
+        if not shape:
+            return self.note(name, self.values[:, SPARE_DRAWS + at])
+        low, drawn = self.number(at), self._many(SPARE_DRAWS + at, shape)
+        return self.note(name, stored(low + (self.number(at + 1) - low) * drawn))
 
     def uniform(self, purpose: int = 0, shape: Sequence[int] = ()) -> Tensor:
         """Draws from [0, 1) for one of four purposes: float32, (B, *shape)."""
-        bits = self.bits[:, _DECISIONS + purpose]
-        return random.to_uniform(random.stream(bits, shape) if shape else bits)
+        column = DECISIONS + purpose
+        return self._many(column, shape) if shape else self.values[:, column]
+
+    def _many(self, column: int, shape: Sequence[int]) -> Tensor:
+        return random.to_uniform(random.stream(self.bits[:, column], shape))
 
     def below(self, limit: int, purpose: int = 0) -> Tensor:
         """A draw from 0 to `limit - 1`: int32, (B,)."""
@@ -68,7 +79,7 @@ class Draws(NamedTuple):
 
     def normal(self, shape: Sequence[int], image: int = 0) -> Tensor:
         """Standard normal draws, which differ for each `image`: float32, (B, *shape)."""
-        return random.to_normal(random.stream(self.bits[:, _DECISIONS] + (image << 40), shape))
+        return random.to_normal(random.stream(self.bits[:, DECISIONS] + (image << 40), shape))
 
 
 @dataclass(frozen=True)

@@ -183,7 +183,10 @@ def _pull_back(
             put_off = move
         elif padding is not None:
             coords = pad(coords, shapes[i], move)
-    return coords if put_off is None else pad(coords, shapes[0], put_off), edges
+    if put_off is not None:
+        pad(coords, shapes[0], put_off)
+        coords = edges[0].coords  # resampling confines them itself
+    return coords, edges
 
 
 def _move_image(image: Tensor, coords: Coords, edges: Sequence[_Edge]) -> Tensor:

@@ -53,13 +53,25 @@ def adjust_color(
     white: Tensor,
 ) -> Tensor:
     """torchvision's four adjustments, in that order, each followed by clipping."""
-    image = stored(_clip(gain(image, brightness), white))
+    image = _clip(gain(stored(image), brightness), white)
     level = spread(mean(_gray(image)), image.ndim)
     image = _clip(level + gain(image - level, contrast), white)
     gray = _gray(image)
     image = _clip(gray + gain(image - gray, saturation), white)
-    same = torch.ones_like(hue)
-    return adjust_hsv(image, hue, same, same, white)
+    return _turn_hue(image, hue)
+
+
+def _turn_hue(image: Tensor, turns: Tensor) -> Tensor:
+    """What `adjust_hsv` does to the hue, as one pointwise kernel with no HSV image in between."""
+    red, green, blue = [plane.expand_as(image) for plane in image.split(1, 1)]
+    top = torch.maximum(torch.maximum(red, green), blue)
+    chroma = top - torch.minimum(torch.minimum(red, green), blue)
+    rest = torch.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sextant = torch.where(top == red, green - blue, rest) / chroma.clamp(min=1e-30)
+    # A channel is full within one sextant of its own hue, and fades out over the next.
+    away = sextant + 6 * spread(turns, image.ndim) - 2 * along(image, 1)
+    away = (away - 6 * torch.floor(away * (1 / 6) + 0.5)).abs()
+    return top - chroma * (away - 1).clamp(0, 1)
 
 
 def adjust_stains(image: Tensor, factor: Tensor, amount: Tensor, white: Tensor) -> Tensor:

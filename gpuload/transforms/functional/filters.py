@@ -54,7 +54,8 @@ def sharpen(image: Tensor, amount: Tensor, sigma: Tensor, radius: int | Sequence
 
 def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
     """Shrink the last n axes to `lengths`, (B, n), by nearest neighbour, and enlarge linearly."""
-    shape, taps = image.shape[2:], list[list[Tap]]()
+    shape = image.shape[2:]
+    taps: list[list[Tap]] = []
     for axis, (index, size) in enumerate(zip(grid(shape, image.device), shape, strict=True)):
         column = axis - len(shape) + lengths.shape[1]
         if column < 0:

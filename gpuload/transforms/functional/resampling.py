@@ -48,7 +48,10 @@ def resample_nearest(
     """Take the nearest voxel. `mask` keeps its dtype; the rest is as in `resample`."""
     coords, shape = _per_axis(coords), mask.shape[2:]
     kept = confine(coords, shape, padding)
-    indices = [torch.floor(c + 0.5).to(torch.int32) if c.is_floating_point() else c for c in kept]
+    indices = [
+        torch.floor(c + 0.5).to(torch.int32).clamp(min=0) if c.is_floating_point() else c
+        for c in kept
+    ]
     result = _gather(as_signed(mask), indices).view(mask.dtype)
     return fill_outside(result, inside(coords, shape), fill) if padding == "constant" else result
 
@@ -84,7 +87,9 @@ def fade(values: Tensor, coords: Coords, shape: Sequence[int], fill: Tensor | fl
     """Turn values that were read with border padding into those with constant padding."""
     share: Tensor | float = 1.0
     for c, size in zip(coords, shape, strict=True):
-        share = share * torch.minimum(c + 1, size - c).clamp(0, 1).float().unsqueeze(1)
+        # Expanded, the product has the shape of the result, and so is computed in its kernel.
+        along_axis = torch.minimum(c + 1, size - c).clamp(0, 1).float().unsqueeze(1)
+        share = share * along_axis.expand_as(values)
     assert isinstance(share, Tensor)
     return _weighted(share, values) + _weighted(1 - share, fill)
 
@@ -100,8 +105,8 @@ def linear_taps(position: Tensor, size: int) -> list[Tap]:
     if not position.is_floating_point():
         return [(position, None)]
     floor = torch.floor(position)
-    low, weight = floor.to(torch.int32), position - floor
-    return [(low, 1 - weight), ((low + 1).clamp(max=size - 1), weight)]
+    low, weight = floor.to(torch.int32), position - floor  # from NaN, `low` is hugely negative
+    return [(low.clamp(min=0), 1 - weight), ((low + 1).clamp(0, size - 1), weight)]
 
 
 def weigh(image: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
@@ -132,6 +137,6 @@ def _blend(image: Tensor, taps: Sequence[Sequence[Tap]], indices: list[Tensor]) 
 def _gather(image: Tensor, indices: list[Tensor]) -> Tensor:
     sample = spread(torch.arange(image.shape[0], device=image.device), image.ndim)
     channel = spread(torch.arange(image.shape[1], device=image.device), image.ndim - 1)
-    # The indices are clamped, so the bounds checks of plain indexing would only cost time.
+    # The indices are in range, so the bounds checks of plain indexing would only cost time.
     where = [sample, channel, *[index.unsqueeze(1) for index in indices]]
     return torch.ops.aten._unsafe_index(image, where)
