@@ -8,16 +8,17 @@ from pathlib import Path
 
 from benchmarks import compiling, gpu_path, loading, reading, tiles, timing, transforms
 
+# In the order of their worth on a GPU, where time may run out.
 WORKLOADS = {
     "plate": reading.plate,
+    "gpu-path": gpu_path.saturation,
     "cells3d": transforms.cells3d,
+    "overlap": loading.overlap,
+    "end-to-end": loading.end_to_end,
+    "cells3d-profile": compiling.profile,
     "cells3d-one-thread": transforms.cells3d_one_thread,
     "tiles2d": tiles.tiles2d,
     "compile-time": compiling.compile_time,
-    "cells3d-profile": compiling.profile,
-    "end-to-end": loading.end_to_end,
-    "overlap": loading.overlap,
-    "gpu-path": gpu_path.saturation,
 }
 
 

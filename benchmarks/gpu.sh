@@ -3,9 +3,9 @@
 #
 #   benchmarks/gpu.sh [RESULTS.json]
 #
-# It installs nothing and needs no network. $PYTHON must import torch, zarr, scipy, pytest,
-# hypothesis and the cu12 or cu13 extra. Peers that are absent are left out. Each part has a time
-# limit, and the limits add up to under ten minutes.
+# It installs nothing and needs no network. $PYTHON must have gpuload's dependencies, its dev extra,
+# and its cu12 or cu13 extra. Peers that are absent are left out. Each part has a time limit, and the
+# limits add up to under ten minutes.
 set -uo pipefail
 results=$(realpath -m "${1:-$(dirname "$0")/results/gpu.json}")
 cd "$(dirname "$0")/.."
@@ -21,7 +21,9 @@ limited() {
     timeout --signal=INT --kill-after=5 "$seconds" "$python" "$@"
     echo $? >"$parts/$name.status"
 }
-limited tests 220 -m pytest -m gpu -q --tb=short --junitxml="$parts/tests.xml"
-limited check 110 -m gpuload check --json | tee "$parts/check.json"
-limited benchmarks 230 -m benchmarks --device cuda --output "$parts/benchmarks.json"
+timeout 200 "$python" -c 'from benchmarks import stores; stores.plate()' & # beside the tests, which are not timed
+limited tests 200 -m pytest -m gpu -q --tb=short --junitxml="$parts/tests.xml"
+wait
+limited check 100 -m gpuload check --json | tee "$parts/check.json"
+limited benchmarks 260 -m benchmarks --device cuda --output "$parts/benchmarks.json"
 "$python" -m benchmarks.collect "$parts" "$results"

@@ -64,7 +64,9 @@ def test_blur_and_sharpen_match_scipy(sigma, names):
         sigmas = torch.stack([drawn(step)[f"sigma_{n}" if n else "sigma"] for n in names], 1)
         for image, result, each in zip(IMAGE, step(IMAGE, KEYS), sigmas.tolist(), strict=True):
             smooth = ndimage.gaussian_filter(image, [0, *each])
-            np.testing.assert_allclose(result, image + amount * (image - smooth), atol=1e-3)
+            np.testing.assert_allclose(
+                result, image.numpy() + amount * (image.numpy() - smooth), atol=1e-3
+            )
 
 
 def test_blur_spreads_a_nan_only_as_far_as_its_kernel():
@@ -88,7 +90,7 @@ def test_histogram_shift_is_a_rising_curve_over_the_range():
         low, high = image.min(), image.max()
         np.testing.assert_allclose(
             result,
-            np.interp(image, np.linspace(low, high, 5), low + curve * (high - low)),
+            np.interp(image, np.linspace(float(low), float(high), 5), low + curve * (high - low)),
             atol=1e-3,
         )
         assert_close((result.min(), result.max()), (low, high))

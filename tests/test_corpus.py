@@ -10,7 +10,7 @@ import zarr
 import gpuload as gl
 from tests import stores
 
-pytestmark = [pytest.mark.corpus, pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")]
+pytestmark = [pytest.mark.corpus, pytest.mark.filterwarnings("ignore::UserWarning:zarr")]
 
 # The manifest's names for what the GPU routes do not decode.
 HOST_ONLY = ("blosclz", "bz2", "filter-", "delta", "adler32", "fletcher32")
