@@ -28,16 +28,16 @@ class Report:
     def __repr__(self) -> str:
         lines = [f"device: {self.device}", *[f"route: {route}" for route in self.routes]]
         if self.delivered_bytes:
-            megabytes = self.delivered_bytes / 1e6
             ratio = self.decoded_bytes / self.delivered_bytes
-            lines.append(f"read: {megabytes:,.1f} MB, with {ratio:.1f} times that decoded")
+            lines.append(f"read: {self.delivered_bytes / 1e6:,.1f} MB")
+            lines.append(f"decoded: {ratio:.1f} bytes for each byte read")
         if not self.batches:
             return "\n".join([*lines, "no batch has been delivered yet"])
         return "\n".join(
             [
                 *lines,
                 f"delivered: {self.samples:,} samples in {self.batches:,} batches",
-                f"time: loading {self.load_seconds:.2f} s, transform {self.transform_seconds:.2f} s",
+                f"loading: {self.load_seconds:.2f} s, transform: {self.transform_seconds:.2f} s",
                 f"the loop waited {self.waited_seconds / self.loop_seconds:.0%} of its time",
             ]
         )

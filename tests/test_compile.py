@@ -104,6 +104,12 @@ def test_the_callers_modes_and_other_entries_compile_nothing():
     assert len(backend.graphs) == 1
 
 
+def test_gradients_are_never_dropped():
+    image = torch.ones(2, 1, 4, 4, requires_grad=True)
+    T.compile(T.compose(T.random_flip(), T.random_gain(3)), backend="eager")(image).sum().backward()
+    assert (image.grad == 3).all()
+
+
 def test_entries_that_are_one_tensor_compile_nothing_more():
     backend, image = CountingBackend(), make_batch()["image"]
     compiled = T.compile(T.compose(T.random_gain(2), images=["a", "b"]), backend=backend)

@@ -52,6 +52,9 @@ class Compiled:
 
     def __call__(self, batch: Any, keys: Tensor | None = None) -> Any:
         lead = leading_tensor(batch, self.uncompiled)
+        values = batch.values() if isinstance(batch, Mapping) else [batch]
+        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
+            return self.uncompiled(batch, keys)
         with _neutral_modes():
             keys = checked_keys(keys, lead)
             if len(lead) and lead.device.type not in _eager_devices:
@@ -145,9 +148,9 @@ def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Comp
 
     It compiles at the first call, once for each structure and each set of entry shapes and dtypes.
     The batch size, the steps' numbers, and the caller's grad mode and autocast do not matter: the
-    transform runs without gradients and without autocast. Entries that are not tensors pass around
-    the graph, so steps cannot see them. With no compiler for Inductor, it warns once and runs
-    eagerly.
+    graph runs without gradients and without autocast, and a batch that requires a gradient runs
+    eagerly instead. Entries that are not tensors pass around the graph, so steps cannot see them.
+    With no compiler for Inductor, it warns once and runs eagerly.
     """
     if not callable(transform):
         raise TypeError(f"compile takes a transform, not a {type(transform).__name__}")

@@ -18,7 +18,7 @@ def along(image: Tensor, axis: int) -> Tensor:
 def select(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` with one condition per sample, for any dtype."""
     picked = torch.where(spread(condition, chosen.ndim), as_signed(chosen), as_signed(other))
-    return picked.view(chosen.dtype)
+    return picked if picked.dtype == chosen.dtype else picked.view(chosen.dtype)
 
 
 def as_signed(values: Tensor) -> Tensor:
