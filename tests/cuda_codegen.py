@@ -3,8 +3,10 @@
 It drives private parts of Inductor, and skips its graph passes, so counts are approximate.
 """
 
+import ast
 import math
 import re
+import runpy
 import types
 from typing import NamedTuple
 
@@ -57,6 +59,22 @@ class Generated(NamedTuple):
             math.prod(map(int, re.findall(r"\d+", shape))) * getattr(torch, dtype).itemsize
             for shape, dtype in found
         )
+
+    def cubins(self, folder):
+        """Compile every kernel for sm_90, as Triton would at its first launch."""
+        import triton
+        from triton.backends.compiler import GPUTarget
+
+        kernels = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", self.source, re.DOTALL)
+        for name, text in kernels:
+            types_ = ast.literal_eval(re.search(r"'signature': (\{.*?\})", text)[1])
+            # Inductor's own decorator and its choice of driver need a GPU.
+            text = re.sub(r"@triton_heuristics.*?(?=@triton\.jit)", "", text, flags=re.DOTALL)
+            path = folder / f"{name[-40:]}.py"
+            path.write_text(text.replace("triton_helpers.set_driver_to_gpu()", ""))
+            blocks = {key: 128 for key, kind in types_.items() if kind == "constexpr"}
+            source = triton.compiler.ASTSource(runpy.run_path(path)[name], types_, blocks)
+            yield triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 
 
 def _pretend_to_have_a_card(patch):

@@ -64,7 +64,7 @@ def test_inductor_matches_eager_for_every_step(half, real_device, monkeypatch):
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint16])
-def test_cuda_code_for_cells3d_is_a_few_launches_and_little_memory(dtype):
+def test_cuda_code_for_cells3d_is_a_few_launches_and_little_memory(dtype, tmp_path):
     image = torch.empty(8, 2, 15, 256, 256, dtype=dtype, device="meta")
     code, output = generate(cells3d_recipe(), {"image": image}), 8 * 2 * 15 * 192 * 192 * 4
     print(f"{dtype}: {code.launches} launches, {code.allocated / output:.1f} times the output")
@@ -72,6 +72,9 @@ def test_cuda_code_for_cells3d_is_a_few_launches_and_little_memory(dtype):
     assert "sort" not in code.source
     assert 3 < code.launches <= 24
     assert output <= code.allocated <= 3 * output
+    assert [cubin[:4] for cubin in code.cubins(tmp_path)] == [b"\x7fELF"] * code.calls.count(
+        ".run("
+    )
 
 
 @pytest.mark.inductor
