@@ -11,7 +11,12 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import options, running
-from gpuload.transforms.entries import Batch, image_entry, with_float_images
+from gpuload.transforms.entries import (
+    Batch,
+    image_entry,
+    with_float_images,
+    with_untouched_images_float,
+)
 from gpuload.transforms.inspection import Inverse
 from gpuload.transforms.options import Names
 from gpuload.transforms.pipeline import Identity, Transform, as_numbers, single
@@ -131,12 +136,8 @@ class _Views(Step):
             log: running.Log | None = None if draws.log is None else {}
             result = running.run(stages, batch, roles, draws.keys, draws.numbers, log)
             declared = [name for names in own.within(roles) for name in names or ()]
-            fresh = [
-                name
-                for name in own.within(roles).images or ()
-                if result.get(name) is batch.get(name)
-            ]
-            for name, value in with_float_images(result, fresh).items():
+            result = with_untouched_images_float(result, batch, own.within(roles).images or ())
+            for name, value in result.items():
                 if name in declared or value is not batch.get(name):
                     made[f"{view}_{name}"] = value
                     used.add(name)

@@ -56,6 +56,12 @@ def like_entry(result: Tensor, before: Tensor, was: Tensor) -> Tensor:
     return result if before.ndim == was.ndim else result.squeeze(1)
 
 
+def with_untouched_images_float(result: Batch, before: Batch, images: Sequence[str]) -> Batch:
+    """Steps get the stored dtype, which some exploit, and convert only what they touch."""
+    untouched = [name for name in images if name in before and result.get(name) is before[name]]
+    return with_float_images(result, untouched)
+
+
 def with_float_images(batch: Batch, images: Sequence[str]) -> Batch:
     return {
         name: value.float() if name in images and isinstance(value, Tensor) else value

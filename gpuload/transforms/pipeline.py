@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpuload import random
 from gpuload.transforms import running
-from gpuload.transforms.entries import with_float_images
+from gpuload.transforms.entries import with_untouched_images_float
 from gpuload.transforms.running import OUTERMOST, Log, Stage
 from gpuload.transforms.step import Roles, Step
 
@@ -75,9 +75,7 @@ class Transform(torch.nn.Module):
             result = self.run({images[0]: batch}, keys, numbers, log)
             return result.get(images[0], result)  # `views` leaves no single image
         result = running.run(self.stages, dict(batch), OUTERMOST, keys, numbers, log)
-        # Steps get the stored dtype, which some exploit, and convert only what they touch.
-        untouched = [name for name in images if name in batch and result.get(name) is batch[name]]
-        return with_float_images(result, untouched)
+        return with_untouched_images_float(result, batch, images)
 
 
 def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
