@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -16,15 +17,20 @@ pytestmark = [pytest.mark.corpus, pytest.mark.filterwarnings("ignore::UserWarnin
 HOST_ONLY = ("blosclz", "bz2", "filter-", "delta", "adler32", "fletcher32")
 
 
-def test_every_local_zarr_and_npy_array(corpus, way):
+def test_every_local_zarr_and_npy_array(corpus, way, tmp_path):
     checked = 0
     for entry in json.loads((corpus / "manifest.json").read_text()):
         features = " ".join(entry["features"])
-        if entry["format"] not in ("zarr", "npy") or "zip" in entry["features"]:
+        if entry["format"] not in ("zarr", "npy"):
             continue
         if way["route"] != "host" and any(name in features for name in HOST_ONLY):
             continue
-        array = gl.open_array(corpus / entry["path"])
+        path = corpus / entry["path"]
+        if "zip" in entry["features"]:  # zip stores are not read, but the arrays in them are
+            if not (tmp_path / entry["file"]).exists():
+                shutil.unpack_archive(corpus / entry["file"], tmp_path / entry["file"], "zip")
+            path = tmp_path / entry["path"]
+        array = gl.open_array(path)
         whole = stores.read(array, [[0] * array.ndim], array.shape, **way)[0]
         assert hashlib.sha256(whole.tobytes()).hexdigest() == entry["sha256"], entry["path"]
         shape = [max(1, n // 3) for n in array.shape]
@@ -32,7 +38,7 @@ def test_every_local_zarr_and_npy_array(corpus, way):
         actual = stores.read(array, origins, shape, **way)
         stores.assert_same_bytes(actual, stores.windows(whole, origins, shape))
         checked += 1
-    assert checked >= 160
+    assert checked >= 250
 
 
 def test_patches_of_a_real_confocal_stack_equal_zarr_pythons(corpus, device):
