@@ -99,6 +99,23 @@ def test_each_padding_keeps_its_own_fill():
     assert result["mask"][0, 3].tolist() == [4, 4, 4, 3, 3, 1, 1]
 
 
+@pytest.mark.parametrize(("fill", "mask_fill"), [(9, 3), (5, 4), (9, 4), (5, 3)])
+def test_fused_warps_keep_their_own_fills(fill, mask_fill):
+    first = T.random_affine(translate=exactly(0, 1), fill=5, mask_fill=3)
+    second = T.random_affine(translate=exactly(0, 2), fill=fill, mask_fill=mask_fill)
+    batch = {"image": torch.ones(1, 1, 2, 5), "mask": torch.ones(1, 2, 5, dtype=torch.uint8)}
+    step = T.compose(first, second, masks="mask")
+    for result in (step(batch), T.compile(step, backend="eager")(batch)):
+        assert result["image"][0, 0, 0].tolist() == [fill, fill, 5, 1, 1]
+        assert result["mask"][0, 0].tolist() == [mask_fill, mask_fill, 3, 1, 1]
+
+
+def test_the_kernels_refuse_an_unknown_padding():
+    for kernel in (T.functional.resample, T.functional.resample_nearest):
+        with pytest.raises(ValueError, match="zeros"):
+            kernel(torch.ones(1, 1, 2, 2), torch.zeros(1, 2, 2, 2), "zeros")
+
+
 def test_the_valid_mask_is_carried_through_separate_warps():
     steps = T.pad(by=1), T.random_gain(1), T.random_affine(translate=exactly(1, 0))
     result = T.compose(*steps, valid="valid")({"image": torch.ones(1, 1, 3, 3)})

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from gpuload.transforms.functional.resampling import PADDINGS
 from gpuload.transforms.step import Roles
 
 Range = float | Sequence[float]
@@ -123,7 +124,7 @@ class Padding(NamedTuple):
 
 def padding(mode: Any, mask_fill: Any, *, revealing: bool = True) -> Padding:
     aliases = {"edge": "border", "reflect": "reflection"}  # NumPy's names, which `gl.read` takes
-    mode = choice("padding", aliases.get(str(mode), mode), ("constant", "border", "reflection"))
+    mode = choice("padding", aliases.get(str(mode), mode), PADDINGS)
     whole = fill(mask_fill, "mask_fill").is_integer()
     return Padding(mode, int(mask_fill) if whole else mask_fill, revealing and mode == "constant")
 

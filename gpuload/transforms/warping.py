@@ -167,26 +167,35 @@ def _pull_back(
     coords = F.grid(shapes[-1], device)
     edges: list[_Edge] = []
 
-    def pad(coords: Coords, shape: Shape, move: Move) -> Coords:
+    def add_edge(coords: Coords, shape: Shape, move: Move) -> Coords:
         assert move.step.padding is not None
         coords = [stored(c) if c.is_floating_point() else c for c in coords]
         edges.insert(0, _Edge(coords, shape, move.step.padding, move.step.fill(move.draws)))
-        return resampling.confine(coords, shape, move.step.padding.mode)
+        return coords
+
+    def pad(coords: Coords, shape: Shape, move: Move) -> Coords:
+        return resampling.confine(add_edge(coords, shape, move), shape, edges[0].padding.mode)
 
     put_off = None
     for i in reversed(range(len(moves))):
         move, padding = moves[i], moves[i].step.padding
-        if put_off is not None and padding is not None and not padding.revealing:
-            coords, put_off = pad(coords, shapes[i + 1], put_off), None
+        if put_off is not None and padding is not None:
+            if padding.revealing and padding == put_off.step.padding:
+                # This step's padding can stand in for the later one's only if their fills agree,
+                # and fills are data. Where they do, the edge gets positions that are all inside.
+                differ = move.step.fill(move.draws) != put_off.step.fill(put_off.draws)
+                kept = pad([torch.where(differ, c, 0) for c in coords], shapes[i + 1], put_off)
+                coords = [torch.where(differ, k, c) for k, c in zip(kept, coords, strict=True)]
+            else:
+                coords = pad(coords, shapes[i + 1], put_off)
+            put_off = None
         coords = move.map(coords, shapes[i], batch, False)
         if padding is not None and padding.revealing:
             put_off = move
         elif padding is not None:
             coords = pad(coords, shapes[i], move)
-    if put_off is not None:
-        pad(coords, shapes[0], put_off)
-        coords = edges[0].coords  # resampling confines them itself
-    return coords, edges
+    # Resampling confines the last positions itself.
+    return coords if put_off is None else add_edge(coords, shapes[0], put_off), edges
 
 
 def _move_image(image: Tensor, coords: Coords, edges: Sequence[_Edge]) -> Tensor:

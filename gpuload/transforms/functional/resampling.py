@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gpuload.transforms.functional.tensors import as_signed, spread
 
+PADDINGS = ("constant", "border", "reflection")
 Coords = Sequence[Tensor]
 Tap = tuple[Tensor, Tensor | None]  # an index along one axis, and its weight unless that is 1
 
@@ -36,6 +37,7 @@ def resample(
     Returns:
         float32, (B, C, *out).
     """
+    _check_padding(padding)
     coords, shape = _per_axis(coords), image.shape[2:]
     kept = mirror(coords, shape) if padding == "reflection" else coords
     result = weigh(image, [linear_taps(c, size) for c, size in zip(kept, shape, strict=True)])
@@ -46,6 +48,7 @@ def resample_nearest(
     mask: Tensor, coords: Coords | Tensor, padding: str = "constant", fill: float = 0
 ) -> Tensor:
     """Take the nearest voxel. `mask` keeps its dtype; the rest is as in `resample`."""
+    _check_padding(padding)
     coords, shape = _per_axis(coords), mask.shape[2:]
     kept = confine(coords, shape, padding)
     indices = [
@@ -112,6 +115,11 @@ def linear_taps(position: Tensor, size: int) -> list[Tap]:
 def weigh(image: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
     """The weighted sum of voxels over every combination of one tap per axis."""
     return _blend(image.float(), taps, [])  # CUDA cannot index uint16; Inductor fuses the cast
+
+
+def _check_padding(padding: str) -> None:
+    if padding not in PADDINGS:
+        raise ValueError(f"padding={padding!r} must be one of {list(PADDINGS)}")
 
 
 def _per_axis(coords: Coords | Tensor) -> list[Tensor]:
