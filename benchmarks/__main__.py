@@ -1,16 +1,17 @@
 """Run benchmarks: `python -m benchmarks [WORKLOAD ...] [--device cuda] [--output FILE]`."""
 
 import argparse
+import functools
 import json
 import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import compiling, gpu_path, loading, reading, tiles, timing, transforms
+from benchmarks import compiling, conditions, gpu_path, loading, reading, tiles, timing, transforms
 
 # In the order of their worth on a GPU, where time may run out.
 WORKLOADS = {
-    "plate": reading.plate,
+    "plate": functools.partial(reading.warm, "plate"),
     "gpu-path": gpu_path.saturation,
     "cells3d": transforms.cells3d,
     "overlap": loading.overlap,
@@ -19,6 +20,13 @@ WORKLOADS = {
     "cells3d-one-thread": transforms.cells3d_one_thread,
     "tiles2d": tiles.tiles2d,
     "compile-time": compiling.compile_time,
+    **{name: functools.partial(reading.warm, name) for name in ("sharded", "volume", "slide")},
+    "floor": conditions.floor,
+    "gil": conditions.gil,
+    "cold": conditions.cold,
+    "http": conditions.http,
+    "layouts": conditions.layouts,
+    "many-stores": conditions.many_stores,
 }
 
 

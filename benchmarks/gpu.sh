@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run the GPU tests, `gpuload check` and every benchmark, and write one results file.
+# Run the GPU tests, `gpuload check` and the main benchmarks, and write one results file.
 #
 #   benchmarks/gpu.sh [RESULTS.json]
 #
@@ -25,5 +25,6 @@ timeout 200 "$python" -c 'from benchmarks import stores; stores.plate()' & # bes
 limited tests 200 -m pytest -m gpu -q --tb=short --junitxml="$parts/tests.xml"
 wait
 limited check 100 -m gpuload check --json | tee "$parts/check.json"
-limited benchmarks 260 -m benchmarks --device cuda --output "$parts/benchmarks.json"
+limited benchmarks 260 -m benchmarks plate gpu-path cells3d overlap end-to-end cells3d-profile tiles2d \
+    --device cuda --output "$parts/benchmarks.json"
 "$python" -m benchmarks.collect "$parts" "$results"

@@ -59,7 +59,9 @@ def end_to_end(device, rounds):
         places = []
         for batch in loader:
             places.append(torch.column_stack([batch["image_index"], batch["t"], batch["origin"]]))
-        windows[:] = [(i, [t, 0, *origin]) for i, t, *origin in torch.cat(places).tolist()]
+        windows[:] = [
+            (i, [t, 0, *origin], reading.WINDOW) for i, t, *origin in torch.cat(places).tolist()
+        ]
         return batch["image"]
 
     peers = timing.available({"tensorstore + viscy-transforms": lambda: with_viscy(device)})

@@ -3,6 +3,8 @@
 import asyncio
 import math
 import os
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +17,29 @@ WINDOW = (1, 2, 15, 256, 256)
 BATCH = 8
 
 
+class Workload(NamedTuple):
+    paths: Callable
+    window: tuple
+    batch: int
+
+
+WORKLOADS = {
+    "plate": Workload(stores.plate_arrays, WINDOW, BATCH),
+    "sharded": Workload(lambda: stores.plate_arrays(stores.sharded), WINDOW, BATCH),
+    "volume": Workload(lambda: [stores.volume()], (128, 128, 128), BATCH),
+    "slide": Workload(lambda: [stores.slide()], (224, 224, 3), 64),
+}
+
+
 def random_windows(rng, arrays, shape=WINDOW, count=BATCH):
-    """A list of (array number, origin)."""
+    """A list of (array number, origin, shape)."""
     numbers = rng.integers(len(arrays), size=count).tolist()
-    return [(i, rng.integers(np.subtract(arrays[i].shape, shape) + 1).tolist()) for i in numbers]
+    return [
+        (i, rng.integers(np.subtract(arrays[i].shape, shape) + 1).tolist(), shape) for i in numbers
+    ]
 
 
-def region(origin, shape=WINDOW):
+def region(origin, shape):
     return tuple(slice(o, o + n) for o, n in zip(origin, shape, strict=True))
 
 
@@ -29,8 +47,8 @@ def with_gpuload(paths, device, route="auto"):
     arrays = [gl.open_array(path) for path in paths]
 
     def read(windows):
-        origins = [origin for _, origin in windows]
-        return gl.read([arrays[i] for i, _ in windows], origins, WINDOW, device, route=route)
+        numbers, origins, shapes = zip(*windows, strict=True)
+        return gl.read([arrays[i] for i in numbers], origins, shapes[0], device, route=route)
 
     return read
 
@@ -39,12 +57,14 @@ def with_tensorstore(paths, device):
     """One stacked read per batch, on every core."""
     import tensorstore as ts
 
-    context = ts.Context({"data_copy_concurrency": {"limit": os.cpu_count()}})
-    specs = [{"driver": "zarr3", "kvstore": {"driver": "file", "path": str(p)}} for p in paths]
+    limits = {"data_copy_concurrency": os.cpu_count(), "http_request_concurrency": 64}
+    context = ts.Context({name: {"limit": limit} for name, limit in limits.items()})
+    urls = [f"{path}/" if "://" in str(path) else f"file://{path}/" for path in paths]
+    specs = [{"driver": "auto", "kvstore": url} for url in urls]
     arrays = [ts.open(spec, read=True, context=context).result() for spec in specs]
 
     def read(windows):
-        views = [arrays[i][region(origin)].translate_to[0] for i, origin in windows]
+        views = [arrays[i][region(*box)].translate_to[0] for i, *box in windows]
         return torch.from_numpy(ts.stack(views).read(batch=None).result()).to(device)
 
     return read
@@ -55,13 +75,18 @@ def gather(arrays, windows):
 
     async def read():
         return await asyncio.gather(
-            *[arrays[i]._async_array.getitem(region(o)) for i, o in windows]
+            *[arrays[i]._async_array.getitem(region(*box)) for i, *box in windows]
         )
 
     return zarr.core.sync.sync(read())
 
 
 def with_zarr(paths, device, pipeline=None):
+    if "://" in str(paths[0]):
+        from obstore.store import HTTPStore
+
+        options = {"allow_http": True}
+        paths = [zarr.storage.ObjectStore(HTTPStore(p, client_options=options)) for p in paths]
     with zarr.config.set({"codec_pipeline.path": pipeline} if pipeline else {}):
         arrays = [zarr.open_array(path, mode="r") for path in paths]
     return lambda windows: torch.from_numpy(np.stack(gather(arrays, windows))).to(device)
@@ -87,29 +112,50 @@ def with_zarr_on_gpu(paths, device):
     return read
 
 
+PEERS = {"tensorstore": with_tensorstore, "zarrs": with_zarrs, "zarr-python": with_zarr}
+
+
 def all_equal(results):
     for name, result in results.items():
         assert torch.equal(result, results["gpuload"]), f"{name} and gpuload read different values"
 
 
-def plate(device, rounds):
-    paths = stores.plate_arrays()
+def files_of(paths):
+    return [file for path in paths for file in path.rglob("*") if file.is_file()]
+
+
+def contest(paths, window, batch, device, rounds, peers=PEERS, prepare=lambda: None):
+    """Milliseconds for gpuload and each peer. `prepare` runs, untimed, before every read."""
     arrays = [gl.open_array(path) for path in paths]
-    for file in stores.plate().rglob("*"):  # warm the page cache
-        if file.is_file():
-            file.read_bytes()
-    peers = {"tensorstore": with_tensorstore, "zarrs": with_zarrs, "zarr-python": with_zarr}
     contenders = {"gpuload": with_gpuload(paths, device)}
-    if device != "cpu":
-        peers["zarr-python GDSStore"] = with_zarr_on_gpu
+    if device != "cpu" and peers is PEERS:
+        peers = peers | {"zarr-python GDSStore": with_zarr_on_gpu}
         for route in ("gds", "staged", "host"):
             contenders[f"gpuload {route}"] = with_gpuload(paths, device, route)
     contenders |= timing.available({n: lambda m=m: m(paths, device) for n, m in peers.items()})
     rng = np.random.default_rng()
-    times = timing.race(contenders, lambda: random_windows(rng, arrays), all_equal, device, rounds)
-    delivered = BATCH * math.prod(WINDOW) * 4
+    return timing.race(
+        contenders,
+        lambda: random_windows(rng, arrays, window, batch),
+        all_equal,
+        device,
+        rounds,
+        prepare,
+    )
+
+
+def warm(name, device, rounds):
+    make, window, batch = WORKLOADS[name]
+    paths = make()
+    stored = sum(len(file.read_bytes()) for file in files_of(paths))  # warms the page cache
+    arrays = [gl.open_array(path) for path in paths]
+    times = contest(paths, window, batch, device, rounds)
+    itemsize = arrays[0].dtype.itemsize
     return timing.summary(
         times,
         route=gl.explain_route(arrays, device).name,
-        delivered_gb_per_second=round(delivered / times["gpuload"] / 1e6, 2),
+        compression=round(sum(math.prod(a.shape) for a in arrays) * itemsize / stored, 1),
+        delivered_gb_per_second=round(
+            batch * math.prod(window) * itemsize / times["gpuload"] / 1e6, 2
+        ),
     )

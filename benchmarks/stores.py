@@ -5,10 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
+import numcodecs
 import numpy as np
 import zarr
 from scipy import ndimage
-from zarr.codecs import BloscCodec
+from zarr.codecs import BloscCodec, ZstdCodec
 
 FOLDER = Path(os.environ.get("GPULOAD_BENCH_DATA", Path(__file__).parent / "data"))
 FIELDS_OF_VIEW, TIMEPOINTS = 8, 4
@@ -37,9 +38,7 @@ def kept(make):
     return path
 
 
-@kept
-def plate(path):
-    """iohub's default layout: 64 chunks of 64 MiB, so a batch's windows seldom share one."""
+def write_plate(path, **layout):
     rng = np.random.default_rng(0)
     volumes = [image((16, 1024, 1024), rng) for _ in CHANNELS]
     root = zarr.create_group(path, attributes={"ome": {"plate": {"wells": [{"path": "A/1"}]}}})
@@ -51,13 +50,63 @@ def plate(path):
         array = well.create_group(field["path"], attributes={"ome": ome}).create_array(
             "0",
             shape=(TIMEPOINTS, len(CHANNELS), 16, 1024, 1024),
-            chunks=(1, 1, 16, 1024, 1024),
             dtype="float32",
             compressors=BloscCodec(cname="zstd", clevel=1, shuffle="bitshuffle"),
+            **layout,
         )
         for t in range(TIMEPOINTS):
             array[t] = np.stack([np.roll(v, rng.integers(1024, size=2), (1, 2)) for v in volumes])
 
 
-def plate_arrays():
-    return [plate() / f"A/1/{i}/0" for i in range(FIELDS_OF_VIEW)]
+@kept
+def plate(path):
+    """iohub's default layout: 64 chunks of 64 MiB, so a batch's windows seldom share one."""
+    write_plate(path, chunks=(1, 1, 16, 1024, 1024))
+
+
+@kept
+def sharded(path):
+    """VisCy's layout."""
+    write_plate(path, chunks=(1, 1, 16, 256, 256), shards=(1, 1, 16, 1024, 1024))
+
+
+def plate_arrays(store=plate):
+    return [store() / f"A/1/{i}/0" for i in range(FIELDS_OF_VIEW)]
+
+
+def tiled(path, tile, counts, **layout):
+    """An array of shifted copies of one tile."""
+    rng = np.random.default_rng(0)
+    shape = np.multiply(tile.shape, counts).tolist()
+    array = zarr.create_array(path, shape=shape, dtype=tile.dtype, **layout)
+    for index in np.ndindex(*counts):
+        region = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, tile.shape, strict=True))
+        array[region] = np.roll(tile, rng.integers(tile.shape[1], size=2), (0, 1))
+
+
+@kept
+def volume(path):
+    tile = image((256, 256, 512), np.random.default_rng(0), photons=100).astype(np.uint16)
+    tiled(
+        path,
+        tile,
+        (2, 4, 4),
+        chunks=(32, 64, 64),
+        shards=tile.shape,
+        compressors=ZstdCodec(level=3),
+    )
+
+
+def tissue(shape, rng):
+    """RGB of which half is blank glass, as on a slide. lz4 finds nothing to save in noise alone."""
+    stain = np.stack([image(shape, rng, photons=60) for _ in range(3)], axis=-1)
+    covered = ndimage.gaussian_filter(image(shape, rng), 4) > 1500
+    return np.where(covered[..., None], 255 - stain, 243).clip(0).astype(np.uint8)
+
+
+@kept
+def slide(path):
+    """PathFlowAI's layout."""
+    tile = tissue((2000, 2000), np.random.default_rng(0))
+    layout = {"chunks": (1000, 1000, 3), "zarr_format": 2, "compressors": numcodecs.Blosc("lz4")}
+    tiled(path, tile, (10, 10, 1), **layout)

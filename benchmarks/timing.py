@@ -26,12 +26,13 @@ def finish(device):
         torch.cuda.synchronize(device)
 
 
-def race(contenders, make_input, compare, device, rounds):
+def race(contenders, make_input, compare, device, rounds, prepare=lambda: None):
     """Median milliseconds of each contender. An extra first round warms caches and compiles."""
     times = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         given, results = make_input(), {}
         for name in list(times):
+            prepare()
             finish(device)
             began = time.perf_counter()
             try:

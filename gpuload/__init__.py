@@ -6,6 +6,7 @@ from gpuload.formats.array import Array
 from gpuload.formats.opening import open_array
 from gpuload.loader import Loader
 from gpuload.prefetcher import prefetch
+from gpuload.reading.cache import Cache
 from gpuload.reading.read import explain_route, read
 from gpuload.sources.images import images
 from gpuload.sources.patches import patches
@@ -14,6 +15,7 @@ from gpuload.sources.placements import anywhere
 __version__ = "0.1.0"
 __all__ = [
     "Array",
+    "Cache",
     "FallbackWarning",
     "Loader",
     "ReadError",

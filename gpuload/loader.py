@@ -17,6 +17,7 @@ from gpuload import device as devices
 from gpuload import random
 from gpuload.device import Cuda, DeviceLike
 from gpuload.prefetcher import Prefetching, checked_depth
+from gpuload.reading.cache import Cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.report import Report
 from gpuload.sampling.order import Cursor, Draw, Order
@@ -52,6 +53,7 @@ class Loader:
         rank, world_size: From `torch.distributed` unless given.
         depth: How many batches are kept ready.
         route, device_memory: As in `gl.read`.
+        cache: A `gl.Cache` of decoded chunks, or a budget such as "8GB" for one of its own.
         collate_fn: Makes a batch of a dataset's samples. The default is torch's.
     """
 
@@ -70,6 +72,7 @@ class Loader:
         depth: int = 2,
         route: str = "auto",
         device_memory: int | str = DEVICE_MEMORY,
+        cache: Cache | int | str | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         _check(source, batch_size, transform, collate_fn)
@@ -78,7 +81,8 @@ class Loader:
         self._keyed = transform is not None and _takes_keys(transform)
         self._gpu = devices.resolve(device)
         self.device = self._gpu.device if self._gpu else torch.device("cpu")
-        self._reader = Reader(self._gpu, route, device_memory)
+        cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
+        self._reader = Reader(self._gpu, route, device_memory, cache)
         self._stream = self._gpu and self._gpu.new_stream()
         rank, world_size = _ranks(rank, world_size)
         seed = _agreed_seed(world_size, shuffle, self._gpu) if seed is None else int(seed)
@@ -200,6 +204,7 @@ class Loader:
             routes=list(reader.taken.values()),
             decoded_bytes=reader.decoded_bytes,
             delivered_bytes=reader.delivered_bytes,
+            missing_chunks=reader.missing_chunks,
         )
 
     def close(self) -> None:

@@ -19,6 +19,7 @@ class Report:
     loop_seconds: float = 0.0  # the loop spent in all
     decoded_bytes: int = 0
     delivered_bytes: int = 0
+    missing_chunks: int = 0  # read as the fill value
 
     @property
     def route(self) -> str | None:
@@ -31,6 +32,8 @@ class Report:
             ratio = self.decoded_bytes / self.delivered_bytes
             lines.append(f"read: {self.delivered_bytes / 1e6:,.1f} MB")
             lines.append(f"decoded: {ratio:.1f} bytes for each byte read")
+        if self.missing_chunks:
+            lines.append(f"missing: {self.missing_chunks:,} chunks were read as the fill value")
         if not self.batches:
             return "\n".join([*lines, "no batch has been delivered yet"])
         return "\n".join(

@@ -1,6 +1,7 @@
 """Write real stores with zarr-python, and read the expected values with it."""
 
 import warnings
+import zipfile
 
 import numcodecs
 import numpy as np
@@ -131,3 +132,21 @@ def _group(path, ome, zarr_format):
     zarr.create_group(
         path, zarr_format=zarr_format, attributes={"ome": ome} if zarr_format == 3 else ome
     )
+
+
+def assert_reads(where, expected, key=None, **way):
+    """The whole array and random windows of it are `expected`. Returns the open array."""
+    array = gl.open_array(where, key)
+    way = way or {"device": "cpu"}
+    assert_same_bytes(read(array, [[0] * array.ndim], array.shape, **way)[0], expected)
+    shape = [max(1, n // 3) for n in array.shape]
+    origins = random_origins(array.shape, shape)
+    assert_same_bytes(read(array, origins, shape, **way), windows(expected, origins, shape))
+    return array
+
+
+def zip_folder(folder, archive, method=zipfile.ZIP_STORED, prefix=""):
+    with zipfile.ZipFile(archive, "w", method) as target:
+        for file in sorted(folder.rglob("*")):
+            target.write(file, prefix + str(file.relative_to(folder)))
+    return archive

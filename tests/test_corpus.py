@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -14,31 +13,34 @@ from tests import stores
 pytestmark = [pytest.mark.corpus, pytest.mark.filterwarnings("ignore::UserWarning:zarr")]
 
 # The manifest's names for what the GPU routes do not decode.
-HOST_ONLY = ("blosclz", "bz2", "filter-", "delta", "adler32", "fletcher32")
+HOST_ONLY = (
+    "blosclz",
+    "bz2",
+    "filter-",
+    "delta",
+    "adler32",
+    "fletcher32",
+    "lzf",
+    "hdf5 chunked gzip shuffle",
+    "tiff-jpeg",
+    "tiff-lzw",
+)
 
 
-def test_every_local_zarr_and_npy_array(corpus, way, tmp_path):
+def test_every_array(corpus, way):
     checked = 0
     for entry in json.loads((corpus / "manifest.json").read_text()):
-        features = " ".join(entry["features"])
-        if entry["format"] not in ("zarr", "npy"):
+        array = gl.open_array(corpus / entry.get("file", entry["path"]), entry.get("key"))
+        if way["route"] != "host" and any(n in " ".join(entry["features"]) for n in HOST_ONLY):
             continue
-        if way["route"] != "host" and any(name in features for name in HOST_ONLY):
+        if way["route"] == "gds" and array.anchor is None:  # in a compressed archive
             continue
-        path = corpus / entry["path"]
-        if "zip" in entry["features"]:  # zip stores are not read, but the arrays in them are
-            if not (tmp_path / entry["file"]).exists():
-                shutil.unpack_archive(corpus / entry["file"], tmp_path / entry["file"], "zip")
-            path = tmp_path / entry["path"]
-        array = gl.open_array(path)
+        assert (list(array.shape), array.dtype) == (entry["shape"], entry["dtype"])
         whole = stores.read(array, [[0] * array.ndim], array.shape, **way)[0]
         assert hashlib.sha256(whole.tobytes()).hexdigest() == entry["sha256"], entry["path"]
-        shape = [max(1, n // 3) for n in array.shape]
-        origins = stores.random_origins(array.shape, shape, 3)
-        actual = stores.read(array, origins, shape, **way)
-        stores.assert_same_bytes(actual, stores.windows(whole, origins, shape))
+        stores.assert_reads(corpus / entry["path"], whole, **way)
         checked += 1
-    assert checked >= 250
+    assert checked >= {"host": 333, "staged": 290, "gds": 220}[way["route"]]
 
 
 def test_patches_of_a_real_confocal_stack_equal_zarr_pythons(corpus, device):

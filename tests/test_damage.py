@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import gpuload as gl
-from gpuload.reading import files, reader
+from gpuload.formats.storage import files
+from gpuload.reading import reader
 from tests import stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, read, write
 
@@ -140,13 +141,15 @@ def test_layouts_that_zarr_python_decodes_are_as_loud(tmp_path):
         file.write_bytes(content)
         assert_refused(array, file, {"device": "cpu"})
     shutil.rmtree(tmp_path / "a")
-    assert_refused(array, file, {"device": "cpu"})
+    assert_refused(array, file.parent, {"device": "cpu"})
 
 
 @pytest.mark.parametrize("settled", [False, True])
 @pytest.mark.parametrize("layout", ["blosc-zstd-bitshuffle", "sharded-blosc"])
 def test_replaced_chunk_gives_the_new_data(tmp_path, way, layout, settled, monkeypatch):
-    monkeypatch.setattr(files.File, "settled", settled)  # whether its tables are cached
+    monkeypatch.setattr(
+        files, "SETTLING_NS", -(10**9) if settled else 10**12
+    )  # whether its tables are cached
     writable = write(tmp_path, **LAYOUTS[layout])
     array = gl.open_array(tmp_path)
     for seed in range(3):

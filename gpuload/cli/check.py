@@ -14,9 +14,9 @@ from gpuload.cli.samples import write_samples
 from gpuload.cli.trials import Outcome, Trials
 from gpuload.device import DeviceLike
 from gpuload.errors import RouteError
-from gpuload.formats.array import Array, local_path
-from gpuload.formats.opening import open_array
-from gpuload.formats.zarr_array import node_kind
+from gpuload.formats.array import Array
+from gpuload.formats.opening import is_group, open_array
+from gpuload.formats.storage.paths import resolve
 from gpuload.reading.cuda.engine import StartError, engine_of
 from gpuload.reading.reader import Reader
 from gpuload.sources.images import images
@@ -66,7 +66,7 @@ def check(
 
 
 def _open(store: str | os.PathLike[str]) -> Array:
-    array = images(store)[0].array if node_kind(local_path(store)) == "group" else open_array(store)
+    array = images(store)[0].array if is_group(resolve(store)) else open_array(store)
     if array.ndim == 0 or 0 in array.shape:
         raise ValueError(f"{array.name} has shape {array.shape}: there is no window to read")
     return array

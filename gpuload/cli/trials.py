@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,6 @@ from gpuload import random
 from gpuload import transforms as T
 from gpuload.device import Cuda
 from gpuload.formats.array import Array
-from gpuload.formats.npy import NpyArray
 from gpuload.loader import Loader
 from gpuload.reading.read import read
 from gpuload.sources.images import images
@@ -65,11 +65,7 @@ class Trials:
 
     def bytes(self) -> Outcome:
         for array in self._arrays:
-            reference: Any = (
-                np.load(array.name, mmap_mode="r")
-                if isinstance(array, NpyArray)
-                else zarr.open_array(array.name, mode="r")
-            )
+            reference = _reference(array)
             origins, result = self._read(array, 2)
             for origin, window in zip(origins.tolist(), result.cpu().numpy(), strict=True):
                 expected = reference[
@@ -171,3 +167,21 @@ class Trials:
         if not (error < 1e-3 and moved < 0.01):  # a mask voxel at an exact tie may go either way
             raise RuntimeError(f"images differ by up to {error:.2g}, and {moved:.1%} of the mask")
         return f"compiled is within {error:.1g} of eager on the CPU", {"largest_error": error}
+
+
+def _reference(array: Array) -> Any:
+    """The same data through its format's own library or, failing that, through the host route."""
+    if os.path.isdir(array.name):
+        return zarr.open_array(array.name, mode="r")
+    if array.name.endswith(".npy") and os.path.isfile(array.name):
+        return np.load(array.name, mmap_mode="r")
+    return _OnHost(array)
+
+
+class _OnHost:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, region: tuple[slice, ...]) -> np.ndarray:
+        origin, shape = [s.start for s in region], [s.stop - s.start for s in region]
+        return read(self._array, [origin], shape, "cpu")[0].numpy()

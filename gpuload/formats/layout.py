@@ -25,6 +25,8 @@ class Sharding:
     grid: tuple[int, ...]  # chunks per shard along each axis
     index_first: bool
     index_checksum: bool
+    index_dtype: str
+    index_order: tuple[int, ...]  # the grid's axes and the pair's, from slowest to fastest
 
     @property
     def index_nbytes(self) -> int:

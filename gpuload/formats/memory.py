@@ -1,4 +1,4 @@
-"""Arrays that are already in host or device memory."""
+"""Arrays that other libraries hold: in host or device memory, or behind their own indexing."""
 
 from typing import Any
 
@@ -6,19 +6,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload.errors import ReadError
 from gpuload.formats.array import Array
 
 
-class MemoryArray(Array):
-    """A NumPy array. It is not copied, so reads see later changes."""
+class IndexedArray(Array):
+    """Anything with a shape, a dtype and slicing. It is not copied, so reads see later changes."""
 
-    def __init__(self, data: np.ndarray) -> None:
-        chunks = tuple(max(n, 1) for n in data.shape)
-        super().__init__(f"an array of shape {data.shape}", data.shape, data.dtype, chunks)
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, np.ma.MaskedArray):
+            raise TypeError("a tensor has no mask: pass array.filled(value) for a masked array")
+        shape = tuple(map(int, data.shape))
+        kind = "an array" if isinstance(data, np.ndarray) else f"a {type(data).__name__}"
+        dtype = np.dtype(getattr(data.dtype, "numpy_dtype", data.dtype))  # tensorstore has its own
+        chunks = getattr(data, "chunks", None)  # h5py's; dask's are no guide to cost
+        regular = isinstance(chunks, tuple) and all(isinstance(n, int) for n in chunks)
+        names = getattr(data, "dims", None)  # xarray's
+        super().__init__(
+            f"{kind} of shape {shape}",
+            shape,
+            dtype,
+            chunks if regular else None,
+            axes=tuple(map(str, names)) if isinstance(names, tuple) else None,
+        )
         self._data = data
 
     def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
-        return np.asarray(self._data[region])
+        try:
+            part = self._data[region]
+            data = np.asarray(part)
+        except OSError as error:
+            raise ReadError(f"{self.name} cannot be read at {region}: {error}") from error
+        if data.shape != tuple(each.stop - each.start for each in region) or np.ma.is_masked(part):
+            raise ReadError(f"{self.name} gave {data.shape}, or masked values, for {region}")
+        return data
 
 
 class DeviceArray(Array):
@@ -28,8 +49,7 @@ class DeviceArray(Array):
         self.tensor: Tensor = data.detach() if isinstance(data, Tensor) else torch.from_dlpack(data)
         shape = tuple(self.tensor.shape)
         dtype = np.dtype(str(self.tensor.dtype).removeprefix("torch."))
-        chunks = tuple(max(n, 1) for n in shape)
-        super().__init__(f"a GPU array of shape {shape}", shape, dtype, chunks)
+        super().__init__(f"a GPU array of shape {shape}", shape, dtype)
 
     def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
         return self.tensor[region].cpu().numpy()

@@ -1,38 +1,37 @@
-"""`.npy` files, read by byte range as one uncompressed chunk."""
+"""`.npy` files and the members of `.npz` archives, read by byte range."""
 
-import tokenize
+import io
+import math
+from collections.abc import Hashable
 
 import numpy as np
 
 from gpuload.errors import ReadError
-from gpuload.formats.array import Array
+from gpuload.formats.array import check_dtype
 from gpuload.formats.layout import Codec, Layout
+from gpuload.formats.packed import Contents
+from gpuload.formats.storage.files import Extent, damaged
+
+_HEADER_BYTES = 10_012  # NumPy's own limit
 
 
-class NpyArray(Array):
-    def __init__(self, path: str) -> None:
-        try:
-            with open(path, "rb") as file:
-                old = np.lib.format.read_magic(file) == (1, 0)
-                read = (
-                    np.lib.format.read_array_header_1_0
-                    if old
-                    else np.lib.format.read_array_header_2_0
-                )
-                shape, fortran, dtype = read(file)
-                self._offset = file.tell()
-        except (ValueError, SyntaxError, tokenize.TokenError) as error:
-            raise ReadError(f"{path} is not a valid .npy file: {error}") from error
-        order = tuple(range(len(shape)))[:: -1 if fortran else 1]
-        chunks = tuple(max(n, 1) for n in shape)
-        super().__init__(path, shape, dtype, chunks, layout=Layout(dtype, order, Codec.RAW))
-
-    @property
-    def anchor(self) -> str:
-        return self.name
-
-    def file_of(self, index: tuple[int, ...]) -> str:
-        return self.name
-
-    def data_offset(self) -> int:
-        return self._offset
+def parse_npy(extent: Extent, key: Hashable) -> Contents:
+    header = io.BytesIO(extent.peek(_HEADER_BYTES))
+    try:
+        major, _ = np.lib.format.read_magic(header)
+        if major not in (1, 2, 3):
+            raise ValueError(f"its format version, {major}, is unknown")
+        parse = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
+        shape, fortran, dtype = parse(header)
+    except Exception as error:  # the header is a Python literal, which can fail in many ways
+        raise ReadError(f"{extent.name} is not a valid .npy file: {error}") from error
+    check_dtype(extent.name, dtype)
+    nbytes, present = math.prod(shape) * dtype.itemsize, extent.nbytes - header.tell()
+    # More is fine: `numpy.save` can append further arrays, and `numpy.load` gives the first.
+    if nbytes > present or min(shape, default=0) < 0:
+        raise damaged(extent.name, f"{present} bytes are too few for {shape} {dtype}")
+    order = tuple(range(len(shape)))[:: -1 if fortran else 1]
+    offsets, sizes = np.array([header.tell()]), np.array([nbytes])
+    return Contents(
+        tuple(map(int, shape)), dtype, None, Layout(dtype, order, Codec.RAW), offsets, sizes
+    )

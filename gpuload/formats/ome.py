@@ -1,74 +1,90 @@
 """OME-Zarr metadata, versions 0.1 to 0.5: which images a group holds, and their levels."""
 
 import math
-import os
 from typing import Any, NamedTuple
 
+from gpuload import threads
 from gpuload.errors import ReadError
-from gpuload.formats.zarr_array import node_kind, read_json
+from gpuload.formats.storage.location import Location
+from gpuload.formats.storage.remote import REQUESTS_IN_FLIGHT
+from gpuload.formats.zarr_nodes import members, read_node
 
 _OLDEST_AXES = ("t", "c", "z", "y", "x")  # before 0.3, these were implied
+_MAX_SERIES = 10_000
 _SCALE_TOLERANCE = 0.02  # writers round, and derive scales from lengths that do not halve evenly
 
 
 class Level(NamedTuple):
     name: str
-    path: str
+    path: Location
     scale: dict[str, float]  # by axis; empty before 0.4
 
 
 class Multiscale(NamedTuple):
     """An image or a label image."""
 
-    path: str
+    path: Location
     axes: tuple[str, ...]
     levels: list[Level]
     channel_names: tuple[str, ...]
 
 
-def attributes(path: str) -> dict[str, Any]:
-    found = read_json(f"{path}/zarr.json").get("attributes") or read_json(f"{path}/.zattrs")
-    return found.get("ome", found)
+def attributes(path: Location) -> dict[str, Any]:
+    node = read_node(path)
+    found = node.attributes if node else {}
+    return found["ome"] if isinstance(found.get("ome"), dict) else found
 
 
-def _inside(root: str, name: Any) -> str:
-    path = os.path.normpath(os.path.join(root, str(name)))
-    if not path.startswith(root + os.sep):
-        raise ReadError(f"the metadata of {root} names {name!r}, which is not inside it")
-    return path
-
-
-def _malformed(path: str, error: Exception) -> ReadError:
+def _malformed(path: Location, error: Exception) -> ReadError:
     return ReadError(f"the OME-Zarr metadata of {path} is malformed: {error!r}")
 
 
-def find_images(path: str) -> list[str]:
-    """The image groups of an image, a well, a plate or a bioformats2raw container."""
+def find_images(path: Location) -> dict[str, Location]:
+    """The images of a well, a plate or a bioformats2raw container by place; "" for an image."""
     found = attributes(path)
     if "multiscales" in found:
-        return [path]
+        return {"": path}
     try:
         if "plate" in found:
-            members = [well["path"] for well in found["plate"]["wells"]]
+            wells = [str(well["path"]) for well in found["plate"]["wells"]]
+            workers = REQUESTS_IN_FLIGHT if path.remote else 1
+            fields = threads.map_all(lambda well: _fields(path, well), wells, workers)
+            places = [place for each in fields for place in each]
         elif "well" in found:
-            return [_inside(path, image["path"]) for image in found["well"]["images"]]
+            places = [str(image["path"]) for image in found["well"]["images"]]
         else:
-            members = sorted((name for name in os.listdir(path) if name.isdigit()), key=int)
-            members = [name for name in members if "multiscales" in attributes(f"{path}/{name}")]
+            places = _series(path)
     except (KeyError, TypeError) as error:
         raise _malformed(path, error) from error
-    if not members:
+    if not places:
         raise ValueError(
             f"{path} holds no OME-Zarr image: give an image, a well or a plate, or the path of "
-            f"an array inside it. It contains {sorted(os.listdir(path))[:8]}"
+            f"an array inside it. It contains {members(path)[:8]}"
         )
-    for member in members:
-        if node_kind(_inside(path, member)) != "group":
-            raise ReadError(f"{path} lists the well {member!r}, but it is not there")
-    return [image for member in members for image in find_images(_inside(path, member))]
+    return {place: path / place for place in places}
 
 
-def multiscale(path: str) -> Multiscale:
+def _fields(plate: Location, well: str) -> list[str]:
+    found = attributes(plate / well)
+    if "multiscales" in found:
+        return [well]
+    if "well" in found:
+        return [f"{well}/{image['path']}" for image in found["well"]["images"]]
+    if fields := _series(plate / well):
+        return [f"{well}/{field}" for field in fields]
+    raise ReadError(f"{plate} lists the well {well!r}, but it is not there")
+
+
+def _series(path: Location) -> list[str]:
+    """Images that are numbered. A web server cannot list them, so there they are counted."""
+    if numbers := sorted(filter(str.isdigit, members(path)), key=int):
+        return [name for name in numbers if "multiscales" in attributes(path / name)]
+    while len(numbers) < _MAX_SERIES and "multiscales" in attributes(path / len(numbers)):
+        numbers.append(str(len(numbers)))
+    return numbers
+
+
+def multiscale(path: Location) -> Multiscale:
     found = attributes(path)
     if "multiscales" not in found:
         raise ReadError(f"{path} should be an OME-Zarr image, but has no `multiscales` metadata")
@@ -80,7 +96,7 @@ def multiscale(path: str) -> Multiscale:
         for dataset in entry["datasets"]:
             scale = dict(zip(axes, _scale(dataset), strict=False))
             scale |= {a: scale[a] * s for a, s in zip(scale, common, strict=False)}
-            levels.append(Level(str(dataset["path"]), _inside(path, dataset["path"]), scale))
+            levels.append(Level(str(dataset["path"]), path / dataset["path"], scale))
         channels = (found.get("omero") or {}).get("channels") or ()
         return Multiscale(path, axes, levels, tuple(str(c.get("label", "")) for c in channels))
     except (KeyError, IndexError, TypeError, AttributeError) as error:
@@ -110,13 +126,13 @@ def pick_level(image: Multiscale, level: int | str | None) -> Level:
     return image.levels[position]
 
 
-def label_names(path: str) -> list[str]:
-    return [str(name) for name in attributes(f"{path}/labels").get("labels") or ()]
+def label_names(path: Location) -> list[str]:
+    return [str(name) for name in attributes(path / "labels").get("labels") or ()]
 
 
 def label_of(image: Multiscale, name: str) -> Multiscale:
-    path = _inside(f"{image.path}/labels", name)
-    if not os.path.isdir(path):
+    path = image.path / "labels" / name
+    if read_node(path) is None:
         names = label_names(image.path)
         raise ValueError(f"{image.path} has no label {name!r}: its labels are {names}")
     return multiscale(path)

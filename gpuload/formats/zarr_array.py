@@ -1,134 +1,151 @@
-"""Zarr v2 and v3 arrays. zarr-python parses the metadata, and decodes what the planner cannot."""
+"""Zarr v2 and v3 arrays: which file holds a chunk, and where in that file."""
 
-import json
+import functools
 import math
-import os
+import operator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-import zarr
-from zarr.storage import LocalStore, StorePath
 
 from gpuload.errors import ReadError
-from gpuload.formats.array import Array
-from gpuload.formats.zarr_layout import layout_of
+from gpuload.formats import framing
+from gpuload.formats.array import Array, Finder, bad_chunks
+from gpuload.formats.layout import Codec, Sharding
+from gpuload.formats.limits import MAX_SHARD_INDEX_BYTES
+from gpuload.formats.storage.files import Extent, File, damaged
+from gpuload.formats.storage.location import Hint, Location
+from gpuload.formats.zarr_codecs import decode_chunk
+from gpuload.formats.zarr_layout import layout_of, sharding_of
+from gpuload.formats.zarr_metadata import parse_metadata
+from gpuload.formats.zarr_nodes import Document, Node, read_node
 
-MAX_CHUNK_BYTES = 16 << 30
-_ARRAYS_TO_SUGGEST = 8
+# A remote chunk up to this size is fetched whole, since a second request would take longer.
+_WHOLE_BYTES = 1 << 20
+_DESCRIPTIVE = ("attributes", "dimension_names", "shape")
 
 
 class ZarrArray(Array):
-    """A zarr array, through a read-only handle."""
-
-    def __init__(self, array: zarr.Array) -> None:
-        self._array = array
-        self._root = None
-        if type(array.store) is LocalStore:
-            self._root = os.path.abspath(os.path.join(array.store.root, array.path))
-        name = self._root or str(array.store_path)
-        metadata: dict[str, Any] = array.metadata.to_dict()
-        dtype = np.dtype(array.dtype)
-        chunks = tuple(array.chunks)
-        if min(chunks, default=1) < 1 or math.prod(chunks) * dtype.itemsize > MAX_CHUNK_BYTES:
-            raise ReadError(
-                f"{name} has chunks of shape {chunks}: a chunk must hold between one element "
-                f"and {MAX_CHUNK_BYTES >> 30} GiB"
-            )
-        names: Any = metadata.get("dimension_names") or array.attrs.get("_ARRAY_DIMENSIONS")
-        local = self._root is not None and not metadata.get("storage_transformers")
+    def __init__(self, location: Location, node: Node) -> None:
+        name = location.name
+        self._metadata = metadata = parse_metadata(node.metadata, name)
+        described: Document = metadata.to_dict()
+        dtype = metadata.dtype.to_native_dtype()
+        self._sharding = sharding = sharding_of(described)
+        chunks = described.get("chunks")
+        if chunks is None:
+            chunks = described["chunk_grid"]["configuration"]["chunk_shape"]
+        if sharding is not None:
+            chunks = [n // count for n, count in zip(chunks, sharding.grid, strict=True)]
+            if sharding.index_nbytes > MAX_SHARD_INDEX_BYTES:
+                raise ReadError(
+                    f"{name} has {math.prod(sharding.grid):,} chunks in a shard, but the limit "
+                    f"for a shard's index is {MAX_SHARD_INDEX_BYTES >> 20} MiB"
+                )
+        if len(chunks) != len(metadata.shape):
+            raise bad_chunks(name, chunks)
+        names = described.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS")
         super().__init__(
             name,
-            tuple(array.shape),
+            tuple(metadata.shape),
             dtype,
-            chunks,
-            axes=tuple(names) if names and all(names) else None,
-            fill_value=0 if array.fill_value is None else array.fill_value,
-            layout=layout_of(metadata, dtype, array.ndim) if local else None,
+            tuple(chunks),
+            grid=sharding.grid if sharding else (),
+            axes=tuple(map(str, names)) if isinstance(names, list | tuple) and all(names) else None,
+            attrs=node.attributes,
+            fill_value=0 if metadata.fill_value is None else metadata.fill_value,
+            layout=layout_of(described, dtype, sharding),
         )
+        self.declared_fill = metadata.fill_value if metadata.zarr_format == 2 else None
+        self.remote, self.anchor = location.remote, node.anchor.local_path()
+        self._location, self._anchor = location, node.anchor
+        self._checked: Hashable | None = None  # the last version of the metadata that agreed
+        # Before the field existed, some writers nested chunks in folders without saying so.
+        self._may_nest = metadata.zarr_format == 2 and self.ndim > 1
+        self._may_nest &= node.metadata.get("dimension_separator") is None
 
-    @property
-    def anchor(self) -> str:
-        return f"{self.name}/{'zarr.json' if self._array.metadata.zarr_format == 3 else '.zarray'}"
+    def finder(self, *, sparing: bool = False) -> Finder:
+        root = self._location.pinned()
+        # An absent chunk means the fill value only if the array is still there afterwards.
+        recheck: Callable[[], None] = self._check_metadata
+        if self.remote:  # each check is a round trip
+            recheck = functools.cache(recheck)
+        else:
+            self._check_metadata()
+        hint, sharding = self._hint(sparing), self._sharding
 
-    def file_of(self, index: tuple[int, ...]) -> str:
-        return f"{self.name}/{self._array.metadata.encode_chunk_key(index)}"
+        def find(index: tuple[int, ...], slots: list[int]) -> list[Extent | None]:
+            key = self._metadata.encode_chunk_key(index)
+            extent = (place := root.child(key)).find(hint)
+            if extent is None and self._may_nest:
+                extent = root.child(key.replace(".", "/")).find(hint)
+            if extent is None:
+                recheck()
+                place.check_absent()
+                return [None] * len(slots)
+            if extent.nbytes == 0:
+                raise ReadError(f"{extent.name} is empty")
+            if sharding is None:
+                return [extent]
+            file, base, _, name = extent
+            entries = file.parsed(_read_index, *extent[1:], sharding)[slots].tolist()
+            return [None if at < 0 else Extent(file, base + at, n, name) for at, n in entries]
 
-    def check_absent(self, path: str) -> None:
-        if not os.path.isfile(self.anchor):
-            raise ReadError(f"{path} is gone: its array was removed or renamed after it was opened")
-        while not os.path.lexists(path):
-            path = os.path.dirname(path)
-        if not os.path.exists(path):
-            raise ReadError(f"{path} is a link to {os.readlink(path)}, which does not exist")
+        return find
 
-    def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
-        per_file = self._array.shards or self.chunks
-        path = self.file_of(tuple(s.start // n for s, n in zip(region, per_file, strict=True)))
+    def file_name(self, index: tuple[int, ...]) -> str:
+        return self._location.child(self._metadata.encode_chunk_key(index)).name
+
+    def _hint(self, sparing: bool) -> Hint:
+        if (sharding := self._sharding) is not None:
+            return Hint(min(sharding.index_nbytes, _WHOLE_BYTES), not sharding.index_first)
+        layout = self.layout
+        divisible = layout and not layout.checksum and (layout.blosc or layout.codec == Codec.RAW)
+        if sparing or (divisible and self.chunk_nbytes > _WHOLE_BYTES):
+            return Hint(framing.BLOSC_FIRST_READ_BYTES)
+        return Hint()
+
+    def _check_metadata(self) -> None:
+        """Raise if the array has vanished, or another one has taken its place."""
+        extent = self._anchor.find(Hint(1))
+        version = extent and extent.file.version
+        if version is not None and version == self._checked:
+            return
+        node = read_node(self._location)
+        if node is None:
+            raise ReadError(f"{self.name} is gone: it was removed or renamed after it was opened")
+        now = parse_metadata(node.metadata, self.name)
+        grown = all(map(operator.le, self.shape, now.shape))
+        if _encoding(now) != _encoding(self._metadata) or not grown:
+            raise ReadError(
+                f"{self.name} was replaced by an array of another shape, type or encoding: open "
+                "it again"
+            )
+        self._checked = version
+
+    def read_chunk(self, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
+        data = extent.read()
         try:
-            data = np.asarray(self._array[region])
-        except Exception as error:  # each codec has its own exception types
-            raise ReadError(f"{path} cannot be decoded: {error!r}") from error
-        # zarr-python gives fill values for a file that has vanished, and for an empty shard.
-        if self._root is not None:
-            if not os.path.exists(path):
-                self.check_absent(path)
-            elif not os.path.isfile(path) or os.path.getsize(path) == 0:
-                raise ReadError(f"{path} is empty")
-        return data
+            return decode_chunk(self._metadata, self._sharding is not None, self.chunks, data)
+        except ImportError:
+            raise
+        except Exception as fault:  # each codec has its own exception types
+            raise damaged(extent.name, f"it cannot be decoded: {fault!r}") from fault
 
 
-def read_json(path: str) -> dict[str, Any]:
-    """A metadata file's content, which is empty if there is no such file."""
+def _encoding(metadata: Any) -> str:
+    """All that decides what the stored bytes mean. It is text, so that NaN equals NaN."""
+    return repr({k: v for k, v in metadata.to_dict().items() if k not in _DESCRIPTIVE})
+
+
+def _read_index(
+    file: File, offset: int, nbytes: int, name: str, sharding: Sharding
+) -> tuple[np.ndarray, int]:
+    size = sharding.index_nbytes
+    if nbytes < size:
+        raise damaged(name, f"its {nbytes} bytes are too few for its shard index of {size}")
+    data = file.read(offset if sharding.index_first else offset + nbytes - size, size)
     try:
-        with open(path, "rb") as file:
-            content = json.load(file)
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    except ValueError as error:
-        raise ReadError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise ReadError(f"{path} must hold a JSON object, not a {type(content).__name__}")
-    return content
-
-
-def node_kind(path: str) -> str | None:
-    """Whether a folder is a zarr "array", a "group" or neither."""
-    if kind := read_json(f"{path}/zarr.json").get("node_type"):
-        return kind
-    if os.path.isfile(f"{path}/.zarray"):
-        return "array"
-    return "group" if any(os.path.isfile(f"{path}/{n}") for n in (".zgroup", ".zattrs")) else None
-
-
-def open_zarr(path: str) -> ZarrArray:
-    """Open the array in a local folder."""
-    kind = node_kind(path)
-    if kind == "group":
-        found = ", ".join(map(repr, _arrays_below(path))) or "none found"
-        raise ValueError(
-            f"{path} is a zarr group, not an array: pass key= with one of its arrays ({found}), "
-            "or open an OME-Zarr image or plate with gl.images"
-        )
-    if kind is None:
-        raise ValueError(f"{path} is not a zarr array: it has no zarr.json or .zarray")
-    metadata = read_json(f"{path}/zarr.json")
-    if not metadata:
-        metadata = read_json(f"{path}/.zarray") | {"attributes": read_json(f"{path}/.zattrs")}
-        metadata["filters"] = metadata.get("filters") or None  # zarr warns about an empty list
-    try:
-        array = zarr.Array.from_dict(StorePath(LocalStore(path, read_only=True)), metadata)
-    except Exception as error:
-        raise ReadError(f"the metadata of {path} cannot be used: {error!r}") from error
-    return ZarrArray(array)
-
-
-def _arrays_below(root: str) -> list[str]:
-    found: list[str] = []
-    for folder, children, _ in os.walk(root):
-        kind = node_kind(folder)
-        children[:] = sorted(children) if kind == "group" else []
-        if kind == "array":
-            found.append(os.path.relpath(folder, root))
-        if len(found) == _ARRAYS_TO_SUGGEST:
-            break
-    return found
+        return framing.parse_shard_index(data, sharding, nbytes), size
+    except ValueError as fault:
+        raise damaged(name, fault) from None

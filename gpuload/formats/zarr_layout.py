@@ -14,8 +14,26 @@ _SHUFFLES = {0: "noshuffle", 1: "shuffle", 2: "bitshuffle", -1: "autoshuffle"}
 Step = tuple[str, dict[str, Any]]
 
 
-def layout_of(metadata: dict[str, Any], dtype: np.dtype, ndim: int) -> Layout | None:
-    """The layout that `metadata` describes, or None if only zarr-python can decode it."""
+def sharding_of(metadata: dict[str, Any]) -> Sharding | None:
+    """How chunks can be found within a file. With None, a file is decoded as one chunk."""
+    steps = _steps(metadata.get("codecs") or ())
+    if [name for name, _ in steps] != ["sharding_indexed"]:
+        return None
+    options = steps[0][1]
+    shard = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+    index = _chunk_layout(_steps(options["index_codecs"]), np.dtype("<i8"), len(shard) + 1)
+    if index is None or index.codec != Codec.RAW:
+        return None
+    grid = tuple(s // c for s, c in zip(shard, options["chunk_shape"], strict=True))
+    first = _text(options.get("index_location", "end")) == "start"
+    return Sharding(grid, first, index.checksum, index.stored_dtype.str, index.order)
+
+
+def layout_of(
+    metadata: dict[str, Any], dtype: np.dtype, sharding: Sharding | None
+) -> Layout | None:
+    """The layout that `metadata` describes, or None if the planner cannot decode it."""
+    ndim = len(metadata["shape"])
     if metadata["zarr_format"] == 2:
         if metadata.get("filters"):
             return None
@@ -23,20 +41,9 @@ def layout_of(metadata: dict[str, Any], dtype: np.dtype, ndim: int) -> Layout | 
         compressor = metadata.get("compressor")
         steps = [(compressor["id"], compressor)] if compressor else []
         return _with_compression(Layout(dtype, order, Codec.RAW), steps)
-
     steps = _steps(metadata["codecs"])
-    if [name for name, _ in steps] != ["sharding_indexed"]:
-        return _chunk_layout(steps, dtype, ndim)
-    options = steps[0][1]
-    inner = _chunk_layout(_steps(options["codecs"]), dtype, ndim)
-    index = _chunk_layout(_steps(options["index_codecs"]), np.dtype("<u8"), ndim + 1)
-    plain_index = Layout(np.dtype("<u8"), tuple(range(ndim + 1)), Codec.RAW)
-    if inner is None or index is None or dataclasses.replace(index, checksum=False) != plain_index:
-        return None
-    shard = metadata["chunk_grid"]["configuration"]["chunk_shape"]
-    grid = tuple(s // c for s, c in zip(shard, options["chunk_shape"], strict=True))
-    first = _text(options.get("index_location", "end")) == "start"
-    return dataclasses.replace(inner, sharding=Sharding(grid, first, index.checksum))
+    layout = _chunk_layout(_steps(steps[0][1]["codecs"]) if sharding else steps, dtype, ndim)
+    return layout and dataclasses.replace(layout, sharding=sharding)
 
 
 def _steps(codecs: Any) -> list[Step]:

@@ -9,12 +9,16 @@ import operator
 
 import numpy as np
 
-from gpuload.reading import decoders, files, framing, threads
+from gpuload import threads
+from gpuload.cores import thread_count
+from gpuload.formats import decoders, framing
+from gpuload.formats.storage.files import damaged
+from gpuload.reading import delegated
 from gpuload.reading.buffers import SCRATCH
-from gpuload.reading.locate import Kind, damaged
+from gpuload.reading.locate import Kind
 from gpuload.reading.plan import Plan
 from gpuload.reading.schedule import Ranges, Schedule, make_schedule, span_sizes
-from gpuload.reading.tables import changes, expand, starts
+from gpuload.reading.tables import expand, starts
 
 # Large enough to hide a task's fixed cost, small enough to stay in a core's share of the cache.
 _WAVE_BYTES = (256 << 10, 4 << 20)
@@ -27,8 +31,7 @@ def execute(plan: Plan, out: np.ndarray) -> None:
         waves = _Waves(plan, out)
         threads.run_all(waves.run, len(waves.schedule))
     if len(plan.delegated):
-        bounds = [*np.flatnonzero(changes(plan.delegated.chunk)).tolist(), len(plan.delegated)]
-        threads.run_all(lambda i: _delegate(plan, slice(*bounds[i : i + 2]), out), len(bounds) - 1)
+        delegated.execute(plan, out)
     for value, target, extent, stride in zip(*vars(plan.fills).values(), strict=True):
         box_view(out, target, extent, stride)[...] = value
 
@@ -47,24 +50,7 @@ def range_rows(ranges: Ranges) -> list[list[int]]:
 def fetch(plan: Plan, rows: list[list[int]], buffer: memoryview) -> None:
     """Read ranges into a wave's fetch buffer."""
     for file, group in itertools.groupby(rows, operator.itemgetter(0)):
-        with files.opened(plan.files[file]) as descriptor:
-            for _, offset, position, nbytes in group:
-                files.read_into(descriptor, buffer[position : position + nbytes], offset)
-
-
-def _delegate(plan: Plan, rows: slice, out: np.ndarray) -> None:
-    """Have an array decode one chunk, once for all the pieces in it."""
-    pieces = plan.delegated[rows]
-    array = plan.arrays[pieces.array[0]]
-    low, high = pieces.origin.min(axis=0), (pieces.origin + pieces.extent).max(axis=0)
-    region = tuple(map(slice, low.tolist(), high.tolist()))
-    data = array.read_region(region[len(region) - array.ndim :])
-    data = data[(None,) * (len(region) - array.ndim)]
-    for row in range(len(pieces)):
-        piece = pieces[row]
-        part = tuple(map(slice, piece.origin - low, piece.origin - low + piece.extent))
-        target = box_view(out, int(piece.target), piece.extent * piece.repeat, piece.stride)
-        target[...] = data[part]
+        plan.files[file].read_ranges(group, buffer)
 
 
 class _Waves:
@@ -73,7 +59,7 @@ class _Waves:
     def __init__(self, plan: Plan, out: np.ndarray) -> None:
         self.plan, self.out = plan, out
         cost = np.add(*span_sizes(plan))
-        budget = np.clip(cost.sum() // (4 * threads.thread_count()), *_WAVE_BYTES)
+        budget = np.clip(cost.sum() // (4 * thread_count()), *_WAVE_BYTES)
         self.schedule = schedule = make_schedule(plan, cost, budget)
         self.ranges = range_rows(schedule.ranges)
         checks = schedule.checks
@@ -152,7 +138,8 @@ class _Waves:
                 decode = decoders.STREAM_DECODERS.get(codec, decoders.blosc_frame)
                 decode(scratch[base + begin : base + end], decoded[at : at + nbytes])
         except decoders.FAULTS as fault:
-            raise damaged(self.plan.files[self.plan.chunks.file[chunk]], fault) from None
+            extent = self.plan.extents[chunk]
+            raise damaged(extent.name if extent else "a chunk", fault) from None
         boxes = self.boxes[slice(*schedule.box_bounds[here])]
         for extent, dtype, plain, source, source_stride, target, stride in boxes:
             data = np.ndarray(extent, dtype, fetched if plain else decoded, source, source_stride)

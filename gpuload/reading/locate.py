@@ -1,27 +1,25 @@
-"""Find chunks in their files. This is the only part of planning that touches the disk."""
+"""Find chunks in their files. This is the only part of planning that touches storage."""
 
-import collections
 import enum
-import math
-import os
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from gpuload import threads
+from gpuload.cores import thread_count
 from gpuload.errors import ReadError
+from gpuload.formats import framing
 from gpuload.formats.array import Array
-from gpuload.formats.layout import Codec, Layout, Sharding
-from gpuload.reading import files, framing, threads
-from gpuload.reading.files import File
+from gpuload.formats.layout import Codec, Layout
+from gpuload.formats.storage import remote
+from gpuload.formats.storage.files import Extent, File, damaged
+from gpuload.reading.cache import Cache, Entry
 from gpuload.reading.tables import Table, starts
 
-_CACHE_BYTES = 128 << 20
-_ENTRY_OVERHEAD_BYTES = 600
-_FIRST_READ_BYTES = 16 << 10  # holds the header and table of a frame with 4,092 blocks
 _FILES_PER_TASK = 32
+_WHOLE_REMOTE_BYTES = 256 << 10  # a smaller blosc chunk is fetched together with its header
 
 
 class Kind(enum.IntEnum):
@@ -31,7 +29,7 @@ class Kind(enum.IntEnum):
     PLAIN = 1  # any byte
     BLOCKS = 2  # a blosc block
     STREAM = 3  # only the whole chunk
-    GENERAL = 4  # whatever `Array.read_region` makes of it
+    GENERAL = 4  # whatever the array or the cache makes of it
 
 
 @dataclass
@@ -52,127 +50,101 @@ class Located(NamedTuple):
     chunks: Chunks
     files: list[File]
     block_table: np.ndarray  # (n, 2) offset within the chunk, and size, of every blosc block
+    extents: list[Extent | None]  # by chunk
+    entries: dict[int, Entry]  # the chunks that go through the cache
 
-
-class _TableCache:
-    """Parsed indexes and block tables by file version; the least recently used go first."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._entries: collections.OrderedDict[Hashable, tuple[Any, np.ndarray]]
-        self._entries = collections.OrderedDict()
-        self._nbytes = 0
-        self._lock = threading.Lock()
-
-    def get(
-        self, parse: Callable[..., tuple[Any, np.ndarray]], file: File, *args: Hashable
-    ) -> tuple[Any, np.ndarray]:
-        key = (file, *args)
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-                return self._entries[key]
-        settled = file.settled
-        with files.opened(file) as descriptor:
-            entry = parse(descriptor, file, *args)
-        with self._lock:
-            if settled and key not in self._entries:
-                self._entries[key] = entry
-                self._nbytes += entry[1].nbytes + _ENTRY_OVERHEAD_BYTES
-            while self._nbytes > _CACHE_BYTES:
-                _, (_, table) = self._entries.popitem(last=False)
-                self._nbytes -= table.nbytes + _ENTRY_OVERHEAD_BYTES
-        return entry
-
-
-_TABLES = _TableCache()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_TABLES.reset)
 
 _NO_BLOCKS = np.empty((0, 2), np.uint32)
-# A row of `Chunks` from `offset` to `blosc_word`, between its kind and its block table.
-_Row = tuple[Kind, tuple[int, ...], np.ndarray]
-_ABSENT: _Row = (Kind.ABSENT, (0, 0, 0, 0, Codec.RAW, 1, 0), _NO_BLOCKS)
+_ABSENT = (Kind.ABSENT, 0, 0, 0, 0, 0, Codec.RAW, 1, 0)
+_Wanted = tuple[Array, tuple[int, ...], list[int]]
 
 
-def locate(wanted: Sequence[tuple[Array, tuple[int, ...], list[int]]]) -> Located:
+def locate(wanted: Sequence[_Wanted], cache: Cache | None) -> Located:
     """Look up chunks, given for each file its array, its index and the chunks' slots in it."""
-    found: list[Any] = [None] * len(wanted)
+    arrays = list(dict.fromkeys(array for array, _, _ in wanted))
+    # On a network file system too each look-up is a round trip, so several are kept in flight.
+    distant = any(array.remote for array in arrays)
+    workers = remote.REQUESTS_IN_FLIGHT if distant else thread_count()
 
-    def task(number: int) -> None:
-        for i in range(number * size, min((number + 1) * size, len(wanted))):
-            found[i] = _in_file(*wanted[i])
+    def grain(items: Sequence[object]) -> int:
+        return 1 if distant else min(_FILES_PER_TASK, len(items) // workers + 1)
 
-    # On a network file system each look-up is a round trip, so several are kept in flight.
-    size = min(_FILES_PER_TASK, len(wanted) // threads.thread_count() + 1)
-    threads.run_all(task, -(-len(wanted) // size))
-    rows = [(kind, i, *row) for i, (_, rows) in enumerate(found) for kind, row, _ in rows]
-    tables = [table for _, rows in found for _, _, table in rows]
-    first_block = starts(np.array([len(table) for table in tables], np.int64))
-    chunks = Chunks(*np.array(rows, np.int64).reshape(-1, 9).T, first_block)  # type: ignore[call-arg]
-    return Located(chunks, [file for file, _ in found], np.concatenate([_NO_BLOCKS, *tables]))
+    made = threads.map_all(lambda a: a.finder(sparing=bool(cache)), arrays, workers, grain(arrays))
+    finders = dict(zip(arrays, made, strict=True))
 
+    def in_file(request: _Wanted) -> list[Extent | None]:
+        array, index, slots = request
+        find = finders[array]
+        found: list[Extent | None] = [None] if find is None else find(index, slots)
+        if find and array.missing == "error" and None in found:
+            part = f"chunk {slots[found.index(None)]} of " if array.grid else ""
+            raise ReadError(f"{part}{array.file_name(index)} is absent, and missing='error'")
+        return found
 
-def _in_file(
-    array: Array, index: tuple[int, ...], slots: list[int]
-) -> tuple[File | None, list[_Row]]:
-    layout = array.layout
-    decoded = math.prod(array.chunks) * array.dtype.itemsize
-    if layout is None:
-        return None, [(Kind.GENERAL, (0, 0, 0, decoded, Codec.OTHER, decoded, 0), _NO_BLOCKS)]
-    file = files.find(array, array.file_of(index))
-    if file is None:
-        return None, [_ABSENT] * len(slots)
-    try:
-        if layout.sharding is None:
-            extents = [(array.data_offset(), file.size - array.data_offset())]
+    by_file = threads.map_all(in_file, wanted, workers, grain(wanted))
+    extents = [extent for found in by_file for extent in found]
+    owners = [array for array, _, slots in wanted for _ in slots]
+    entries = {}
+    for chunk, extent in enumerate(extents if cache else ()):
+        if cache and extent and (entry := cache.entry(owners[chunk], extent)):
+            entries[chunk] = entry
+
+    files: dict[File, int] = {}
+    rows: list[tuple[int, ...]] = []
+    framed = []
+    for chunk, (array, extent) in enumerate(zip(owners, extents, strict=True)):
+        layout, decoded = array.layout, array.chunk_nbytes
+        if extent is None and finders[array] is not None:
+            rows.append(_ABSENT)
+        elif extent is None or layout is None or chunk in entries:
+            rows.append((Kind.GENERAL, 0, 0, 0, 0, decoded, Codec.OTHER, decoded, 0))
         else:
-            extents = _TABLES.get(_read_index, file, layout.sharding)[1][slots].tolist()
-        return file, [_chunk(file, layout, *extent, decoded) for extent in extents]
-    except ValueError as fault:
-        raise damaged(file, fault) from None
+            rows.append(_row(files.setdefault(extent.file, len(files)), extent, layout, decoded))
+            if layout.blosc:
+                payload = extent.nbytes - 4 * layout.checksum
+                framed.append((chunk, extent.file, (extent.offset, payload, extent.name, decoded)))
+
+    if distant:
+        remote.download_all(
+            (file, at, n if n <= _WHOLE_REMOTE_BYTES else framing.BLOSC_FIRST_READ_BYTES)
+            for _, file, (at, n, *rest) in framed
+            if not file.is_parsed(_read_frame, at, n, *rest)
+        )
+    frames = threads.map_all(
+        lambda each: each[1].parsed(_read_frame, *each[2]), framed, workers, grain(framed)
+    )
+    counts = np.zeros(len(rows), np.int64)
+    for (chunk, _, _), (frame, _) in zip(framed, frames, strict=True):
+        kind = Kind.BLOCKS if frame.count else Kind.PLAIN
+        rows[chunk] = (kind, *rows[chunk][1:6], frame.codec, frame.block_nbytes, frame.word)
+        counts[chunk] = frame.count
+    chunks = Chunks(*np.array(rows, np.int64).reshape(-1, 9).T, starts(counts))  # type: ignore[call-arg]
+    table = np.concatenate([_NO_BLOCKS, *[table for _, table in frames]])
+    return Located(chunks, list(files), table, extents, entries)
 
 
-def damaged(file: File, fault: Exception | str) -> ReadError:
-    return ReadError(f"{file.path} is damaged: {fault}")
-
-
-def _chunk(file: File, layout: Layout, offset: int, nbytes: int, decoded: int) -> _Row:
-    if offset < 0:
-        return _ABSENT
-    place = (offset, nbytes, layout.checksum, decoded)
+def _row(file: int, extent: Extent, layout: Layout, decoded: int) -> tuple[int, ...]:
+    _, offset, nbytes, name = extent
     payload = nbytes - 4 * layout.checksum
     if payload <= 0:
-        raise ValueError(f"a chunk has only {nbytes} bytes")
-    if layout.blosc:
-        frame, table = _TABLES.get(_read_frame, file, offset, payload, decoded)
-        kind = Kind.BLOCKS if frame.count else Kind.PLAIN
-        return kind, (*place, frame.codec, frame.block_nbytes, frame.word), table
+        raise damaged(name, f"a chunk has only {nbytes} bytes")
     if layout.codec != Codec.RAW:
-        return Kind.STREAM, (*place, layout.codec, decoded, 0), _NO_BLOCKS
+        return Kind.STREAM, file, offset, nbytes, layout.checksum, decoded, layout.codec, decoded, 0
     if payload != decoded:
-        raise ValueError(f"an uncompressed chunk has {payload} bytes instead of {decoded}")
-    return Kind.PLAIN, (*place, Codec.RAW, 1, 0), _NO_BLOCKS
-
-
-def _read_index(descriptor: int, file: File, sharding: Sharding) -> tuple[None, np.ndarray]:
-    nbytes = sharding.index_nbytes
-    if file.size < nbytes:
-        raise ValueError(f"its {file.size} bytes are too few for its shard index of {nbytes}")
-    data = files.read_bytes(descriptor, 0 if sharding.index_first else file.size - nbytes, nbytes)
-    return None, framing.parse_shard_index(data, sharding, file.size)
+        raise damaged(name, f"an uncompressed chunk has {payload} bytes instead of {decoded}")
+    return Kind.PLAIN, file, offset, nbytes, layout.checksum, decoded, Codec.RAW, 1, 0
 
 
 def _read_frame(
-    descriptor: int, file: File, offset: int, nbytes: int, decoded: int
-) -> tuple[framing.BloscFrame, np.ndarray]:
-    data = files.read_bytes(descriptor, offset, min(nbytes, _FIRST_READ_BYTES))
-    frame = framing.parse_blosc_header(data, nbytes, decoded)
-    if frame.count == 0:
-        return frame, _NO_BLOCKS
-    end = framing.BLOSC_HEADER.size + 4 * frame.count
-    if end > len(data):
-        data = files.read_bytes(descriptor, offset, end)
-    return frame, framing.parse_block_table(data[framing.BLOSC_HEADER.size : end], nbytes)
+    file: File, offset: int, nbytes: int, name: str, decoded: int
+) -> tuple[tuple[framing.BloscFrame, np.ndarray], int]:
+    data = file.read(offset, min(nbytes, framing.BLOSC_FIRST_READ_BYTES))
+    try:
+        frame, table = framing.parse_blosc_header(data, nbytes, decoded), _NO_BLOCKS
+        if frame.count:
+            end = framing.BLOSC_HEADER.size + 4 * frame.count
+            data = data if end <= len(data) else file.read(offset, end)
+            table = framing.parse_block_table(data[framing.BLOSC_HEADER.size : end], nbytes)
+    except ValueError as fault:
+        raise damaged(name, fault) from None
+    return (frame, table), table.nbytes

@@ -13,8 +13,10 @@ from typing import TypeVar
 import numpy as np
 
 from gpuload.formats.array import Array
-from gpuload.reading.files import File
-from gpuload.reading.framing import BLOSC_HEADER
+from gpuload.formats.framing import BLOSC_HEADER
+from gpuload.formats.storage.files import Extent, File
+from gpuload.formats.storage.remote import download_all
+from gpuload.reading.cache import Cache, Entry
 from gpuload.reading.locate import Chunks, Kind, Located, locate
 from gpuload.reading.tables import Table, c_strides, changes, expand, merge, round_up
 from gpuload.reading.windows import Fills, Pad, Regions, Windows, confine, stacked
@@ -75,17 +77,34 @@ class Plan:
     arrays: Sequence[Array]
     files: list[File]
     chunks: Chunks
+    extents: list[Extent | None]  # by chunk
+    entries: dict[int, Entry]  # the chunks that go through the cache
     chunk_array: np.ndarray  # each chunk's position in `arrays`
     spans: Spans
     blocks: Blocks
     boxes: Boxes
     fills: Fills
-    delegated: Pieces  # what the arrays must decode themselves
+    delegated: Pieces  # what the arrays or the cache must supply
 
     def decoded_nbytes(self) -> int:
         """How much is decoded, or for uncompressed data read, to serve the windows."""
-        whole = self.chunks.decoded_nbytes[self.chunks.kind == Kind.GENERAL]
-        return int(self.spans.nbytes.sum() + whole.sum())
+        chunked = np.array([array.chunked for array in self.arrays])
+        whole = (self.chunks.kind == Kind.GENERAL) & chunked[self.chunk_array]
+        whole[[chunk for chunk, entry in self.entries.items() if entry.data is not None]] = False
+        sliced = self.delegated.extent[~chunked[self.delegated.array]].prod(axis=1).sum()
+        others = self.chunks.decoded_nbytes[whole].sum() + sliced * self.arrays[0].dtype.itemsize
+        return int(self.spans.nbytes.sum() + others)
+
+    def download(self) -> None:
+        """Bring all that is remote at once, so that the executors find it in memory."""
+        chunk = self.spans.chunk[self.blocks.span]
+        parts = self.blocks[self.chunks.checksum[chunk] == 0]
+        files = [self.files[i] for i in self.chunks.file[self.spans.chunk[parts.span]].tolist()]
+        whole = np.flatnonzero(self.chunks.checksum | (self.chunks.kind == Kind.GENERAL)).tolist()
+        hits = {chunk for chunk, entry in self.entries.items() if entry.data is not None}
+        extents = filter(None, (self.extents[chunk] for chunk in whole if chunk not in hits))
+        blocks = zip(files, parts.offset.tolist(), parts.nbytes.tolist(), strict=True)
+        download_all([*blocks, *[extent[:3] for extent in extents]])
 
     def only(self, box: int) -> "Plan":
         """The part of this plan that writes one box."""
@@ -102,7 +121,9 @@ class Plan:
         )
 
 
-def make_plan(arrays: Sequence[Array], windows: Windows, pad: Pad = None) -> Plan:
+def make_plan(
+    arrays: Sequence[Array], windows: Windows, pad: Pad = None, cache: Cache | None = None
+) -> Plan:
     """Plan a read of non-empty windows from arrays of one dtype."""
     regions, padding = confine(arrays, windows, pad)
     ndim = windows.origin.shape[1]
@@ -110,7 +131,7 @@ def make_plan(arrays: Sequence[Array], windows: Windows, pad: Pad = None) -> Pla
     pieces = regions
     for axis in range(ndim):
         pieces = _cut(pieces, axis, shapes[pieces.array, axis], aligned=True)
-    pieces, chunk, located = _locate(arrays, pieces, shapes)
+    pieces, chunk, located = _locate(arrays, pieces, shapes, cache)
     chunks = located.chunks
     kind = chunks.kind[chunk]
 
@@ -125,6 +146,8 @@ def make_plan(arrays: Sequence[Array], windows: Windows, pad: Pad = None) -> Pla
         arrays=arrays,
         files=located.files,
         chunks=chunks,
+        extents=located.extents,
+        entries=located.entries,
         chunk_array=pieces.array[changes(chunk)],
         spans=spans,
         blocks=_blocks(spans, located),
@@ -152,12 +175,11 @@ def _cut(regions: R, axis: int, step: np.ndarray, *, aligned: bool) -> R:
 
 
 def _locate(
-    arrays: Sequence[Array], pieces: Regions, shapes: np.ndarray
+    arrays: Sequence[Array], pieces: Regions, shapes: np.ndarray, cache: Cache | None
 ) -> tuple[Regions, np.ndarray, Located]:
     """Sort pieces by file and chunk, number the distinct chunks, and look each up once."""
     ndim = shapes.shape[1]
-    shardings = [array.layout and array.layout.sharding for array in arrays]
-    grids = stacked([sharding.grid if sharding else () for sharding in shardings], ndim)
+    grids = stacked([array.grid for array in arrays], ndim)
     file_index, inner = np.divmod(pieces.origin // shapes[pieces.array], grids[pieces.array])
     slot = (inner * c_strides(grids)[pieces.array]).sum(axis=1)
     order = np.lexsort((slot, *file_index.T[::-1], pieces.array))
@@ -171,7 +193,7 @@ def _locate(
         (array, tuple(index[ndim - array.ndim :]), slots[bounds[i] : bounds[i + 1]])
         for i, (array, index) in enumerate(zip(owners, file_index[new_file].tolist(), strict=True))
     ]
-    return pieces, np.cumsum(new_chunk) - 1, locate(wanted)
+    return pieces, np.cumsum(new_chunk) - 1, locate(wanted, cache)
 
 
 def _spans(

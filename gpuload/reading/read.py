@@ -13,10 +13,12 @@ from gpuload import device as devices
 from gpuload.device import Cuda, DeviceLike
 from gpuload.formats.array import Array
 from gpuload.formats.opening import open_array
+from gpuload.reading.cache import Cache, shared_cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.reading.routes import Route
 from gpuload.reading.tables import c_strides
 from gpuload.reading.windows import Pad, Windows
+from gpuload.sizes import parse_bytes
 
 
 def read(
@@ -29,6 +31,8 @@ def read(
     out: Tensor | None = None,
     *,
     device_memory: int | str = DEVICE_MEMORY,
+    cache: Cache | int | str | None = None,
+    missing: str | None = None,
 ) -> Tensor:
     """Read a batch of windows.
 
@@ -42,6 +46,8 @@ def read(
         route: "auto", "gds", "staged" or "host". `explain_route` tells what "auto" picks.
         out: A contiguous tensor to fill. After an error, its content is undefined.
         device_memory: How much the GPU routes may use beside the result.
+        cache: A `Cache` of decoded chunks, or a budget such as "8GB" for one that calls share.
+        missing: As in `open_array`. None leaves it to each array.
 
     Returns:
         (B, *shape), in the stored dtype. It belongs to the caller, and on a GPU the calling
@@ -51,7 +57,7 @@ def read(
         ReadError: The data is damaged or has vanished.
         RouteError: A route that was named cannot run.
     """
-    arrays, which = _open_all(array)
+    arrays, which = _open_all(array, missing)
     shape = _window_shape(shape, arrays)
     corners = _origins(origins, len(shape))
     count = len(corners)
@@ -68,7 +74,10 @@ def read(
         target=np.arange(count) * math.prod(shape),
         stride=np.tile(c_strides(extent), (count, 1)),
     )
-    return Reader(gpu, route, device_memory).read(arrays, windows, (count, *shape), pad, out)
+    if cache is not None and not isinstance(cache, Cache):
+        cache = shared_cache(parse_bytes(cache, "cache"))
+    reader = Reader(gpu, route, device_memory, cache)
+    return reader.read(arrays, windows, (count, *shape), pad, out)
 
 
 def explain_route(
@@ -78,16 +87,17 @@ def explain_route(
     return Reader(devices.resolve(device), "auto", device_memory).choose(_open_all(array)[0])
 
 
-def _open_all(array: Any) -> tuple[list[Array], np.ndarray | None]:
+def _open_all(array: Any, missing: str | None = None) -> tuple[list[Array], np.ndarray | None]:
     """The distinct arrays, and for a list, which of them each item is."""
     if not isinstance(array, list | tuple):
-        return [open_array(array)], None
+        return [open_array(array, missing=missing)], None
     if not array:
         raise ValueError("the list of arrays is empty")
     keys = [os.fspath(item) if isinstance(item, str | os.PathLike) else id(item) for item in array]
     distinct = dict(zip(keys, array, strict=True))
     numbers = {key: number for number, key in enumerate(distinct)}
-    return list(map(open_array, distinct.values())), np.array([numbers[key] for key in keys])
+    opened = [open_array(each, missing=missing) for each in distinct.values()]
+    return opened, np.array([numbers[key] for key in keys])
 
 
 def _window_shape(shape: Sequence[int], arrays: list[Array]) -> tuple[int, ...]:

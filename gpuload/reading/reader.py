@@ -1,7 +1,6 @@
 """Run a read on the chosen route, and fall back or fail clearly when it goes wrong."""
 
 import math
-import re
 import warnings
 from collections.abc import Sequence
 
@@ -12,44 +11,45 @@ from torch import Tensor
 from gpuload.device import Cuda
 from gpuload.errors import FallbackWarning, ReadError, RouteError
 from gpuload.formats.array import Array
+from gpuload.formats.storage.files import FileChangedError
 from gpuload.reading import host, routes
 from gpuload.reading.buffers import OUTPUTS
+from gpuload.reading.cache import Cache
 from gpuload.reading.cuda import executor, resident, self_check
 from gpuload.reading.cuda.engine import engine_of
-from gpuload.reading.files import FileChangedError
+from gpuload.reading.locate import Kind
 from gpuload.reading.plan import Plan, make_plan
 from gpuload.reading.routes import Route
 from gpuload.reading.windows import Pad, Windows
+from gpuload.sizes import parse_bytes
 
 DEVICE_MEMORY = "1GiB"
 _REPLANS = 2
-
-
-def parse_bytes(size: int | str, option: str) -> int:
-    """A size such as 4096, "500MB" or "1.5 GiB", in bytes."""
-    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower())
-    if match is None or float(match[1]) == 0:
-        raise ValueError(f"{option}={size!r} is not a size: give bytes, or text such as '2GB'")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 class Reader:
     """Reads onto one device, and keeps count of what it did."""
 
     def __init__(
-        self, gpu: Cuda | None, route: str = "auto", device_memory: int | str = DEVICE_MEMORY
+        self,
+        gpu: Cuda | None,
+        route: str = "auto",
+        device_memory: int | str = DEVICE_MEMORY,
+        cache: Cache | None = None,
     ) -> None:
         if route not in routes.ROUTES:
             raise ValueError(f"route={route!r} is not one of {routes.ROUTES}")
         self.gpu = gpu
         self.route = route
         self.budget = parse_bytes(device_memory, "device_memory")
+        self.cache = cache
         self.taken: dict[str, Route] = {}  # the latest reason for each route that was used
         self.decoded_bytes = 0
         self.delivered_bytes = 0
+        self.missing_chunks = 0
 
     def choose(self, arrays: Sequence[Array]) -> Route:
-        return routes.choose(arrays, self.gpu, self.route, self.budget)
+        return routes.choose(arrays, self.gpu, self.route, self.budget, cached=bool(self.cache))
 
     def read(
         self,
@@ -70,10 +70,10 @@ class Reader:
             return self._empty(shape, arrays[0]) if out is None else out
         for _ in range(_REPLANS):
             try:
-                return self._run(make_plan(arrays, windows, pad), shape, out)
+                return self._run(make_plan(arrays, windows, pad, self.cache), shape, out)
             except FileChangedError:
                 pass
-        return self._run(make_plan(arrays, windows, pad), shape, out)
+        return self._run(make_plan(arrays, windows, pad, self.cache), shape, out)
 
     def _empty(self, shape: tuple[int, ...], like: Array) -> Tensor:
         if self.gpu is not None:
@@ -83,6 +83,8 @@ class Reader:
 
     def _run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None) -> Tensor:
         route = self.choose(plan.arrays)
+        if any(array.remote for array in plan.arrays):
+            plan.download()
         if route.name in ("gds", "staged"):
             result = self._on_gpu(route.name, plan, shape, out)
             if result is None:
@@ -100,6 +102,9 @@ class Reader:
         self.taken[route.name] = route
         self.delivered_bytes += math.prod(shape) * result.element_size()
         self.decoded_bytes += plan.decoded_nbytes()
+        for number in plan.chunk_array[plan.chunks.kind == Kind.ABSENT].tolist():
+            plan.arrays[number].missing_chunks += 1
+            self.missing_chunks += 1
         return result
 
     def _on_gpu(

@@ -27,10 +27,14 @@ class Route(NamedTuple):
         return f"{self.name} ({self.reason})"
 
 
-def choose(arrays: Sequence[Array], gpu: Cuda | None, wanted: str, budget: int) -> Route:
+def choose(
+    arrays: Sequence[Array], gpu: Cuda | None, wanted: str, budget: int, *, cached: bool = False
+) -> Route:
     """The route for one read. A batch takes one route, so its slowest array decides."""
     if wanted == "host":
         return Route("host", "it was asked for by name")
+    if wanted != "auto" and cached:
+        raise RouteError(f"route {wanted!r} cannot run: cache= keeps chunks that the host decodes")
     if wanted != "auto":
         obstacle = "the device is the CPU, and it needs a CUDA device"
         if gpu is None or (obstacle := _obstacle(arrays, engine_of(gpu), wanted, budget)):
@@ -40,6 +44,8 @@ def choose(arrays: Sequence[Array], gpu: Cuda | None, wanted: str, budget: int) 
         return Route("host", "the device is the CPU")
     if all(isinstance(array, DeviceArray) for array in arrays):
         return Route("resident", "the data is on a GPU already")
+    if cached:
+        return Route("host", "cache= keeps chunks that the host decodes")
     engine = engine_of(gpu)
     if reason := _unsafe(arrays) or _obstacle(arrays, engine, "staged", budget, warn=True):
         return Route("host", reason)
@@ -59,9 +65,11 @@ def _obstacle(
         if layout.codec == Codec.OTHER or array.dtype.kind == "c":
             what = "complex numbers" if array.dtype.kind == "c" else "blosclz or snappy"
             return f"{array.name} uses {what}, which the GPU does not decode"
+        if route == "gds" and array.anchor is None:
+            return f"{array.name} is remote, or in a compressed archive"
         # Blosc blocks and plain rows can be shared among waves; a stream or a checksum cannot.
         indivisible = layout.checksum or not (layout.blosc or layout.codec == Codec.RAW)
-        nbytes = math.prod(array.chunks) * array.dtype.itemsize
+        nbytes = array.chunk_nbytes
         if indivisible and nbytes > min(budget * FETCH_SHARE, MAX_STREAM_BYTES):
             return (
                 f"{array.name} has chunks of {nbytes:,} bytes, which must be under 2 GiB and need "
@@ -81,7 +89,7 @@ def _unsafe(arrays: Sequence[Array]) -> str:
         if (
             layout
             and layout.codec == Codec.ZLIB
-            and not (layout.blosc or layout.checksum or layout.sharding)
+            and not (layout.blosc or layout.checksum or array.grid)  # an index shows truncation
         ):
             return f"{array.name} is bare zlib, whose truncation would show only after decoding"
     return ""

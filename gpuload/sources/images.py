@@ -4,15 +4,20 @@ import glob
 import numbers
 import operator
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from gpuload.errors import ReadError
 from gpuload.formats import ome
-from gpuload.formats.array import Array, local_path
-from gpuload.formats.opening import missing, open_array
-from gpuload.formats.zarr_array import node_kind
+from gpuload.formats.array import Array
+from gpuload.formats.opening import is_group, open_array, open_target, target_of
+from gpuload.formats.storage import paths
+from gpuload.formats.storage.location import Location
+from gpuload.formats.storage.urls import without_secrets
 
 _IMPLIED_AXES = {2: "yx", 5: "tczyx"}
+# Of a longer list only the first is looked at, to tell whether it lists plates or single images.
+_LIST_EXAMINED = 32
 _AXIS_ALIASES = {"channel": "c", "channels": "c"}
 
 
@@ -33,7 +38,7 @@ class Image(NamedTuple):
 class _Entry(NamedTuple):
     name: str
     where: Any
-    place: str | None = None  # the path within its plate or well; "" for an image by itself
+    place: str | None = None  # the path within its plate or well
 
 
 class Images:
@@ -50,7 +55,10 @@ class Images:
         label: str | None,
         level: int | str | None,
         axes: tuple[str, ...] | None,
+        missing: str | None,
+        storage_options: Mapping[str, Any] | None,
     ) -> None:
+        self._missing, self._storage_options = missing, storage_options
         self._entries = entries
         self._channels, self._label, self._level, self._axes = channels, label, level, axes
         self._opened: dict[int, Image] = {}
@@ -72,8 +80,8 @@ class Images:
     @property
     def labels(self) -> list[str]:
         """The values that `label=` can take for the first image."""
-        first = self._entries[0]
-        return [] if first.place is None else ome.label_names(first.where)
+        target = target_of(self._entries[0].where, options=self._storage_options)
+        return ome.label_names(target.location) if target and target.format == "folder" else []
 
     def __repr__(self) -> str:
         first = self[0]
@@ -83,23 +91,37 @@ class Images:
             f"{first.lengths} with channels {channels}>"
         )
 
-    def _open(self, entry: _Entry) -> Image:
-        names: tuple[str, ...] = ()
-        if entry.place is None:
-            if self._label is not None or self._level not in (None, 0):
+    def _stored(self, entry: _Entry) -> tuple[Array, Sequence[str] | None, tuple[str, ...]]:
+        """An image's array, and the names that are stored for its axes and channels."""
+        target = target_of(entry.where, options=self._storage_options)
+        if target is not None and is_group(target):
+            if entry.place is None and "multiscales" not in ome.attributes(target.location):
+                found = ome.find_images(target.location)
                 raise ValueError(
-                    f"{entry.name} is a bare array, which has no labels or levels: give the "
-                    "OME-Zarr image, or the path of the array that you want"
+                    f"{entry.name} holds {len(found)} images, but the list starts with a single "
+                    "one: give plates a list of their own"
                 )
-            array = open_array(entry.where)
-            stored = array.axes or _IMPLIED_AXES.get(array.ndim)
-        else:
-            image = ome.multiscale(entry.where)
+            image = ome.multiscale(target.location)
             level = ome.pick_level(image, self._level)
             if self._label is not None:
                 label = ome.label_of(image, self._label)
                 image, level = label, _paired_level(image, level, label)
-            array, stored, names = open_array(level.path), image.axes, image.channel_names
+            return open_array(level.path), image.axes, image.channel_names
+        pyramid = target is not None and target.format == "tiff" and not target.key
+        if self._label is not None or not (pyramid or self._level in (None, 0)):
+            raise ValueError(
+                f"{entry.name} is a bare array, which has no labels or levels: give the "
+                "OME-Zarr image, or the path of the array that you want"
+            )
+        if target is not None and pyramid:
+            target = target._replace(key=str(self._level or 0))
+        array = open_target(target) if target else open_array(entry.where)
+        names = tuple(array.attrs["channel_names"]) if target and target.format == "tiff" else ()
+        return array, array.axes or _IMPLIED_AXES.get(array.ndim), names
+
+    def _open(self, entry: _Entry) -> Image:
+        array, stored, names = self._stored(entry)
+        array = open_array(array, missing=self._missing)
         axes = self._axes or axis_names(stored or ())
         if len(axes) != array.ndim or len(set(axes)) != len(axes):
             found = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
@@ -168,25 +190,47 @@ def _paired_level(image: ome.Multiscale, level: ome.Level, label: ome.Multiscale
     )
 
 
-def _entries(where: Any, alone: bool) -> list[_Entry]:
+def _listed(where: Any) -> list[_Entry]:
+    """One entry for each item or match. Nothing is opened but array objects."""
     if isinstance(where, list | tuple):
-        return [entry for item in where for entry in _entries(item, alone=False)]
+        return [entry for item in where for entry in _listed(item)]
     if not isinstance(where, str | os.PathLike):
-        array = open_array(where)
-        return [_Entry(array.name, array)]
-    path = local_path(where)
-    if not os.path.exists(path):
-        # Only what the user typed is a pattern, not the working directory.
-        matches = sorted(glob.glob(os.path.expanduser(where), recursive=True))
-        if not matches:
-            raise missing(path)
-        return _entries(matches, alone=False)
-    if node_kind(path) != "group":
+        target = target_of(where)
+        item: Location | Array = target.location if target else open_array(where)
+        return [_Entry(item.name, item)]
+    if paths.is_url(where):
+        return [_Entry(without_secrets(str(where)), where)]
+    path = paths.local_path(where)
+    if os.path.exists(path):
         return [_Entry(path, path)]
-    places = {image: image[len(path) + 1 :] for image in ome.find_images(path)}
-    return [
-        _Entry(place if alone and place else image, image, place) for image, place in places.items()
-    ]
+    # Only what the user typed is a pattern, not the working directory.
+    if matches := sorted(glob.glob(os.path.expanduser(where), recursive=True)):
+        return _listed(matches)
+    paths.resolve(path)  # it raises, unless the path leads into a file
+    return [_Entry(path, path)]
+
+
+def _entries(where: Any, options: Mapping[str, Any] | None) -> list[_Entry]:
+    listed = _listed(where)
+    alone = len(listed) == 1 and not isinstance(where, list | tuple)
+    entries: list[_Entry] = []
+    for number, entry in enumerate(listed):
+        if entries and entries[0].place is None and len(listed) > _LIST_EXAMINED:
+            return listed
+        try:
+            target = target_of(entry.where, options=options)
+            group = target is not None and is_group(target)
+            places = ome.find_images(target.location) if target and group else {}
+        except ReadError:
+            if number == 0 or entries[0].place is not None:
+                raise
+            places = {}  # the error comes again when this image is needed
+        entries += [
+            _Entry(place if alone else image.name, image, place)
+            for place, image in places.items()
+            if place
+        ] or [entry]
+    return entries
 
 
 def images(
@@ -195,6 +239,9 @@ def images(
     label: str | None = None,
     level: int | str | None = None,
     axes: str | Sequence[str] | None = None,
+    *,
+    missing: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Images:
     """A lazy collection of images. Only the first is opened now, so that mistakes show at once.
 
@@ -206,6 +253,7 @@ def images(
         level: The pyramid level, by position (0 is the finest) or, as text, by path. For a label
             it still means the image's level: the label's is paired with it by scale.
         axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
+        missing, storage_options: As in `open_array`.
     """
     chosen = None
     if channels is not None:
@@ -216,10 +264,18 @@ def images(
         )
         if not chosen or not all(isinstance(each, str | numbers.Integral) for each in chosen):
             raise TypeError(f"channels={channels!r} must be one or more names or numbers")
-    entries = _entries(where, alone=True)
+    entries = _entries(where, storage_options)
     if not entries:
         raise ValueError(f"there are no images in {where!r}")
     named = None if axes is None else axis_names(axes)
-    result = Images(entries, chosen, None if label is None else str(label), level, named)
+    result = Images(
+        entries,
+        chosen,
+        None if label is None else str(label),
+        level,
+        named,
+        missing,
+        storage_options,
+    )
     result[0]
     return result

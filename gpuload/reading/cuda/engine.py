@@ -50,7 +50,7 @@ class Engine:
 
     def gds_obstacle(self, array: Array) -> RouteError | None:
         """Why kvikio would copy this array through the host and wait for the default stream."""
-        return self._once(("gds", array.filesystem), lambda: self._probe_gds(array.anchor))
+        return self._once(("gds", array.filesystem), lambda: self._probe_gds(array.anchor or ""))
 
     def usable(self) -> bool:
         """False once a kernel has faulted, since every later CUDA call then fails."""

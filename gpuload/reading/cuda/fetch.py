@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload import threads
 from gpuload.device import Event
-from gpuload.reading import files, host, threads
+from gpuload.formats.storage.files import File, LocalFile
+from gpuload.reading import host
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.plan import Plan
 from gpuload.reading.schedule import Ranges
@@ -90,22 +92,24 @@ def _gds(engine: Engine, plan: Plan, ranges: Ranges, nbytes: int) -> Fetched:
 
 
 def _read_files(
-    engine: Engine, by_file: list[tuple[files.File, list[list[int]]]], buffer: Tensor
+    engine: Engine, by_file: list[tuple[File, list[list[int]]]], buffer: Tensor
 ) -> None:
     gpu = engine.gpu
-    pending: list[tuple[Any, int, files.File]] = []
+    pending: list[tuple[Any, int, File]] = []
 
     def drain() -> None:
         gpu.block(gpu.record())
         while pending:
             future, nbytes, file = pending.pop()
             if future.check_bytes_done() != nbytes:
-                raise RuntimeError(f"kvikio read too few bytes of {file.path}")
+                raise RuntimeError(f"kvikio read too few bytes of {file.name}")
 
     with contextlib.ExitStack() as handles:
         try:
             for file, rows in by_file:
-                handle = handles.enter_context(engine.kvikio.CuFile(file.path, "r"))
+                if not isinstance(file, LocalFile):
+                    raise RuntimeError(f"{file.name} is not a local file, so kvikio cannot read it")
+                handle = handles.enter_context(engine.kvikio.CuFile(file.name, "r"))
                 handles.callback(file.verify, handle.fileno())
                 for _, offset, position, nbytes in rows:
                     if len(pending) == _QUEUED_PER_LANE:

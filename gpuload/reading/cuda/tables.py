@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numcodecs import zstd
 
+from gpuload.formats import framing
 from gpuload.formats.layout import Codec
-from gpuload.reading import framing
 from gpuload.reading.cuda import source
 from gpuload.reading.locate import Kind
 from gpuload.reading.plan import Plan

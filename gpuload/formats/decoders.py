@@ -6,10 +6,13 @@ from collections.abc import Callable
 import numpy as np
 from numcodecs import blosc, lz4, zstd
 
+from gpuload.formats import framing
 from gpuload.formats.layout import Codec
+from gpuload.optional import require
 
 Decoder = Callable[[np.ndarray, np.ndarray], None]
 FAULTS = (ValueError, RuntimeError, zlib.error)
+_SNAPPY = 2  # blosc's number for it
 
 
 def _wrong_size(nbytes: int | str, target: np.ndarray) -> ValueError:
@@ -60,7 +63,42 @@ def _inflate(source: np.ndarray, target: np.ndarray, window_bits: int) -> None:
 
 def blosc_frame(source: np.ndarray, target: np.ndarray) -> None:
     """Decode a frame whose header this library wrote, so its sizes are known to fit."""
-    blosc.decompress(source, target)
+    blosc.decompress(_without_snappy(source) if source[2] >> 5 == _SNAPPY else source, target)
+
+
+def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
+    """Check and decode a whole frame. Blosc itself would read past the end of a short one."""
+    if nbytes is None:
+        nbytes = int.from_bytes(source[4:8].tobytes(), "little")
+    frame = framing.parse_blosc_header(source, len(source), nbytes)
+    if frame.count == 0:
+        return source[framing.BLOSC_HEADER.size :]
+    framing.parse_block_table(source[framing.BLOSC_HEADER.size :][: 4 * frame.count], len(source))
+    blosc_frame(source, target := np.empty(nbytes, np.uint8))
+    return target
+
+
+def _without_snappy(frame: np.ndarray) -> bytes:
+    """The same frame with its blocks stored plain, since numcodecs' blosc has no snappy."""
+    snappy = require("imagecodecs", "decode snappy").snappy_decode
+    *versions, flags, typesize, nbytes, block, _ = framing.BLOSC_HEADER.unpack_from(frame.data)
+    count = -(-nbytes // block)
+    blocks = []
+    for number, at in enumerate(frame[16 : 16 + 4 * count].view("<u4").tolist()):
+        size = min(block, nbytes - number * block)
+        split = not flags & framing.UNSPLIT and size == block >= 128 * typesize and typesize <= 16
+        blocks.append(size.to_bytes(4, "little"))
+        for _ in range(streams := typesize if split else 1):
+            length = int.from_bytes(frame[at : at + 4].tobytes(), "little")
+            data, at = frame[at + 4 : at + 4 + length].tobytes(), at + 4 + length
+            plain = bytearray(size // streams)
+            blocks.append(data if length == len(plain) else bytes(snappy(data, out=plain)))
+            if len(blocks[-1]) != len(plain):
+                raise ValueError("a snappy stream decodes to the wrong size")
+    offsets = (16 + 4 * count + (block + 4) * np.arange(count)).astype("<u4")
+    flags, total = flags & 0x1F | framing.UNSPLIT, 16 + 8 * count + nbytes
+    header = framing.BLOSC_HEADER.pack(*versions, flags, typesize, nbytes, block, total)
+    return b"".join([header, offsets.tobytes(), *blocks])
 
 
 STREAM_DECODERS: dict[int, Decoder] = {

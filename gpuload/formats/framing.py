@@ -14,7 +14,7 @@ from gpuload.formats.layout import Codec, Sharding
 BLOSC_HEADER = struct.Struct("<4B3I")  # two versions, flags, typesize, then three sizes
 SHUFFLE, STORED, BITSHUFFLE, UNSPLIT = 0x01, 0x02, 0x04, 0x10
 _BLOSC_CODECS = {0: Codec.OTHER, 1: Codec.LZ4, 2: Codec.OTHER, 3: Codec.ZLIB, 4: Codec.ZSTD}
-_ABSENT = 2**64 - 1
+BLOSC_FIRST_READ_BYTES = 16 << 10  # holds the header and table of a frame with 4,092 blocks
 
 
 class BloscFrame(NamedTuple):
@@ -42,12 +42,15 @@ def parse_shard_index(data: np.ndarray, sharding: Sharding, file_size: int) -> n
             check_crc32c(data)
         except ValueError:
             raise ValueError("its shard index has a wrong checksum; it may be truncated") from None
-    entries = data[: len(data) - 4 * sharding.index_checksum].view("<u8").reshape(-1, 2)
-    offset, nbytes = entries[(entries != _ABSENT).any(axis=1)].T
+    shape, order = (*sharding.grid, 2), sharding.index_order
+    stored = data[: len(data) - 4 * sharding.index_checksum].view(sharding.index_dtype)
+    stored = stored.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+    entries = np.ascontiguousarray(stored, np.int64).reshape(-1, 2)
+    offset, nbytes = entries[(entries != -1).any(axis=1)].T
     low, high = (len(data), file_size) if sharding.index_first else (0, file_size - len(data))
-    if ((offset < low) | (offset > high) | (nbytes > high - offset)).any():
+    if ((offset < low) | (offset > high) | (nbytes < 0) | (nbytes > high - offset)).any():
         raise ValueError(f"its shard index points outside its {file_size} bytes of data")
-    return entries.view("<i8")
+    return entries
 
 
 def parse_blosc_header(data: np.ndarray, nbytes: int, decoded_nbytes: int) -> BloscFrame:

@@ -3,18 +3,12 @@
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
+from gpuload.cores import thread_count
 
-def thread_count() -> int:
-    """How many threads one read uses: `GPULOAD_THREADS`, or this rank's share of the cores."""
-    if chosen := os.environ.get("GPULOAD_THREADS"):
-        if not chosen.isdigit() or int(chosen) < 1:
-            raise ValueError(f"GPULOAD_THREADS={chosen!r} must be a whole number above 0")
-        return int(chosen)
-    cores = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(1, min(allowed, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+T = TypeVar("T")
 
 
 class _Job:
@@ -94,3 +88,17 @@ def run_all(task: Callable[[int], None], count: int, threads: int | None = None)
     _POOL.offer(job, min(count, threads or thread_count()) - 1)
     job.work()
     job.finish()
+
+
+def map_all(
+    function: Callable[[Any], T], items: Sequence[Any], threads: int | None = None, grain: int = 1
+) -> list[T]:
+    """`[function(item) for item in items]` in parallel, with `grain` items to a task."""
+    results: list[Any] = [None] * len(items)
+
+    def task(number: int) -> None:
+        for i in range(number * grain, min((number + 1) * grain, len(items))):
+            results[i] = function(items[i])
+
+    run_all(task, -(-len(items) // grain), threads)
+    return results

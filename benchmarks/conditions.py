@@ -1,0 +1,199 @@
+"""Reading under other conditions, and what bounds it."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numcodecs
+import numpy as np
+import zarr
+from zarr.codecs import GzipCodec
+
+import gpuload as gl
+from benchmarks import reading, stores, timing
+from gpuload.formats import decoders
+from gpuload.formats.storage import files
+
+ROOT = Path(__file__).parents[1]
+
+
+def reads_of(name):
+    """A function that reads one fresh batch of a workload on the CPU."""
+    make, window, batch = reading.WORKLOADS[name]
+    read, arrays = reading.with_gpuload(make(), "cpu"), [gl.open_array(path) for path in make()]
+    rng = np.random.default_rng()
+    return lambda: read(reading.random_windows(rng, arrays, window, batch))
+
+
+def floor(device, rounds):
+    """The time inside the decompressors alone, spread evenly over the cores, against a read's."""
+    spent = []
+
+    def timed(function):
+        def call(*arguments):
+            began = time.thread_time()
+            result = function(*arguments)
+            spent.append(time.thread_time() - began)
+            return result
+
+        return mock.Mock(decompress=call)
+
+    results = {}
+    for name in reading.WORKLOADS:
+        read = reads_of(name)
+        whole = timing.race({"gpuload": lambda _, read=read: read()}, tuple, len, "cpu", 3 * rounds)
+        spent.clear()
+        with mock.patch.multiple(
+            decoders, blosc=timed(decoders.blosc.decompress), zstd=timed(decoders.zstd.decompress)
+        ):
+            for _ in range(3 * rounds):
+                read()
+        alone = 1000 * sum(spent) / (3 * rounds) / os.cpu_count()
+        results[name] = {"read_ms": whole["gpuload"], "decoding_ms": round(alone, 1)}
+    return results
+
+
+def gil(device, rounds):
+    """The share of py-spy's samples that hold the GIL, on one thread so that none waits for it."""
+    results = {}
+    for name in reading.WORKLOADS:
+        program = (
+            "from benchmarks.conditions import reads_of\n"
+            f"read = reads_of({name!r})\n"
+            "for _ in range(20): read()\n"
+            "print(flush=True)\n"
+            "while True: read()"
+        )
+        environment = os.environ | {"GPULOAD_THREADS": "1"}
+        with subprocess.Popen(
+            [sys.executable, "-c", program], cwd=ROOT, env=environment, stdout=subprocess.PIPE
+        ) as child:
+            try:
+                child.stdout.readline()
+                held, every = (samples(child.pid, rounds, flag) for flag in ("--gil", "--idle"))
+            finally:
+                child.kill()
+        results[name] = f"{held / every:.1%}"
+    return results
+
+
+def samples(process, seconds, flag):
+    with tempfile.NamedTemporaryFile("r") as output:
+        options = f"--pid {process} --duration {seconds} --rate 500 --format raw {flag}".split()
+        spy = [Path(sys.executable).with_name("py-spy"), "record", *options, "-o", output.name]
+        subprocess.run(spy, check=True, capture_output=True)
+        return sum(int(line.rpartition(" ")[2]) for line in output if "conditions.py" in line)
+
+
+def cold(device, rounds):
+    """Before every read the store is dropped from the page cache, and gpuload forgets its tables."""
+    results = {}
+    os.sync()
+    for name, (make, window, batch) in reading.WORKLOADS.items():
+        stored = reading.files_of(make())
+
+        def forget(stored=stored):
+            files.TABLES.clear()
+            for path in stored:
+                with path.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+        times = reading.contest(make(), window, batch, device, rounds, prepare=forget)
+        results[name] = timing.summary(times)
+    return results
+
+
+@contextlib.contextmanager
+def web_server(folder, delay):
+    """In a process of its own, so that it does not share the readers' GIL."""
+    program = (
+        "import sys; from tests.servers import Server\n"
+        f"server = Server(sys.argv[1], {delay}); print(server.url, flush=True)\n"
+        "server.serve_forever()"
+    )
+    command = [sys.executable, "-c", program, folder]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as child:
+        try:
+            yield child.stdout.readline().strip()
+        finally:
+            child.kill()
+
+
+def http(device, rounds):
+    """A server on loopback that waits 20 ms before each reply."""
+    peers = {name: reading.PEERS[name] for name in ("tensorstore", "zarr-python")}
+    results = {}
+    with web_server(stores.FOLDER, 0.02) as url:
+        for name, (make, window, batch) in reading.WORKLOADS.items():
+            urls = [f"{url}/{path.relative_to(stores.FOLDER)}" for path in make()]
+            times = reading.contest(urls, window, batch, device, rounds, peers)
+            results[name] = timing.summary(times)
+    return results
+
+
+V2, DELTA = {"zarr_format": 2}, {"name": "numcodecs.delta", "configuration": {"dtype": "u2"}}
+LAYOUTS = {
+    "tiny chunks": {"chunks": (4, 16, 16)},
+    "tiny blosc chunks": V2 | {"chunks": (4, 16, 16), "compressors": numcodecs.Blosc()},
+    "tiny chunks in shards": {"chunks": (4, 16, 16), "shards": (16, 128, 128)},
+    "uncompressed": {"compressors": None},
+    "zstd": {},
+    "gzip": {"compressors": GzipCodec()},
+    "blosc": V2 | {"compressors": numcodecs.Blosc()},
+    "F order": V2 | {"order": "F"},
+    "one zstd chunk": {"chunks": (32, 512, 512)},
+    "one blosc chunk": V2 | {"chunks": (32, 512, 512), "compressors": numcodecs.Blosc("zstd")},
+    "v2 filter": V2 | {"filters": [numcodecs.Delta("u2")]},
+    "v3 filter": {"filters": [DELTA]},
+}
+
+
+def layouts(device, rounds):
+    """zarr-python's time over gpuload's: the whole array, a batch of windows, and a single one."""
+    data = stores.image((32, 512, 512), np.random.default_rng(0), 100).astype(np.uint16)
+    reads = {"whole": (data.shape, 1), "batch": ((8, 64, 64), 16), "one": ((1, 8, 8), 1)}
+    peer, results = {"zarr-python": reading.with_zarr}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, options in LAYOUTS.items():
+            zarr.create_array(
+                f"{folder}/{name}", data=data, **({"chunks": (8, 128, 128)} | options)
+            )
+        time.sleep(files.SETTLING_NS / 1e9)
+        for name in LAYOUTS:
+            results[name] = {
+                kind: timing.summary(
+                    reading.contest([f"{folder}/{name}"], *read, device, rounds, peer)
+                )["ratio"]
+                for kind, read in reads.items()
+            }
+    return results
+
+
+def many_stores(device, rounds, count=10_000, batches=3000):
+    """Time per batch along a run over 10,000 slides, each opened when it is first drawn."""
+    with tempfile.TemporaryDirectory() as folder:
+        tile = stores.tissue((512, 512), np.random.default_rng(0))
+        options = V2 | {"chunks": (256, 256, 3), "compressors": numcodecs.Blosc("lz4")}
+        zarr.create_array(f"{folder}/0.zarr", data=tile, **options)
+        for i in range(1, count):
+            shutil.copytree(f"{folder}/0.zarr", f"{folder}/{i}.zarr", copy_function=os.link)
+        time.sleep(files.SETTLING_NS / 1e9)
+        began = time.perf_counter()
+        images = gl.images(f"{folder}/*.zarr", axes="yxc")
+        source = gl.patches(images, (224, 224), gl.anywhere(32 * batches))
+        stamps = [
+            time.perf_counter(),
+            *[time.perf_counter() for _ in gl.Loader(source, 32, device=device)],
+        ]
+    fifths = np.array_split(np.diff(stamps), 5)
+    return {
+        "setup_ms": round(1000 * (stamps[0] - began)),
+        "ms_per_batch_by_fifth": [round(1000 * statistics.fmean(each), 2) for each in fifths],
+    }

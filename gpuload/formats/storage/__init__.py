@@ -1,0 +1,1 @@
+"""Where bytes lie: local folders, zip archives, object stores and web servers."""

@@ -1,0 +1,237 @@
+"""HTTP and S3, against servers on loopback."""
+
+import base64
+import os
+import pickle
+import shutil
+import traceback
+
+import boto3
+import h5py
+import numpy as np
+import pytest
+import tifffile
+import torch
+from moto.server import ThreadedMotoServer
+
+import gpuload as gl
+from tests import stores
+from tests.servers import serve
+from tests.stores import LAYOUTS, assert_reads, values, write
+
+CORNER = [(0, 0, 0)], (1, 2, 2), "cpu"
+BRIEF = {"deadline": 0.6}
+
+
+@pytest.fixture
+def server(tmp_path):
+    with serve(tmp_path) as started:
+        yield started
+
+
+def age(folder):
+    """Date files back, so that what is parsed from them gets cached."""
+    for file in folder.rglob("*"):
+        os.utime(file, ns=(0, file.stat().st_mtime_ns - 100 * 10**9))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("layout", ["raw", "lz4", "blosc-crc32c", "sharded-raw", "sharded-blosc"])
+def test_zarr_with_or_without_ranges(tmp_path, server, device, layout, ranges):
+    write(tmp_path / "é b.zarr", **LAYOUTS[layout])
+    server.ranges = ranges
+    assert_reads(f"{server.url}/é b.zarr/", values(), device=device)
+
+
+def test_other_formats_and_plates(tmp_path, server):
+    np.save(tmp_path / "a.npy", values())
+    np.savez_compressed(tmp_path / "a.npz", x=values(), y=[1])
+    tifffile.imwrite(tmp_path / "a.tif", values(), tile=(16, 16), compression="lzw")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=values(), compression="gzip")
+    write(tmp_path / "a")
+    stores.zip_folder(tmp_path / "a", tmp_path / "a.zip")
+    for name in ("a.npy", "a.npz/x", "a.tif", "a.h5/x", "a.zip", "a/zarr.json"):
+        assert_reads(f"{server.url}/{name}", values())
+    data = values((1, 2, 3, 20, 30))
+    image = {"data": data, "channels": ["a", "b"]}
+    stores.write_plate(tmp_path / "plate", {"A/1": image, "B/2": image}, zarr_format=2)
+    images = gl.images(f"{server.url}/plate", channels="b")
+    assert images.names == ["A/1/0", "B/2/0"]
+    sample = gl.patches(images, (3, 20, 30), gl.anywhere(1))[0]
+    stores.assert_same_bytes(sample["image"].numpy(), data[0, 1:])
+    with pytest.raises(FileNotFoundError, match="nothing"):
+        gl.open_array(f"{server.url}/nothing")
+
+
+def test_requests_are_ranged_coalesced_and_concurrent(tmp_path, server):
+    data = values((8, 1024, 1024))
+    write(tmp_path / "big", data, (1, 1024, 1024), compressors=stores.blosc(blocksize=32768))
+    write(tmp_path / "shards", data, (1, 64, 64), shards=(1, 1024, 1024))
+    server.delay = 0.05
+    for name in ("big", "shards"):
+        array = gl.open_array(f"{server.url}/{name}")
+        server.requests.clear()
+        server.sent = server.most_active = 0
+        actual = stores.read(array, [(0, 512, 0)], (8, 64, 1024), device="cpu")
+        stores.assert_same_bytes(actual[0], data[:, 512:576])
+        assert len(server.requests) <= 24  # for each file its table, and one or two runs of data
+        assert server.most_active >= 4
+        assert server.sent < data.nbytes / 10
+
+
+def test_404_is_the_fill_value_only_while_the_array_is_there(tmp_path, server):
+    write(tmp_path / "a", fill_value=9)
+    (tmp_path / "a/c/0/0/0").unlink()
+    array = gl.open_array(f"{server.url}/a")
+    assert gl.read(array, *CORNER).tolist() == [[[[9, 9], [9, 9]]]]
+    assert array.missing_chunks == 1
+    with pytest.raises(gl.ReadError, match="a/c/0/0/0"):
+        gl.read(array, *CORNER, missing="error")
+    shutil.rmtree(tmp_path / "a")
+    with pytest.raises(gl.ReadError, match="removed or renamed"):
+        gl.read(array, *CORNER)
+
+
+@pytest.mark.parametrize("layout", ["raw", "zstd", "blosc-zlib", "sharded-zstd"])
+def test_truncated_empty_and_replaced_files(tmp_path, server, layout):
+    writable = write(tmp_path / "a", **LAYOUTS[layout])
+    array = gl.open_array(f"{server.url}/a")
+    for seed in range(2):
+        writable[...] = values(seed=seed)
+        age(tmp_path)
+        assert_reads(array, values(seed=seed))
+    file = tmp_path / "a/c/0/0/0"
+    for content in (file.read_bytes()[:-1], b""):
+        file.write_bytes(content)
+        with pytest.raises(gl.ReadError, match=f"{server.url}/a/c/0/0/0"):
+            gl.read(array, *CORNER)
+
+
+def test_a_file_replaced_between_two_requests_gives_the_new_data(tmp_path, server):
+    writable = write(tmp_path / "a", **LAYOUTS["sharded-zstd"])
+    array = gl.open_array(f"{server.url}/a")
+    server.requests.clear()
+
+    def replace_once(path):
+        if len(server.requests) == 2:
+            writable[...] = values(seed=1)
+
+    server.fault = replace_once
+    assert gl.read(array, *CORNER).tolist() == [values(seed=1)[:1, :2, :2].tolist()]
+
+
+@pytest.mark.parametrize("fault", [503, 500, 429, "drop", "cut"])
+def test_one_fault_is_retried(tmp_path, server, fault):
+    write(tmp_path / "a")
+    faults = [fault]
+    server.fault = lambda path: faults.pop() if faults and "/c/" in path else None
+    assert_reads(f"{server.url}/a", values())
+    assert not faults
+
+
+@pytest.mark.parametrize("fault", [401, 403, 500, 503, "drop", "cut", "stall"])
+def test_a_lasting_fault_names_the_url_and_no_secret(tmp_path, server, fault):
+    write(tmp_path / "a")
+    url = server.url.replace("://", "://me:SECRET1@") + "/a?token=SECRET2"
+    array = gl.open_array(url, storage_options=BRIEF | {"headers": {"X-Key": "SECRET3"}})
+    path, headers = server.requests[-1]
+    assert (path, headers["X-Key"]) == ("/a/zarr.json?token=SECRET2", "SECRET3")
+    assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:SECRET1").decode()
+    server.requests.clear()
+    server.fault = lambda path: fault
+    with pytest.raises(gl.ReadError, match=f"{server.url}/a/c/0/0/0") as raised:
+        gl.read(array, *CORNER)
+    assert len(server.requests) <= 6
+    assert "SECRET" not in "".join(traceback.format_exception(raised.value)) + repr(array)
+    assert raised.value.__context__ is None
+
+
+def test_a_server_without_ranges_is_pointed_out(tmp_path, server):
+    np.save(tmp_path / "a.npy", data := values((2, 1024, 1024)))
+    server.ranges = False
+    with pytest.warns(gl.FallbackWarning, match="does not serve ranges"):
+        assert_reads(f"{server.url}/a.npy", data)
+
+
+def test_a_cache_saves_the_download(tmp_path, server):
+    write(tmp_path / "a", data := values((2, 512, 512)), (2, 512, 512))
+    age(tmp_path)
+    array, cache = gl.open_array(f"{server.url}/a"), gl.Cache("10MB")
+    assert_reads(array, data, device="cpu", cache=cache)
+    server.sent = 0
+    assert_reads(array, data, device="cpu", cache=cache)
+    assert server.sent < data.nbytes / 20
+
+
+class Corners(torch.utils.data.Dataset):
+    def __init__(self, array):
+        self.array = array
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return gl.read(self.array, [(i, 0, 0)], (1, 2, 2), "cpu")[0, 0].int()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_used_client_works_in_forked_workers(tmp_path, server):
+    write(tmp_path / "a")
+    array = pickle.loads(pickle.dumps(assert_reads(f"{server.url}/a", values())))
+    loader = torch.utils.data.DataLoader(
+        Corners(array), 2, num_workers=2, multiprocessing_context="fork", timeout=60
+    )
+    assert torch.cat(list(loader)).tolist() == values()[:4, :2, :2].tolist()
+
+
+@pytest.fixture
+def clean_environment(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.mark.usefixtures("clean_environment")
+def test_s3_with_credentials_from_each_usual_place(tmp_path, monkeypatch):
+    write(tmp_path / "a", **LAYOUTS["sharded-blosc"])
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    try:
+        endpoint = f"http://127.0.0.1:{moto.get_host_and_port()[1]}"
+        client = boto3.client("s3", "us-east-1", None, False, None, endpoint, "dummy", "dummy")
+        client.create_bucket(Bucket="bucket")
+        for file in filter(lambda path: path.is_file(), (tmp_path / "a").rglob("*")):
+            client.upload_file(file, "bucket", f"my data/{file.relative_to(tmp_path)}")
+
+        def check(**options):
+            array = gl.open_array("s3://bucket/my data", "a", storage_options=options)
+            assert_reads(array, values())
+
+        check(endpoint=endpoint, access_key_id="dummy", secret_access_key="dummy")
+        check(endpoint_url=endpoint, key="dummy", secret="dummy")
+        (tmp_path / ".aws").mkdir()
+        (tmp_path / ".aws/credentials").write_text(
+            "[default]\naws_access_key_id = dummy\naws_secret_access_key = dummy\n"
+        )
+        check(endpoint=endpoint)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        check()
+        with pytest.raises(FileNotFoundError, match="s3://bucket/my data holds a"):
+            gl.open_array("s3://bucket/my data/b")
+    finally:
+        moto.stop()
+
+
+@pytest.mark.usefixtures("clean_environment")
+def test_google_cloud_storage(tmp_path, server):
+    write(tmp_path / "bucket/a", **LAYOUTS["sharded-zstd"])
+    account = (
+        f'{{"gcs_base_url": "{server.url}", "disable_oauth": true, "client_email": "", '
+        '"private_key": "", "private_key_id": ""}'
+    )
+    options = {"service_account_key": account, "client_options": {"allow_http": True}}
+    assert_reads(gl.open_array("gs://bucket/a", storage_options=options), values())
