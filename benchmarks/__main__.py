@@ -9,9 +9,7 @@ from pathlib import Path
 
 from benchmarks import compiling, conditions, gpu_path, loading, reading, tiles, timing, transforms
 
-# In the order of their worth on a GPU, where time may run out.
 WORKLOADS = {
-    "plate": functools.partial(reading.warm, "plate"),
     "gpu-path": gpu_path.saturation,
     "cells3d": transforms.cells3d,
     "overlap": loading.overlap,
@@ -20,7 +18,7 @@ WORKLOADS = {
     "cells3d-one-thread": transforms.cells3d_one_thread,
     "tiles2d": tiles.tiles2d,
     "compile-time": compiling.compile_time,
-    **{name: functools.partial(reading.warm, name) for name in ("sharded", "volume", "slide")},
+    **{name: functools.partial(reading.warm, name) for name in reading.WORKLOADS},
     "floor": conditions.floor,
     "gil": conditions.gil,
     "cold": conditions.cold,

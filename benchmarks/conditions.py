@@ -1,6 +1,7 @@
 """Reading under other conditions, and what bounds it."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 import statistics
@@ -8,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numcodecs
@@ -25,25 +28,30 @@ ROOT = Path(__file__).parents[1]
 
 
 def reads_of(name):
-    """A function that reads one fresh batch of a workload on the CPU."""
+    """A function that reads one fresh batch of a workload on the CPU, with warm caches."""
     make, window, batch = reading.WORKLOADS[name]
     read, arrays = reading.with_gpuload(make(), "cpu"), [gl.open_array(path) for path in make()]
+    for file in reading.files_of(make()):
+        file.read_bytes()
     rng = np.random.default_rng()
-    return lambda: read(reading.random_windows(rng, arrays, window, batch))
+    batches = iter([reading.random_windows(rng, arrays, window, batch) for _ in range(1000)])
+    for _ in range(10):
+        read(next(batches))
+    return lambda: read(next(batches))
 
 
 def floor(device, rounds):
     """The time inside the decompressors alone, spread evenly over the cores, against a read's."""
-    spent = []
+    spent, context = [], decoders._context
 
     def timed(function):
-        def call(*arguments):
+        def call(*arguments, **options):
             began = time.thread_time()
-            result = function(*arguments)
+            result = function(*arguments, **options)
             spent.append(time.thread_time() - began)
             return result
 
-        return mock.Mock(decompress=call)
+        return call
 
     results = {}
     for name in reading.WORKLOADS:
@@ -51,7 +59,15 @@ def floor(device, rounds):
         whole = timing.race({"gpuload": lambda _, read=read: read()}, tuple, len, "cpu", 3 * rounds)
         spent.clear()
         with mock.patch.multiple(
-            decoders, blosc=timed(decoders.blosc.decompress), zstd=timed(decoders.zstd.decompress)
+            decoders,
+            blosc=SimpleNamespace(decompress=timed(decoders.blosc.decompress)),
+            zstd=SimpleNamespace(decompress=timed(decoders.zstd.decompress)),
+            _context=lambda: SimpleNamespace(
+                decompress=timed(context().decompress),
+                stream_reader=lambda *given: SimpleNamespace(
+                    readinto=timed(context().stream_reader(*given).readinto)
+                ),
+            ),
         ):
             for _ in range(3 * rounds):
                 read()
@@ -60,40 +76,42 @@ def floor(device, rounds):
     return results
 
 
+SAMPLER = """
+#include <time.h>
+void *_PyThreadState_UncheckedGet(void); /* until Python 3.11: whichever thread holds the GIL */
+double held_share(int seconds) {
+    long held = 0, all = 0;
+    for (time_t end = time(0) + seconds; time(0) < end; all++) {
+        held += _PyThreadState_UncheckedGet() != 0;
+        for (volatile int pause = 0; pause < 20000; pause++) {}
+    }
+    return (double)held / all;
+}
+"""
+
+
 def gil(device, rounds):
-    """The share of py-spy's samples that hold the GIL, on one thread so that none waits for it."""
+    """The share of time that holds the GIL: one thread reads, and a loop in C on another looks."""
+    if sys.version_info >= (3, 12):
+        return {"skipped": "only up to Python 3.11 can one thread see who holds the GIL"}
+    with tempfile.TemporaryDirectory() as folder:
+        build = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{folder}/sampler.so"]
+        subprocess.run(build, input=SAMPLER, text=True, check=True)
+        held_share = ctypes.CDLL(f"{folder}/sampler.so").held_share
+    held_share.restype = ctypes.c_double
     results = {}
-    for name in reading.WORKLOADS:
-        program = (
-            "from benchmarks.conditions import reads_of\n"
-            f"read = reads_of({name!r})\n"
-            "for _ in range(20): read()\n"
-            "print(flush=True)\n"
-            "while True: read()"
-        )
-        environment = os.environ | {"GPULOAD_THREADS": "1"}
-        with subprocess.Popen(
-            [sys.executable, "-c", program], cwd=ROOT, env=environment, stdout=subprocess.PIPE
-        ) as child:
-            try:
-                child.stdout.readline()
-                held, every = (samples(child.pid, rounds, flag) for flag in ("--gil", "--idle"))
-            finally:
-                child.kill()
-        results[name] = f"{held / every:.1%}"
+    with mock.patch.dict(os.environ, GPULOAD_THREADS="1"), ThreadPoolExecutor(1) as pool:
+        for name in reading.WORKLOADS:
+            read = reads_of(name)
+            share = pool.submit(held_share, rounds)
+            while not share.done():
+                read()
+            results[name] = f"{share.result():.1%}"
     return results
 
 
-def samples(process, seconds, flag):
-    with tempfile.NamedTemporaryFile("r") as output:
-        options = f"--pid {process} --duration {seconds} --rate 500 --format raw {flag}".split()
-        spy = [Path(sys.executable).with_name("py-spy"), "record", *options, "-o", output.name]
-        subprocess.run(spy, check=True, capture_output=True)
-        return sum(int(line.rpartition(" ")[2]) for line in output if "conditions.py" in line)
-
-
 def cold(device, rounds):
-    """Before every read the store is dropped from the page cache, and gpuload forgets its tables."""
+    """Before every read the store leaves the page cache, and gpuload forgets its tables."""
     results = {}
     os.sync()
     for name, (make, window, batch) in reading.WORKLOADS.items():

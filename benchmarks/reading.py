@@ -28,6 +28,7 @@ WORKLOADS = {
     "sharded": Workload(lambda: stores.plate_arrays(stores.sharded), WINDOW, BATCH),
     "volume": Workload(lambda: [stores.volume()], (128, 128, 128), BATCH),
     "slide": Workload(lambda: [stores.slide()], (224, 224, 3), 64),
+    "half-blank-slide": Workload(lambda: [stores.half_blank_slide()], (224, 224, 3), 64),
 }
 
 

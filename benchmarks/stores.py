@@ -86,7 +86,7 @@ def tiled(path, tile, counts, **layout):
 
 @kept
 def volume(path):
-    tile = image((256, 256, 512), np.random.default_rng(0), photons=100).astype(np.uint16)
+    tile = image((256, 256, 512), np.random.default_rng(0)).astype(np.uint16)
     tiled(
         path,
         tile,
@@ -106,7 +106,17 @@ def tissue(shape, rng):
 
 @kept
 def slide(path):
+    write_slide(
+        path, image((2000, 2000, 3), np.random.default_rng(0), 100).clip(0, 255).astype(np.uint8)
+    )
+
+
+@kept
+def half_blank_slide(path):
+    write_slide(path, tissue((2000, 2000), np.random.default_rng(0)))
+
+
+def write_slide(path, tile):
     """PathFlowAI's layout."""
-    tile = tissue((2000, 2000), np.random.default_rng(0))
     layout = {"chunks": (1000, 1000, 3), "zarr_format": 2, "compressors": numcodecs.Blosc("lz4")}
     tiled(path, tile, (10, 10, 1), **layout)

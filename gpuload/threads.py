@@ -3,12 +3,15 @@
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gpuload.cores import thread_count
 
 T = TypeVar("T")
+_BRIEF_SECONDS, _PATIENCE_SECONDS = 150e-6, 1e-3
+_WAITING_THREADS = 16
 
 
 class _Job:
@@ -91,14 +94,23 @@ def run_all(task: Callable[[int], None], count: int, threads: int | None = None)
 
 
 def map_all(
-    function: Callable[[Any], T], items: Sequence[Any], threads: int | None = None, grain: int = 1
+    function: Callable[[Any], T], items: Sequence[Any], threads: int | None = None
 ) -> list[T]:
-    """`[function(item) for item in items]` in parallel, with `grain` items to a task."""
+    """`[function(item) for item in items]` in parallel."""
     results: list[Any] = [None] * len(items)
+    run_all(lambda i: results.__setitem__(i, function(items[i])), len(items), threads)
+    return results
 
-    def task(number: int) -> None:
-        for i in range(number * grain, min((number + 1) * grain, len(items))):
-            results[i] = function(items[i])
 
-    run_all(task, -(-len(items) // grain), threads)
+def map_lookups(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """Like `map_all` for calls that are brief unless they wait, as on a network file system.
+
+    Threads that contend for the GIL slow brief calls down, so they join only once calls are slow.
+    """
+    results: list[T] = []
+    due = time.perf_counter() + _PATIENCE_SECONDS
+    for item in items:
+        results.append(function(item))
+        if time.perf_counter() > due + len(results) * _BRIEF_SECONDS:
+            return results + map_all(function, items[len(results) :], _WAITING_THREADS)
     return results

@@ -192,3 +192,16 @@ def test_damaged_metadata_and_npy(tmp_path):
     file.write_bytes(file.read_bytes()[:20])
     with pytest.raises(gl.ReadError, match=r"a\.npy"):
         gl.open_array(file)
+
+
+@pytest.mark.parametrize("checksum", [False, True])
+def test_a_large_zstd_chunk_is_checked_though_only_its_start_is_decoded(tmp_path, checksum):
+    data = stores.values((8, 256, 256))
+    write(tmp_path / "a", data, data.shape, **stores.v2(numcodecs.Zstd(checksum=checksum)))
+    stores.assert_reads(tmp_path / "a", data)
+    file = first_file(tmp_path / "a")
+    whole, longer = file.read_bytes(), numcodecs.Zstd().encode(np.append(data, data[0]))
+    flipped = whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]
+    for content in (whole[:-1], whole[: len(whole) // 2], whole * 2, longer, *[flipped] * checksum):
+        file.write_bytes(content)
+        assert_refused(tmp_path / "a", file, {"device": "cpu"})

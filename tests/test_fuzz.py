@@ -37,6 +37,12 @@ def blosc(path, **options):
     return path, path / "c/0/0/0", range(80)
 
 
+def joined_blocks(path):
+    """Blocks that take the path on which zstd frames are joined in place."""
+    stores.write(path, DATA % 9, compressors=stores.blosc(blocksize=384))
+    return path, path / "c/0/0/0", range(200)
+
+
 def shard_index(path):
     """With no checksum, which would catch nearly everything before the parser."""
     inner = [BytesCodec(), stores.blosc()]
@@ -63,6 +69,7 @@ def zip_directory(path):
     [
         blosc,
         lambda path: blosc(path, cname="lz4", shuffle="shuffle"),
+        joined_blocks,
         shard_index,
         npy,
         zip_directory,

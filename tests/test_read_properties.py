@@ -3,7 +3,7 @@
 import numcodecs
 import numpy as np
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from zarr.codecs import BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
 
@@ -72,4 +72,31 @@ def test_any_layout_and_window(tmp_path_factory, way, data):
     origins = stores.random_origins(padded.shape, shape, draw(st.integers(1, 5)), rng)
     budget = draw(st.sampled_from(["1GB", 6 * int(np.prod(chunks)) * values.itemsize + 6]))
     actual = stores.read(path, origins - margin, shape, pad=pad, device_memory=budget, **way)
+    stores.assert_same_bytes(actual, stores.windows(padded, origins, shape))
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(data=st.data())
+def test_columns_cut_before_unshuffling(tmp_path_factory, data):
+    """Rows that divide blosc's blocks. On request, some blocks do not compress."""
+    draw, path = data.draw, tmp_path_factory.mktemp("store")
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    dtype, row = (
+        draw(st.sampled_from(["u1", ">u2", "f4", "f8"])),
+        draw(st.sampled_from([8, 64, 256])),
+    )
+    block = draw(st.sampled_from([1024, 4096, 1 << 17]))
+    chunks = (3, int(rng.integers(1, 4 * block // row + 2)), row)
+    full = (4, chunks[1] + 3, 2 * row + 5)
+    values = (
+        stores.values(full, dtype)
+        if draw(st.booleans())
+        else rng.integers(9, size=full).astype(dtype)
+    )
+    stores.write(path, values, chunks, **stores.v2(numcodecs.Blosc("zstd", 1, 2, block)))
+    mode = draw(st.sampled_from(["edge", "reflect"]))
+    padded = np.pad(values, 2, mode)
+    shape = tuple(rng.integers(1, np.add(padded.shape, 1)).tolist())
+    origins = stores.random_origins(padded.shape, shape, draw(st.integers(1, 3)), rng)
+    actual = stores.read(path, origins - 2, shape, pad=mode, device="cpu")
     stores.assert_same_bytes(actual, stores.windows(padded, origins, shape))

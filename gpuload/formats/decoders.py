@@ -1,17 +1,26 @@
-"""Host decoders. Each fills its target exactly or raises, and releases the GIL while it works."""
+"""Host decoders. They release the GIL while they work.
 
+Each returns exactly as many bytes as its target has, in that target or not, or raises.
+"""
+
+import contextlib
+import threading
 import zlib
 from collections.abc import Callable
 
 import numpy as np
+import zstandard
 from numcodecs import blosc, lz4, zstd
 
 from gpuload.formats import framing
 from gpuload.formats.layout import Codec
 from gpuload.optional import require
 
-Decoder = Callable[[np.ndarray, np.ndarray], None]
-FAULTS = (ValueError, RuntimeError, zlib.error)
+Decoded = np.ndarray | bytes
+Decoder = Callable[[np.ndarray, np.ndarray], Decoded]
+FAULTS = (ValueError, RuntimeError, zlib.error, zstandard.ZstdError)
+_FRESH_BYTES = 1 << 20  # up to this, the allocator hands out memory that it has used before
+_THREAD = threading.local()
 _SNAPPY = 2  # blosc's number for it
 
 
@@ -19,32 +28,55 @@ def _wrong_size(nbytes: int | str, target: np.ndarray) -> ValueError:
     return ValueError(f"it decodes to {nbytes} bytes instead of {len(target)}")
 
 
-def _zstd_content_size(header: bytes) -> int | None:
-    """The decoded size that a frame states, if it does (RFC 8878, section 3.1.1.1)."""
-    if len(header) < 6 or header[:4] != b"\x28\xb5\x2f\xfd":
-        return None
-    single_segment = header[4] >> 5 & 1
-    width = (single_segment, 2, 4, 8)[header[4] >> 6]
-    at = 6 - single_segment + (0, 1, 2, 4)[header[4] & 3]
-    return int.from_bytes(header[at : at + width], "little") + 256 * (width == 2) if width else None
+def _context() -> zstandard.ZstdDecompressor:
+    try:
+        return _THREAD.zstd
+    except AttributeError:
+        _THREAD.zstd = zstandard.ZstdDecompressor()
+        return _THREAD.zstd
 
 
-def _zstd(source: np.ndarray, target: np.ndarray) -> None:
-    zstd.decompress(source, target)  # refuses too much data, but not too little
-    if _zstd_content_size(source[:18].tobytes()) != len(target):
-        nbytes = len(zstd.decompress(source))
-        if nbytes != len(target):
-            raise _wrong_size(nbytes, target)
+def _zstd(source: np.ndarray, target: np.ndarray) -> Decoded:
+    stated = zstandard.frame_content_size(source.data) == len(target)
+    if stated and len(target) <= _FRESH_BYTES:
+        with contextlib.suppress(zstandard.ZstdError):  # more frames may follow
+            return _context().decompress(source.data, allow_extra_data=False)
+    zstd.decompress(source, target)  # refuses too much data and a cut frame, but not too little
+    if not stated and (nbytes := len(zstd.decompress(source))) != len(target):
+        raise _wrong_size(nbytes, target)
+    return target
 
 
-def _lz4(source: np.ndarray, target: np.ndarray) -> None:
+def zstd_start(source: np.ndarray, target: np.ndarray, needed: int) -> Decoded:
+    """Like the zstd decoder, but it may stop after `needed` bytes if no checksum asks for more."""
+    frame = zstandard.get_frame_parameters(data := source.data)
+    if frame.has_checksum or frame.content_size != len(target) or frame.window_size > 1 << 27:
+        return _zstd(source, target)
+    at, header = zstandard.frame_header_size(data), 0
+    while not header & 1 and at < len(data):  # block headers: RFC 8878, section 3.1.1.2
+        header = int.from_bytes(data[at : at + 3], "little")
+        at += 3 + (1 if header >> 1 & 3 == 1 else header >> 3)
+    if at != len(data) or not header & 1:
+        return _zstd(source, target)
+    if _context().stream_reader(data, len(data)).readinto(target[:needed]) != needed:
+        raise ValueError("its compressed stream is cut short")
+    return target
+
+
+def zstd_frames(source: np.ndarray, target: np.ndarray) -> None:
+    """Decode frames whose stated sizes are known to add up to the target's."""
+    zstd.decompress(source, target)  # zstandard would take the GIL back after every frame
+
+
+def _lz4(source: np.ndarray, target: np.ndarray) -> Decoded:
     nbytes = int.from_bytes(source[:4].tobytes(), "little")
     if nbytes != len(target):
         raise _wrong_size(nbytes, target)
     lz4.decompress(source, target)
+    return target
 
 
-def _inflate(source: np.ndarray, target: np.ndarray, window_bits: int) -> None:
+def _inflate(source: np.ndarray, target: np.ndarray, window_bits: int) -> Decoded:
     rest: bytes | memoryview = source.data
     filled = 0
     while rest:  # a gzip file may hold several members
@@ -59,11 +91,13 @@ def _inflate(source: np.ndarray, target: np.ndarray, window_bits: int) -> None:
         rest = stream.unused_data.lstrip(b"\0")
     if filled != len(target):
         raise _wrong_size(filled, target)
+    return target
 
 
-def blosc_frame(source: np.ndarray, target: np.ndarray) -> None:
+def blosc_frame(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Decode a frame whose header this library wrote, so its sizes are known to fit."""
     blosc.decompress(_without_snappy(source) if source[2] >> 5 == _SNAPPY else source, target)
+    return target
 
 
 def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
@@ -74,8 +108,7 @@ def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
     if frame.count == 0:
         return source[framing.BLOSC_HEADER.size :]
     framing.parse_block_table(source[framing.BLOSC_HEADER.size :][: 4 * frame.count], len(source))
-    blosc_frame(source, target := np.empty(nbytes, np.uint8))
-    return target
+    return blosc_frame(source, np.empty(nbytes, np.uint8))
 
 
 def _without_snappy(frame: np.ndarray) -> bytes:

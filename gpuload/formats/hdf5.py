@@ -147,7 +147,8 @@ def _chunked(dataset: Any, name: str) -> Contents:
     filters = [properties.get_filter(i) for i in range(properties.get_nfilters())]
     numbers = tuple(each[0] for each in filters)
     # A chunk may skip a filter, and a file may leave border chunks unfiltered without saying so.
-    unfiltered = (sizes == np.prod(dataset.chunks) * dtype.itemsize).any() and numbers
+    border = (corners[order] + dataset.chunks > dataset.shape).any(axis=1)
+    unfiltered = numbers and (sizes[border] == np.prod(dataset.chunks) * dtype.itemsize).any()
     if _plain_type(dataset) and not (unfiltered or any(each.filter_mask for each in found)):
         if numbers in _STREAMS:
             contents.layout = _layout(dataset, _STREAMS[numbers])

@@ -88,8 +88,8 @@ def _decode(array: Array, extent: Extent) -> np.ndarray:
         if layout.blosc:
             data = decoders.blosc_chunk(data, array.chunk_nbytes)
         elif layout.codec != Codec.RAW:
-            source, data = data, np.empty(array.chunk_nbytes, np.uint8)
-            decoders.STREAM_DECODERS[layout.codec](source, data)
+            target = np.empty(array.chunk_nbytes, np.uint8)
+            data = np.frombuffer(decoders.STREAM_DECODERS[layout.codec](data, target), np.uint8)
         stored = data.view(layout.stored_dtype).reshape([array.chunks[i] for i in layout.order])
     except decoders.FAULTS as fault:
         raise damaged(extent.name, fault) from None

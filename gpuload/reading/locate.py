@@ -1,14 +1,13 @@
 """Find chunks in their files. This is the only part of planning that touches storage."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpuload import threads
-from gpuload.cores import thread_count
 from gpuload.errors import ReadError
 from gpuload.formats import framing
 from gpuload.formats.array import Array
@@ -18,7 +17,7 @@ from gpuload.formats.storage.files import Extent, File, damaged
 from gpuload.reading.cache import Cache, Entry
 from gpuload.reading.tables import Table, starts
 
-_FILES_PER_TASK = 32
+T = TypeVar("T")
 _WHOLE_REMOTE_BYTES = 256 << 10  # a smaller blosc chunk is fetched together with its header
 
 
@@ -62,14 +61,14 @@ _Wanted = tuple[Array, tuple[int, ...], list[int]]
 def locate(wanted: Sequence[_Wanted], cache: Cache | None) -> Located:
     """Look up chunks, given for each file its array, its index and the chunks' slots in it."""
     arrays = list(dict.fromkeys(array for array, _, _ in wanted))
-    # On a network file system too each look-up is a round trip, so several are kept in flight.
     distant = any(array.remote for array in arrays)
-    workers = remote.REQUESTS_IN_FLIGHT if distant else thread_count()
 
-    def grain(items: Sequence[object]) -> int:
-        return 1 if distant else min(_FILES_PER_TASK, len(items) // workers + 1)
+    def each_of(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        if distant:
+            return threads.map_all(function, items, remote.REQUESTS_IN_FLIGHT)
+        return threads.map_lookups(function, items)
 
-    made = threads.map_all(lambda a: a.finder(sparing=bool(cache)), arrays, workers, grain(arrays))
+    made = each_of(lambda array: array.finder(sparing=bool(cache)), arrays)
     finders = dict(zip(arrays, made, strict=True))
 
     def in_file(request: _Wanted) -> list[Extent | None]:
@@ -81,7 +80,7 @@ def locate(wanted: Sequence[_Wanted], cache: Cache | None) -> Located:
             raise ReadError(f"{part}{array.file_name(index)} is absent, and missing='error'")
         return found
 
-    by_file = threads.map_all(in_file, wanted, workers, grain(wanted))
+    by_file = each_of(in_file, wanted)
     extents = [extent for found in by_file for extent in found]
     owners = [array for array, _, slots in wanted for _ in slots]
     entries = {}
@@ -110,9 +109,7 @@ def locate(wanted: Sequence[_Wanted], cache: Cache | None) -> Located:
             for _, file, (at, n, *rest) in framed
             if not file.is_parsed(_read_frame, at, n, *rest)
         )
-    frames = threads.map_all(
-        lambda each: each[1].parsed(_read_frame, *each[2]), framed, workers, grain(framed)
-    )
+    frames = each_of(lambda each: each[1].parsed(_read_frame, *each[2]), framed)
     counts = np.zeros(len(rows), np.int64)
     for (chunk, _, _), (frame, _) in zip(framed, frames, strict=True):
         kind = Kind.BLOCKS if frame.count else Kind.PLAIN

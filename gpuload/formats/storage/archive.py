@@ -9,8 +9,6 @@ import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from gpuload.errors import ReadError
 from gpuload.formats.limits import MAX_CHUNK_BYTES
 from gpuload.formats.storage.files import Extent, File, damaged
@@ -173,10 +171,10 @@ class _Inflated(File):
             buffer[position : position + nbytes] = self._data[offset : offset + nbytes]
 
     def _inflate(self) -> memoryview:
-        data, filled = np.empty(self.size, np.uint8).data, 0
+        data = bytearray()  # it grows as bytes come, since the stated size may be false
         with _stream(self._archive, self._member, self.name) as (stream, _):
-            while count := stream.readinto(data[filled : filled + _STEP_BYTES]):
-                filled += count
-            if filled != self.size:
-                raise ValueError(f"it inflates to {filled} bytes instead of {self.size}")
-        return data
+            while piece := stream.read(_STEP_BYTES):
+                data += piece
+            if len(data) != self.size:
+                raise ValueError(f"it inflates to {len(data)} bytes instead of {self.size}")
+        return memoryview(data)
