@@ -21,11 +21,12 @@ from gpuload.reading.buffers import SCRATCH
 from gpuload.reading.locate import Chunks, Kind
 from gpuload.reading.plan import Boxes, Plan
 from gpuload.reading.schedule import Ranges, make_schedule, span_sizes
-from gpuload.reading.tables import changes, expand, starts
+from gpuload.reading.tables import as_tuples, changes, expand, starts
 
-# Large enough to hide a task's fixed cost, small enough to stay in a core's share of the cache.
-_WAVE_BYTES = (256 << 10, 4 << 20)
+# Large enough to hide a task's fixed cost, which holds the GIL; small enough to share out evenly.
+_WAVE_BYTES = (256 << 10, 8 << 20)
 _ZSTD_BLOCK_BYTES = 128 << 10  # stopping early saves nothing within one
+Row = tuple[int, ...]
 _BLOSC = -1
 _DECODERS = decoders.STREAM_DECODERS | {_BLOSC: decoders.blosc_frame}
 _HEADER_WORDS = framing.BLOSC_HEADER.size // 4
@@ -48,12 +49,12 @@ def box_view(flat: np.ndarray, target: int, extent: np.ndarray, stride: np.ndarr
     return np.ndarray(tuple(extent), flat.dtype, flat, target * size, tuple(stride * size))
 
 
-def range_rows(ranges: Ranges) -> list[list[int]]:
+def range_rows(ranges: Ranges) -> list[Row]:
     """The form in which `fetch` takes ranges."""
-    return np.column_stack([ranges.file, ranges.offset, ranges.position, ranges.nbytes]).tolist()
+    return as_tuples(np.column_stack([ranges.file, ranges.offset, ranges.position, ranges.nbytes]))
 
 
-def fetch(plan: Plan, rows: list[list[int]], buffer: memoryview) -> None:
+def fetch(plan: Plan, rows: list[Row], buffer: memoryview) -> None:
     """Read ranges into a wave's fetch buffer."""
     for file, group in itertools.groupby(rows, operator.itemgetter(0)):
         plan.files[file].read_ranges(group, buffer)
@@ -111,7 +112,7 @@ class _Waves:
         used = (copies.extent > 1).any(axis=0)
         reads = (copies.extent[:, used], copies.source, copies.source_stride[:, used])
         writes = (copies.target * out.itemsize, copies.stride[:, used] * out.itemsize)
-        rows = list(zip(*[column.tolist() for column in (*reads, *writes)], strict=True))
+        rows = list(zip(*map(as_tuples, (*reads, *writes)), strict=True))
         bounds = copies.span.searchsorted(np.arange(len(heads) + 1)).tolist()
         dtypes = [array.layout and array.layout.stored_dtype for array in plan.arrays]
         codec = np.where(chunks.kind == Kind.BLOCKS, _BLOSC, chunks.codec)
@@ -121,7 +122,7 @@ class _Waves:
                 *[column.tolist() for column in (chunk, codec, begin, end, decoded, needed)],
                 cuts,
                 [dtypes[i] for i in plan.chunk_array[chunk].tolist()],
-                [rows[low:high] for low, high in itertools.pairwise(bounds)],
+                [tuple(rows[low:high]) for low, high in itertools.pairwise(bounds)],
                 strict=True,
             )
         )
@@ -170,7 +171,7 @@ class _Waves:
         middle = last + -last % 64
         scratch = self.scratch.get(thread)
         if scratch is None or len(scratch) < middle + self.room[wave]:
-            nbytes = max(middle + self.room[wave], 2 * _WAVE_BYTES[1])
+            nbytes = max(middle + self.room[wave], _WAVE_BYTES[1])
             scratch = self.scratch[thread] = SCRATCH.take(nbytes)
         scratch[:base] = headers
         fetched, room = scratch[base:last], scratch[middle:]

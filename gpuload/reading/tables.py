@@ -61,6 +61,13 @@ def merge(
     return np.cumsum(opens) - 1, heads, np.maximum.reduceat(high, heads)
 
 
+def as_tuples(column: np.ndarray) -> list[Any]:
+    """Python numbers, or tuples of them. Unlike lists, those cost the garbage collector nothing."""
+    if column.ndim == 1:
+        return column.tolist()
+    return list(zip(*column.T.tolist(), strict=True)) if column.shape[1] else [()] * len(column)
+
+
 def round_up(value: Any, multiple: Any) -> Any:
     return -(-value // multiple) * multiple
 

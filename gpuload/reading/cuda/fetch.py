@@ -39,7 +39,7 @@ class Transport(NamedTuple):
     alignment: int
 
 
-def _shares(ranges: Ranges, nbytes: int) -> list[list[list[int]]]:
+def _shares(ranges: Ranges, nbytes: int) -> list[list[host.Row]]:
     """Ranges in consecutive groups of about `nbytes`."""
     rows = host.range_rows(ranges)
     heads = np.flatnonzero(changes(starts(ranges.nbytes) // nbytes)).tolist()
@@ -91,9 +91,7 @@ def _gds(engine: Engine, plan: Plan, ranges: Ranges, nbytes: int) -> Fetched:
         return Fetched(buffer, allocated)
 
 
-def _read_files(
-    engine: Engine, by_file: list[tuple[File, list[list[int]]]], buffer: Tensor
-) -> None:
+def _read_files(engine: Engine, by_file: list[tuple[File, list[host.Row]]], buffer: Tensor) -> None:
     gpu = engine.gpu
     pending: list[tuple[Any, int, File]] = []
 
