@@ -33,8 +33,8 @@ def test_every_array(corpus, way):
         array = gl.open_array(corpus / entry.get("file", entry["path"]), entry.get("key"))
         if way["route"] != "host" and any(n in " ".join(entry["features"]) for n in HOST_ONLY):
             continue
-        if way["route"] != "host" and entry["format"] == "hdf5" and array.layout is None:
-            continue  # a chunk at its border is as long as it would be with no filter
+        if way["route"] != "host" and entry["format"] != "zarr" and array.layout is None:
+            continue  # a short last strip, or a border chunk that may have skipped its filter
         if way["route"] == "gds" and array.anchor is None:  # in a compressed archive
             continue
         assert (list(array.shape), array.dtype) == (entry["shape"], entry["dtype"])

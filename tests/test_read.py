@@ -198,7 +198,7 @@ def test_only_touched_blocks_are_decoded_and_each_once(
         reader, "make_plan", lambda *a: plans.append(plan.make_plan(*a)) or plans[0]
     )
     assert_same_bytes(
-        read(tmp_path, origins, (2, 8, 10), device="cpu"), windows(data, origins, (2, 8, 10))
+        read(tmp_path, origins, (2, 8, 10), device="cpu", pad=0), windows(data, origins, (2, 8, 10))
     )
     assert plans[0].blocks.decoded_nbytes.sum() == expected
 

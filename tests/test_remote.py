@@ -69,7 +69,8 @@ def test_requests_are_ranged_coalesced_and_concurrent(tmp_path, server):
     write(tmp_path / "big", data, (1, 1024, 1024), compressors=stores.blosc(blocksize=32768))
     write(tmp_path / "shards", data, (1, 64, 64), shards=(1, 1024, 1024))
     server.delay = 0.05
-    for name in ("big", "shards"):
+    # A shard is in Morton order, so a row of chunks has gaps, and short ones are downloaded too.
+    for name, share in (("big", 0.1), ("shards", 0.25)):
         array = gl.open_array(f"{server.url}/{name}")
         server.requests.clear()
         server.sent = server.most_active = 0
@@ -77,7 +78,7 @@ def test_requests_are_ranged_coalesced_and_concurrent(tmp_path, server):
         stores.assert_same_bytes(actual[0], data[:, 512:576])
         assert len(server.requests) <= 24  # for each file its table, and one or two runs of data
         assert server.most_active >= 4
-        assert server.sent < data.nbytes / 10
+        assert server.sent < data.nbytes * share
 
 
 def test_404_is_the_fill_value_only_while_the_array_is_there(tmp_path, server):

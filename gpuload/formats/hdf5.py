@@ -104,11 +104,18 @@ def parse_hdf5(extent: Extent, key: Any) -> Contents:
                 value = dataset.attrs[attribute]
                 if isinstance(value, str) or np.asarray(value).dtype.kind in "biuf":
                     contents.attrs[attribute] = np.asarray(value).tolist()
-        labels = tuple(dimension.label for dimension in dataset.dims)
+        labels = tuple(map(_axis_name, dataset.dims))
         contents.axes = labels if labels and all(labels) else None
         if contents.layout is None and contents.decode is None:
             contents.decode = functools.partial(_through_h5py, dataset.name, contents.chunks)
         return contents
+
+
+def _axis_name(dimension: Any) -> str:
+    """Its label or, as in netCDF files, the name of its scale."""
+    with contextlib.suppress(RuntimeError, OSError):
+        return dimension.label or (dimension[0].name.rpartition("/")[2] if len(dimension) else "")
+    return ""
 
 
 def _plain_type(dataset: Any) -> bool:

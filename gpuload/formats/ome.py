@@ -117,13 +117,17 @@ def _scale(entry: dict[str, Any]) -> list[float]:
 def pick_level(image: Multiscale, level: int | str | None) -> Level:
     """A level by its position in the list, or as text by its path. None is the finest."""
     names = [each.name for each in image.levels]
-    position = names.index(level) if isinstance(level, str) and level in names else level or 0
-    if isinstance(position, str) or not -len(names) <= position < len(names):
+    if isinstance(level, str) and level in names:
+        return image.levels[names.index(level)]
+    # VisCy lists a mask after the numbered levels, as if it were the coarsest.
+    levels = [each for each in image.levels if each.name.isdigit() or not names[0].isdigit()]
+    position = level or 0
+    if isinstance(position, str) or not -len(levels) <= position < len(levels):
         raise ValueError(
-            f"{image.path} has no level={level!r}: give a position from 0 to {len(names) - 1}, "
+            f"{image.path} has no level={level!r}: give a position from 0 to {len(levels) - 1}, "
             f"or one of the paths {names}"
         )
-    return image.levels[position]
+    return levels[position]
 
 
 def label_names(path: Location) -> list[str]:

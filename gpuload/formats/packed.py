@@ -72,7 +72,7 @@ class PackedArray(Array):
             raise missing(location)
         contents = self._contents(extent)
         super().__init__(
-            f"{location.name}/{key}" if isinstance(key, str) else location.name,
+            f"{location.name}/{key}" if key and str(key) else location.name,
             contents.shape,
             contents.dtype,
             contents.chunks,

@@ -31,6 +31,9 @@ class Part(NamedTuple):
     series: int = 0
     level: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.series}/{self.level}" if self.series else str(self.level or "")
+
     @classmethod
     def parse(cls, key: str, name: str) -> "Part":
         parts = key.split("/") if key else []

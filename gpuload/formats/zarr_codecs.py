@@ -11,6 +11,8 @@ from zarr.core.sync import sync
 
 from gpuload.formats import decoders, framing
 
+_FILTERS = [f"numcodecs.{name}" for name in ("delta", "fixedscaleoffset", "quantize", "astype")]
+
 
 def decode_chunk(
     metadata: Any, sharded: bool, shape: tuple[int, ...], data: np.ndarray
@@ -33,7 +35,9 @@ def decode_chunk(
     while (plain := _decode_bytes(steps[-1][0].to_dict(), data)) is not None:
         data = plain
         steps.pop()
-    result = sync(_decode_rest(steps, data))
+    result = _decode_filters(steps, data)
+    if result is None:
+        result = sync(_decode_rest(steps, data))
     if result.shape != shape:
         raise ValueError(f"it decodes to the shape {result.shape} instead of {shape}")
     return result
@@ -53,6 +57,20 @@ def _decode_bytes(codec: dict[str, Any], data: np.ndarray) -> np.ndarray | None:
     if name in ("zstd", "gzip", "zlib", "lz4", "bz2"):
         return _bytes(numcodecs.get_codec({"id": name}).decode(data))
     return None
+
+
+def _decode_filters(steps: list[tuple[Any, ArraySpec]], data: np.ndarray) -> np.ndarray | None:
+    """Plain bytes under filters that keep the shape. None for any other chain."""
+    *filters, serializer = [codec.to_dict() for codec, _ in steps]
+    if serializer["name"] != "bytes" or any(each["name"] not in _FILTERS for each in filters):
+        return None
+    spec = steps[-1][1]
+    big = serializer.get("configuration", {}).get("endian") == "big"
+    result = data.view(spec.dtype.to_native_dtype().newbyteorder(">" if big else "<"))
+    for each in reversed(filters):
+        codec = {**each["configuration"], "id": each["name"].removeprefix("numcodecs.")}
+        result = numcodecs.get_codec(codec).decode(result)
+    return result.reshape(spec.shape)
 
 
 async def _decode_rest(steps: list[tuple[Any, ArraySpec]], data: np.ndarray) -> np.ndarray:

@@ -5,11 +5,11 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from gpuload.formats import decoders, framing
 from gpuload.formats.array import Array
 from gpuload.formats.layout import Codec
-from gpuload.formats.storage.files import Extent, LocalFile, damaged
+from gpuload.formats.storage.files import Extent, LocalFile
 from gpuload.lru import ENTRY_BYTES, Lru
+from gpuload.reading import whole
 from gpuload.sizes import parse_bytes, spell_bytes
 
 # A larger blosc chunk is cheaper to read in part than to decode whole for the cache's sake.
@@ -73,27 +73,9 @@ class Entry:
     def load(self, array: Array, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
         if self.data is not None:
             return self.data
-        data = _decode(array, extent) if array.layout else array.read_chunk(extent, index)
+        data = whole.decode(array, extent, index)
         self._chunks.put(self._key, data, array.chunk_nbytes)
         return data
-
-
-def _decode(array: Array, extent: Extent) -> np.ndarray:
-    layout, data = array.layout, extent.read()
-    assert layout is not None
-    try:
-        if layout.checksum:
-            framing.check_crc32c(data)
-            data = data[:-4]
-        if layout.blosc:
-            data = decoders.blosc_chunk(data, array.chunk_nbytes)
-        elif layout.codec != Codec.RAW:
-            target = np.empty(array.chunk_nbytes, np.uint8)
-            data = np.frombuffer(decoders.STREAM_DECODERS[layout.codec](data, target), np.uint8)
-        stored = data.view(layout.stored_dtype).reshape([array.chunks[i] for i in layout.order])
-    except decoders.FAULTS as fault:
-        raise damaged(extent.name, fault) from None
-    return stored.transpose(np.argsort(layout.order))
 
 
 @functools.lru_cache(1)

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gpuload import device as devices
 from gpuload.device import Cuda, DeviceLike
 from gpuload.formats.array import Array
 from gpuload.formats.opening import open_array
+from gpuload.reading import whole
 from gpuload.reading.cache import Cache, shared_cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.reading.routes import Route
@@ -66,6 +68,13 @@ def read(
     gpu = devices.resolve(out.device if device is None and isinstance(out, Tensor) else device)
     if out is not None:
         _check_out(out, (count, *shape), arrays[0], gpu)
+    if cache is not None and not isinstance(cache, Cache):
+        cache = shared_cache(parse_bytes(cache, "cache"))
+    reader = Reader(gpu, route, device_memory, cache)
+    if count == 1 and pad is out is gpu is cache is None and route in ("auto", "host"):
+        small = whole.read_small(arrays[0], corners[0].tolist(), shape)
+        if small is not None:
+            return torch.from_numpy(small[None])
     extent = np.array(shape or (1,), np.int64)
     windows = Windows(
         array=np.zeros(count, np.int64) if which is None else which,
@@ -74,9 +83,6 @@ def read(
         target=np.arange(count) * math.prod(shape),
         stride=np.tile(c_strides(extent), (count, 1)),
     )
-    if cache is not None and not isinstance(cache, Cache):
-        cache = shared_cache(parse_bytes(cache, "cache"))
-    reader = Reader(gpu, route, device_memory, cache)
     return reader.read(arrays, windows, (count, *shape), pad, out)
 
 
