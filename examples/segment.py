@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import zarr
+from common import ome, write_image, write_wells
 from torch import nn
 
 import gpuload as gl
@@ -23,37 +23,17 @@ BATCH_SIZE, STEPS, MAX_EPOCHS = 8, 25, 12
 def make_plate(path):
     """Four wells of round nuclei, in the layout and codec that iohub writes."""
     rng = np.random.default_rng(0)
-    wells = ["A/1", "A/2", "B/1", "B/2"]
-    plate = zarr.create_group(path, attributes=ome(plate={"wells": [{"path": w} for w in wells]}))
     z, y, x = np.ogrid[:16, :256, :256]
-    for well in wells:
+    for _, group in write_wells(path, ["A/1", "A/2", "B/1", "B/2"]):
         nuclei = np.zeros((16, 256, 256), np.uint16)
         for number, (cz, cy, cx) in enumerate(rng.random((70, 3)) * nuclei.shape, 1):
-            nuclei[4 * (z - cz) ** 2 + (y - cy) ** 2 + (x - cx) ** 2 < rng.uniform(60, 160)] = (
-                number
-            )
+            distance = 4 * (z - cz) ** 2 + (y - cy) ** 2 + (x - cx) ** 2
+            nuclei[distance < rng.uniform(60, 160)] = number
         image = rng.poisson([200 - 12 * (nuclei > 0), 20 + 9 * (nuclei > 0)]).astype(np.uint16)
-        group = plate.create_group(well, attributes=ome(well={"images": [{"path": "0"}]}))
-        channels = {"channels": [{"label": "Phase3D"}, {"label": "GFP"}]}
-        field = add_image(group, "0", image, omero=channels)
-        add_image(
-            field.create_group("labels", attributes=ome(labels=["nuclei"])), "nuclei", nuclei[None]
-        )
+        field = write_image(group, "0", image, ["Phase3D", "GFP"])
+        labels = field.create_group("labels", attributes=ome(labels=["nuclei"]))
+        write_image(labels, "nuclei", nuclei[None])
     return path
-
-
-def ome(**entries):
-    return {"ome": {"version": "0.5", **entries}}
-
-
-def add_image(parent, name, data, **metadata):
-    axes = [{"name": "c", "type": "channel"}, *[{"name": a, "type": "space"} for a in "zyx"]]
-    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 2, 1, 1]}]}
-    attributes = ome(multiscales=[{"axes": axes, "datasets": [level]}], **metadata)
-    group = parent.create_group(name, attributes=attributes)
-    codec = zarr.codecs.BloscCodec(cname="zstd", clevel=1, shuffle="bitshuffle")
-    group.create_array("0", data=data, chunks=(1, *data.shape[1:]), compressors=codec)
-    return group
 
 
 def make_loader(path, label):
@@ -109,22 +89,6 @@ def train(loader, example):
     return False
 
 
-def draw(batch, path):
-    import matplotlib.pyplot as plt
-
-    image, mask = (batch[name].cpu().float() for name in ("image", "mask"))
-    if image.ndim == 5:
-        image, mask = (volume[:, :, volume.shape[2] // 2] for volume in (image, mask))
-    rows, columns = image.shape[1], len(image)
-    figure, axes = plt.subplots(rows, columns, figsize=(2 * columns, 2 * rows), squeeze=False)
-    for (channel, sample), axis in np.ndenumerate(axes):
-        axis.imshow(image[sample, channel], cmap="gray", vmin=0, vmax=1)
-        axis.contour(mask[sample, 0] != 0, [0.5], colors="orange", linewidths=1)
-        axis.axis("off")
-    figure.tight_layout()
-    figure.savefig(path)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", help="an OME-Zarr image or plate")
@@ -140,7 +104,7 @@ def main():
             print(f"{loader.source}\ncompiling the transform...", flush=True)
             first = loader.peek()
             if args.picture:
-                draw(first, args.picture)
+                gl.show(first).savefig(args.picture)
             fell = train(loader, first["image"])
             print(loader.explain())
     if not fell:

@@ -1,16 +1,29 @@
 """gpuload keeps GPUs fed with large scientific images and arrays."""
 
 from gpuload import random, transforms
-from gpuload.errors import FallbackWarning, ReadError, RouteError
+from gpuload.errors import FallbackWarning, ReadError, RouteError, StallWarning
 from gpuload.formats.array import Array
 from gpuload.formats.opening import open_array
-from gpuload.loader import Loader
+from gpuload.loading.loader import Loader
 from gpuload.prefetcher import prefetch
 from gpuload.reading.cache import Cache
 from gpuload.reading.read import explain_route, read
+from gpuload.sampling.rules import sampler
+from gpuload.sources.concatenation import concat
 from gpuload.sources.images import images
+from gpuload.sources.indexing import indexed
+from gpuload.sources.mapping import map
 from gpuload.sources.patches import patches
-from gpuload.sources.placements import anywhere
+from gpuload.sources.placements.drawn import anywhere, foreground
+from gpuload.sources.placements.listed import centers, corners
+from gpuload.sources.placements.tiling import grid
+from gpuload.sources.relations import related
+from gpuload.sources.rows import rows
+from gpuload.sources.subsets import split, subset
+from gpuload.sources.time_windows import time_windows
+from gpuload.sources.viewing import views
+from gpuload.stitching.stitcher import stitch
+from gpuload.tables.opening import table
 
 __version__ = "0.1.0"
 __all__ = [
@@ -20,13 +33,30 @@ __all__ = [
     "Loader",
     "ReadError",
     "RouteError",
+    "StallWarning",
     "anywhere",
+    "centers",
+    "concat",
+    "corners",
     "explain_route",
+    "foreground",
+    "grid",
     "images",
+    "indexed",
+    "map",
     "open_array",
     "patches",
     "prefetch",
     "random",
     "read",
+    "related",
+    "rows",
+    "sampler",
+    "split",
+    "stitch",
+    "subset",
+    "table",
+    "time_windows",
     "transforms",
+    "views",
 ]

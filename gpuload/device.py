@@ -66,6 +66,9 @@ class Cuda:
         """Device memory. Work queued earlier on the current stream may still be using it."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Page-locked host memory, which torch reuses only once its copies have ended."""
         with torch.cuda.device(self.device):

@@ -11,3 +11,7 @@ class RouteError(RuntimeError):
 
 class FallbackWarning(UserWarning):
     """The work goes on in a slower way than it should. Results are the same."""
+
+
+class StallWarning(UserWarning):
+    """The loop has waited long for a batch. The message says what holds it up."""

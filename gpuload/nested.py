@@ -9,12 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_LEAVES = frozenset([str, int, float, type(None)])  # common, and slow to rule out otherwise
+
 
 def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
     """A batch of the same structure with `function` applied to each tensor.
 
     Numeric NumPy arrays are copied into tensors first. Other objects stay as they are.
     """
+    if type(batch) in _LEAVES:
+        return batch
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
         batch = torch.from_numpy(np.array(batch, batch.dtype.newbyteorder("="), order="C"))
     if isinstance(batch, Tensor):
@@ -43,8 +47,15 @@ def tensors(batch: Any) -> list[Tensor]:
     """Every tensor in a batch."""
     if isinstance(batch, Tensor):
         return [batch]
+    if type(batch) in _LEAVES:
+        return []
     if isinstance(batch, Mapping):
         batch = list(batch.values())
     elif dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         batch = [getattr(batch, field.name) for field in dataclasses.fields(batch)]
     return [t for value in batch for t in tensors(value)] if isinstance(batch, list | tuple) else []
+
+
+def nbytes(tensor: Tensor) -> int:
+    """A sparse tensor counts as nothing, since it cannot say."""
+    return tensor.nbytes if tensor.layout == torch.strided else 0

@@ -5,21 +5,40 @@ stream too, but is called from the loop's thread: compiled functions keep state 
 torch 2.11 they fail if called while another thread compiles.
 """
 
+import collections
 import contextlib
 import queue
 import threading
+import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gpuload import arguments, nested, stalls, threads
 from gpuload import device as devices
-from gpuload import nested
 from gpuload.device import Cuda, DeviceLike, Event, Stream
+from gpuload.errors import StallWarning
+from gpuload.sizes import parse_bytes
 
 Stage = Callable[[Any], Any]
-_STOP_SECONDS = 0.5  # after this a stalled thread is left to end by itself
+MEMORY = "4GiB"
+_STOP_SECONDS = 0.3  # after this a stalled thread is left to end by itself
+_STALL_SECONDS = 30.0  # before the first warning; each later one waits twice as long
+
+
+class Limits(NamedTuple):
+    depth: int
+    nbytes: int
+    timeout: float | None
+
+    @classmethod
+    def of(cls, depth: int, memory: int | str, timeout: float | None) -> "Limits":
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout={timeout!r} must be a number of seconds, or None")
+        return cls(arguments.whole("depth", depth), parse_bytes(memory, "memory"), timeout or None)
 
 
 class _Slot(NamedTuple):
@@ -31,48 +50,63 @@ class _Slot(NamedTuple):
 class _Feed:
     """What the background thread uses. It knows nothing of the iterator, so that can be dropped."""
 
-    def __init__(self, gpu: Cuda | None, stream: Stream, depth: int) -> None:
-        self.gpu, self.stream = gpu, stream
+    def __init__(self, gpu: Cuda | None, stream: Stream, limits: Limits) -> None:
+        self.gpu, self.stream, self.limits = gpu, stream, limits
         self.slots: queue.SimpleQueue[_Slot] = queue.SimpleQueue()
-        self.room = threading.Semaphore(depth)
-        self.stopped = False
+        self.taken: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each batch handed out
+        self.stopped = threading.Event()
 
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return self.gpu.use(self.stream) if self.gpu else contextlib.nullcontext()
 
     def produce(self, items: Iterator[Any], load: Stage | None) -> None:
+        depth, budget, _ = self.limits
+        sizes: collections.deque[int] = collections.deque()
         try:
+            threads.stop_with(self.stopped)
             if self.gpu is not None:
                 self.gpu.select()  # a new thread starts on GPU 0, whatever the rank
-            # Room is reserved before a batch is made, so at most `depth` exist.
-            while self.room.acquire() and not self.stopped:
-                self.slots.put(self._make(next(items), load))
+            while not self.stopped.is_set():
+                # Room is found before a batch is made, which is taken to be as large as the last.
+                if sizes and (len(sizes) >= depth or sum(sizes) + sizes[-1] > budget):
+                    self.taken.get()
+                    sizes.popleft()
+                else:
+                    sizes.append(self._make(next(items), load))
         except BaseException as error:
-            self.slots.put(_Slot(error=error))
+            if not self.stopped.is_set():
+                self.slots.put(_Slot(error=error))
 
-    def _make(self, item: Any, load: Stage | None) -> _Slot:
-        gpu = self.gpu
-        if gpu is None:
-            return _Slot(nested.map_tensors(Tensor.cpu, load(item) if load else item))
+    def _make(self, item: Any, load: Stage | None) -> int:
+        gpu, nbytes = self.gpu, 0
+
+        def place(tensor: Tensor) -> Tensor:
+            nonlocal nbytes
+            nbytes += nested.nbytes(tensor)
+            return (
+                tensor.cpu() if gpu is None else tensor if gpu.holds(tensor) else gpu.upload(tensor)
+            )
+
         # The iterable ran on this thread's own stream, and may have left work queued there.
-        resident = [tensor for tensor in nested.tensors(item) if gpu.holds(tensor)]
-        made = gpu.record() if resident else None
+        resident = list(filter(gpu.holds, nested.tensors(item))) if gpu else []
+        made = gpu.record() if gpu and resident else None
         with self.on_stream():
-            if resident:
+            if gpu and resident:
                 gpu.wait(made)
-            for tensor in resident:
-                gpu.keep(tensor)
-            batch = load(item) if load else item
-            batch = nested.map_tensors(lambda t: t if gpu.holds(t) else gpu.upload(t), batch)
-            return _Slot(batch, ready=gpu.record())
+                for tensor in resident:
+                    gpu.keep(tensor)
+            batch = nested.map_tensors(place, load(item) if load else item)
+            self.slots.put(_Slot(batch, ready=gpu and gpu.record()))
+        return nbytes
 
     def stop(self, thread: threading.Thread) -> None:
-        self.stopped = True
-        self.room.release()
-        if thread is not threading.current_thread():
-            thread.join(_STOP_SECONDS)
+        self.stopped.set()
+        self.taken.put(None)
         self.slots, waiting = queue.SimpleQueue(), self.slots
         waiting.put(_Slot(error=StopIteration()))  # wakes a loop that another thread has closed
+        if thread is not threading.current_thread():
+            thread.join(_STOP_SECONDS)
+        self.slots = queue.SimpleQueue()
 
 
 class Prefetching(Iterator[Any]):
@@ -86,11 +120,11 @@ class Prefetching(Iterator[Any]):
         items: Iterable[Any],
         gpu: Cuda | None,
         stream: Stream,
-        depth: int,
+        limits: Limits,
         load: Stage | None = None,
         transform: Stage | None = None,
     ) -> None:
-        self._feed = feed = _Feed(gpu, stream, depth)
+        self._feed = feed = _Feed(gpu, stream, limits)
         self._transform = transform
         self._ahead: _Slot | None = None
         iterator = iter(items)
@@ -98,34 +132,55 @@ class Prefetching(Iterator[Any]):
             earlier = gpu.record()
             with feed.on_stream():
                 gpu.wait(earlier)
-        thread = threading.Thread(
+        self.thread = threading.Thread(
             target=feed.produce, args=(iterator, load), name="gpuload-prefetch", daemon=True
         )
-        thread.start()
-        self._stop = weakref.finalize(self, feed.stop, thread)
+        self.thread.start()
+        self._stop = weakref.finalize(self, feed.stop, self.thread)
 
     def __next__(self) -> Any:
+        feed, slots = self._feed, self._feed.slots
         if not self._stop.alive:
             raise StopIteration
-        feed = self._feed
         try:
-            batch, error, ready = self._ahead or self._finish(feed.slots.get())
+            batch, error, ready = self._ahead or self._finish(self._wait(slots))
             self._ahead = None
             if error is not None:
                 raise error
-            feed.room.release()
+            feed.taken.put(None)
             if feed.gpu is not None:
                 feed.gpu.wait(ready)
                 for tensor in filter(feed.gpu.holds, nested.tensors(batch)):
                     feed.gpu.keep(tensor)
                 # Queue the next transform now, so that it runs beside this batch's step.
-                if self._transform is not None and not feed.slots.empty():
-                    self._ahead = self._finish(feed.slots.get())
+                if self._transform is not None and not slots.empty():
+                    self._ahead = self._finish(slots.get())
             return batch
         except BaseException:
             error = None  # or its traceback would hold this frame, and the frame the error
             self.close()
             raise
+
+    def _wait(self, slots: queue.SimpleQueue[_Slot]) -> _Slot:
+        began, due, timeout = time.monotonic(), _STALL_SECONDS, self._feed.limits.timeout
+        while True:
+            try:
+                return slots.get(
+                    timeout=max(began + min(due, timeout or due) - time.monotonic(), 0)
+                )
+            except queue.Empty:
+                message = self._stall(began)
+            except KeyboardInterrupt as interrupt:
+                interrupt.add_note(self._stall(began))
+                raise
+            if timeout is not None and timeout <= due:
+                raise TimeoutError(message)
+            warnings.warn(message, StallWarning, stacklevel=1)
+            due *= 2
+
+    def _stall(self, began: float) -> str:
+        cause = stalls.describe(self.thread.ident or 0)
+        return f"no batch has come for {time.monotonic() - began:.1f} s: it waits for {cause}"
 
     def _finish(self, slot: _Slot) -> _Slot:
         if self._transform is None or slot.error is not None:
@@ -145,8 +200,8 @@ class Prefetching(Iterator[Any]):
 class Prefetcher:
     """See `gl.prefetch`."""
 
-    def __init__(self, iterable: Iterable[Any], gpu: Cuda | None, depth: int) -> None:
-        self._iterable, self._gpu, self._depth = iterable, gpu, checked_depth(depth)
+    def __init__(self, iterable: Iterable[Any], gpu: Cuda | None, limits: Limits) -> None:
+        self._iterable, self._gpu, self._limits = iterable, gpu, limits
         self._stream = gpu and gpu.new_stream()
         self._passes: weakref.WeakSet[Prefetching] = weakref.WeakSet()
         self._own: Prefetching | None = None
@@ -154,7 +209,7 @@ class Prefetcher:
     def __iter__(self) -> Prefetching:
         if self._own is not None and isinstance(self._iterable, Iterator):
             return self._own  # go on from where `next` left off
-        started = Prefetching(self._iterable, self._gpu, self._stream, self._depth)
+        started = Prefetching(self._iterable, self._gpu, self._stream, self._limits)
         self._passes.add(started)
         return started
 
@@ -167,6 +222,10 @@ class Prefetcher:
 
     def __bool__(self) -> bool:
         return True
+
+    def __repr__(self) -> str:
+        device = self._gpu.device if self._gpu else "cpu"
+        return f"<Prefetcher of a {type(self._iterable).__name__}, onto {device}>"
 
     def close(self) -> None:
         """Stop every pass that is under way."""
@@ -181,13 +240,14 @@ class Prefetcher:
         self.close()
 
 
-def checked_depth(depth: int) -> int:
-    if not isinstance(depth, int) or depth < 1:
-        raise ValueError(f"depth={depth!r} must be a whole number of batches, at least 1")
-    return depth
-
-
-def prefetch(iterable: Iterable[Any], device: DeviceLike = None, depth: int = 2) -> Prefetcher:
+def prefetch(
+    iterable: Iterable[Any],
+    device: DeviceLike = None,
+    depth: int = 2,
+    *,
+    memory: int | str = MEMORY,
+    timeout: float | None = None,
+) -> Prefetcher:
     """Iterate in a background thread, and move each item to `device` on a side stream.
 
     Dicts, lists, tuples and dataclasses keep their structure. Tensors and numeric NumPy arrays
@@ -198,7 +258,9 @@ def prefetch(iterable: Iterable[Any], device: DeviceLike = None, depth: int = 2)
         device: None means CUDA where there is one, else the CPU.
         depth: How many items may exist that the loop has not received. After a `break` they are
             dropped, so a one-shot iterator loses them.
+        memory: The most that those items may take together. One is always allowed.
+        timeout: Raise `TimeoutError` after waiting this many seconds for an item.
     """
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"prefetch needs an iterable, not a {type(iterable).__name__}")
-    return Prefetcher(iterable, devices.resolve(device), depth)
+    return Prefetcher(iterable, devices.resolve(device), Limits.of(depth, memory, timeout))

@@ -26,6 +26,7 @@ _FIRST = 0xBF58476D1CE4E5B9 - 2**64
 _SECOND = 0x94D049BB133111EB - 2**64
 # Keeps the keys that `fold` makes apart from the bits that the draws use.
 _FOLD = 0x5851F42D4C957F2D
+_OWN_BITS = 24
 
 
 def _top(x: Int64, count: int) -> Int64:
@@ -86,6 +87,16 @@ def stream(seeds: Tensor, shape: Shape) -> Tensor:
 def below(keys: Int64, limit: Any) -> Int64:
     """Draw one integer in [0, limit) per key."""
     return _top(_hash(_hash(keys) + 1), 63) % limit
+
+
+def fraction(keys: np.ndarray) -> np.ndarray:
+    """Draw one float64 in [0, 1) per key."""
+    return below(keys, 2**53) * 2.0**-53
+
+
+def leading(keys: np.ndarray) -> np.ndarray:
+    """The bits of a key that samples share when they are to lie near each other."""
+    return keys & -(1 << _OWN_BITS)
 
 
 def to_uniform(drawn: Tensor) -> Tensor:

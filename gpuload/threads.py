@@ -12,6 +12,42 @@ from gpuload.cores import thread_count
 T = TypeVar("T")
 _BRIEF_SECONDS, _PATIENCE_SECONDS = 150e-6, 1e-3
 _WAITING_THREADS = 16
+_POLL_SECONDS = 0.05
+_LOCAL = threading.local()
+_OWNERS: dict[int, int] = {}
+
+
+class Stopped(BaseException):
+    """Nobody waits for this thread's work any more."""
+
+
+def stop_with(event: threading.Event | None) -> None:
+    """Once `event` is set, jobs of the calling thread start no more tasks, and raise `Stopped`."""
+    _LOCAL.stop = event
+
+
+def check_stop() -> None:
+    if (event := getattr(_LOCAL, "stop", None)) is not None and event.is_set():
+        raise Stopped
+
+
+def helpers_of(thread: int) -> list[int]:
+    """The threads that are at work for another one."""
+    found, owners = [thread], dict(_OWNERS)
+    for each in found:
+        found += [helper for helper in owners if owners[helper] == each and helper not in found]
+    return found[1:]
+
+
+def wait_for(thread: threading.Thread) -> None:
+    """Until it ends, or the caller is stopped. Meanwhile it counts as the caller's helper."""
+    _OWNERS[thread.ident or 0] = threading.get_ident()
+    try:
+        while thread.is_alive():
+            check_stop()
+            thread.join(_POLL_SECONDS)
+    finally:
+        _OWNERS.pop(thread.ident or 0, None)
 
 
 class _Job:
@@ -21,6 +57,8 @@ class _Job:
         self._task: Callable[[int], None] | None = task
         self._numbers = iter(range(count))
         self._helpers = 0
+        self.stop = getattr(_LOCAL, "stop", None)
+        self.owner = threading.get_ident()
         self._idle = threading.Condition()
         self._errors: list[tuple[int, BaseException]] = []
 
@@ -33,6 +71,7 @@ class _Job:
         number = -1
         try:
             while not self._errors and (number := next(self._numbers, -1)) >= 0:
+                check_stop()
                 task(number)
         except BaseException as error:
             self._errors.append((number if isinstance(error, Exception) else -1, error))
@@ -74,7 +113,12 @@ class _Pool:
 
     def _serve(self) -> None:
         while True:
-            self._jobs.get().work()
+            job = self._jobs.get()
+            stop_with(job.stop)
+            _OWNERS[threading.get_ident()] = job.owner
+            job.work()
+            _OWNERS.pop(threading.get_ident(), None)
+            del job
 
 
 _POOL = _Pool()

@@ -57,6 +57,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         else:
             self._send(file, fault == "cut")
 
+    do_HEAD = do_GET
+
     def _send(self, file, cut):
         status = file.stat()
         size = status.st_size
@@ -81,6 +83,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
+        body = body * (self.command == "GET")
         with self.server.lock:
             self.server.sent += len(body)
         self.wfile.write(body[: len(body) // 2] if cut else body)

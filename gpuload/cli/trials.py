@@ -16,11 +16,11 @@ from gpuload import random
 from gpuload import transforms as T
 from gpuload.device import Cuda
 from gpuload.formats.array import Array
-from gpuload.loader import Loader
+from gpuload.loading.loader import Loader
 from gpuload.reading.read import read
 from gpuload.sources.images import images
 from gpuload.sources.patches import patches
-from gpuload.sources.placements import anywhere
+from gpuload.sources.placements.drawn import anywhere
 
 Outcome = tuple[str, dict[str, float]]
 _WINDOW_BYTES = 4 << 20

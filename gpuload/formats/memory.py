@@ -29,11 +29,11 @@ class IndexedArray(Array):
             chunks if regular else None,
             axes=tuple(map(str, names)) if isinstance(names, tuple) else None,
         )
-        self._data = data
+        self.data = data
 
     def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
         try:
-            part = self._data[region]
+            part = self.data[region]
             data = np.asarray(part)
         except OSError as error:
             raise ReadError(f"{self.name} cannot be read at {region}: {error}") from error

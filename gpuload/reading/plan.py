@@ -122,7 +122,10 @@ class Plan:
 
 
 def make_plan(
-    arrays: Sequence[Array], windows: Windows, pad: Pad = None, cache: Cache | None = None
+    arrays: Sequence[Array],
+    windows: Windows,
+    pad: Pad | list[Pad] = None,
+    cache: Cache | None = None,
 ) -> Plan:
     """Plan a read of non-empty windows from arrays of one dtype."""
     regions, padding = confine(arrays, windows, pad)

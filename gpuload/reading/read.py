@@ -19,7 +19,7 @@ from gpuload.reading.cache import Cache, shared_cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.reading.routes import Route
 from gpuload.reading.tables import c_strides
-from gpuload.reading.windows import Pad, Windows
+from gpuload.reading.windows import Pad, Windows, padding
 from gpuload.sizes import parse_bytes
 
 
@@ -65,6 +65,7 @@ def read(
     count = len(corners)
     if which is not None and len(which) != count:
         raise ValueError(f"{len(which)} arrays were given for {count} windows: give one for each")
+    padding(pad, arrays[0].dtype)
     gpu = devices.resolve(out.device if device is None and isinstance(out, Tensor) else device)
     if out is not None:
         _check_out(out, (count, *shape), arrays[0], gpu)

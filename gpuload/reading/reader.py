@@ -1,8 +1,12 @@
 """Run a read on the chosen route, and fall back or fail clearly when it goes wrong."""
 
+import contextlib
+import copy
 import math
+import time
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -27,6 +31,16 @@ DEVICE_MEMORY = "1GiB"
 _REPLANS = 2
 
 
+@dataclass
+class Tally:
+    routes: dict[str, Route] = field(default_factory=dict)  # each with its latest reason
+    decoded_bytes: int = 0
+    delivered_bytes: int = 0
+    missing_chunks: int = 0
+    plan_seconds: float = 0.0
+    read_seconds: float = 0.0
+
+
 class Reader:
     """Reads onto one device, and keeps count of what it did."""
 
@@ -43,10 +57,13 @@ class Reader:
         self.route = route
         self.budget = parse_bytes(device_memory, "device_memory")
         self.cache = cache
-        self.taken: dict[str, Route] = {}  # the latest reason for each route that was used
-        self.decoded_bytes = 0
-        self.delivered_bytes = 0
-        self.missing_chunks = 0
+        self.tally = Tally()
+
+    def on_host(self) -> "Reader":
+        """A reader onto the CPU that shares this one's cache and counts."""
+        reader = copy.copy(self)
+        reader.gpu, reader.route = None, "auto"
+        return reader
 
     def choose(self, arrays: Sequence[Array]) -> Route:
         return routes.choose(arrays, self.gpu, self.route, self.budget, cached=bool(self.cache))
@@ -56,7 +73,7 @@ class Reader:
         arrays: Sequence[Array],
         windows: Windows,
         shape: tuple[int, ...],
-        pad: Pad = None,
+        pad: Pad | list[Pad] = None,
         out: Tensor | None = None,
     ) -> Tensor:
         """Fill a tensor of `shape` with windows that cover it. The current stream may use it."""
@@ -68,12 +85,20 @@ class Reader:
                 )
         if 0 in shape:
             return self._empty(shape, arrays[0]) if out is None else out
+
+        def attempt() -> Tensor:
+            began = time.perf_counter()
+            plan = make_plan(arrays, windows, pad, self.cache)
+            planned = time.perf_counter()
+            result = self._run(plan, shape, out)
+            self.tally.plan_seconds += planned - began
+            self.tally.read_seconds += time.perf_counter() - planned
+            return result
+
         for _ in range(_REPLANS):
-            try:
-                return self._run(make_plan(arrays, windows, pad, self.cache), shape, out)
-            except FileChangedError:
-                pass
-        return self._run(make_plan(arrays, windows, pad, self.cache), shape, out)
+            with contextlib.suppress(FileChangedError):
+                return attempt()
+        return attempt()
 
     def _empty(self, shape: tuple[int, ...], like: Array) -> Tensor:
         if self.gpu is not None:
@@ -99,12 +124,12 @@ class Reader:
                 pinned = self.gpu.pinned(shape, result.dtype)
                 host.execute(plan, pinned.numpy().reshape(-1))
                 self.gpu.copy(pinned, result)
-        self.taken[route.name] = route
-        self.delivered_bytes += math.prod(shape) * result.element_size()
-        self.decoded_bytes += plan.decoded_nbytes()
+        self.tally.routes[route.name] = route
+        self.tally.delivered_bytes += math.prod(shape) * result.element_size()
+        self.tally.decoded_bytes += plan.decoded_nbytes()
         for number in plan.chunk_array[plan.chunks.kind == Kind.ABSENT].tolist():
             plan.arrays[number].missing_chunks += 1
-            self.missing_chunks += 1
+            self.tally.missing_chunks += 1
         return result
 
     def _on_gpu(
@@ -136,3 +161,15 @@ class Reader:
         engine.failed.update({(route, a.layout): reason for a in plan.arrays if a.layout})
         warnings.warn(f"{reason}. The next route takes over.", FallbackWarning, stacklevel=1)
         return None
+
+
+class PlanningReader(Reader):
+    """Counts what reads would decode, and does none. Its results hold nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def _run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None) -> Tensor:
+        self.tally.decoded_bytes += plan.decoded_nbytes()
+        self.tally.delivered_bytes += math.prod(shape) * plan.arrays[0].dtype.itemsize
+        return self._empty(shape, plan.arrays[0])

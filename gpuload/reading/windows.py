@@ -52,9 +52,14 @@ def stacked(rows: Sequence[tuple[int, ...]], ndim: int) -> np.ndarray:
     return np.array([(1,) * (ndim - len(row)) + row for row in rows], np.int64)
 
 
-def confine(arrays: Sequence[Array], windows: Windows, pad: Pad) -> tuple[Regions, Fills]:
-    """Split windows into the parts that come from their arrays and the parts that are constant."""
-    mode, value = _padding(pad, arrays[0].dtype)
+def confine(
+    arrays: Sequence[Array], windows: Windows, pad: Pad | list[Pad]
+) -> tuple[Regions, Fills]:
+    """Split windows into the parts that come from their arrays and the parts that are constant.
+
+    A list gives each window its own padding.
+    """
+    mode, value = padding(None if isinstance(pad, list) else pad, arrays[0].dtype)
     shapes = stacked([array.shape for array in arrays], windows.origin.shape[1])[windows.array]
     outside = ((windows.origin < 0) | (windows.origin > shapes - windows.extent)).any(axis=1)
     inside = windows[~outside]
@@ -62,6 +67,8 @@ def confine(arrays: Sequence[Array], windows: Windows, pad: Pad) -> tuple[Region
     fills = [Fills(value[:0], inside.target[:0], inside.extent[:0], inside.stride[:0])]
     for row in np.flatnonzero(outside):
         window, array = windows[row], arrays[windows.array[row]]
+        if isinstance(pad, list):
+            mode, value = padding(pad[row], array.dtype)
         if mode is None or (mode != "constant" and 0 in array.shape):
             raise IndexError(
                 f"window {row} at {tuple(window.origin[-array.ndim :].tolist())} with shape "
@@ -86,7 +93,8 @@ def confine(arrays: Sequence[Array], windows: Windows, pad: Pad) -> tuple[Region
     return Regions.join(regions), Fills.join(fills)
 
 
-def _padding(pad: Pad, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
+def padding(pad: Pad, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
+    """The mode, and the constant in `dtype`."""
     if pad is None or isinstance(pad, str):
         mode = pad and _TORCH_MODES.get(pad, pad)
         if mode is not None and mode not in PAD_MODES:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuload import random
+from gpuload import arguments, random
 
 _ROUNDS = 8
 _MIN_HALF_BITS = 4  # narrower halves make too few distinct permutations to be fair
@@ -15,17 +15,34 @@ def permute(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
     through it again, which keeps the map one-to-one.
     """
     half = max(-(-(length - 1).bit_length() // 2), _MIN_HALF_BITS)
-    round_keys = random.fold(key, np.arange(_ROUNDS))
+    size, round_keys = 1 << half, random.fold(key, np.arange(_ROUNDS))
+    # For many positions it pays to hash each value of a half once.
+    tabled = size <= len(positions) or half == _MIN_HALF_BITS
+    tables = random.below(round_keys[:, None] + np.arange(size * tabled), size)
 
     def network(values: np.ndarray) -> np.ndarray:
-        left, right = np.divmod(values, 1 << half)
+        left, right = values >> half, values & (size - 1)
         for i in range(_ROUNDS):
-            left, right = right, left ^ random.below(round_keys[i] + right, 1 << half)
+            mixed = tables[i].take(right) if tabled else random.below(round_keys[i] + right, size)
+            left, right = right, left ^ mixed
         return left << half | right
 
     if half == _MIN_HALF_BITS:  # most results would be too large, so rank the first few instead
         return network(np.arange(length)).argsort()[positions]
     result = network(positions)
-    while (outside := result >= length).any():
-        result[outside] = network(result[outside])
+    outside = np.flatnonzero(result >= length)
+    while len(outside):
+        result[outside] = again = network(result[outside])
+        outside = outside[again >= length]
     return result
+
+
+def deal(count: int, shares: np.ndarray, seed: int, what: str) -> np.ndarray:
+    """Give each of `count` things to a part at random, in these shares. Returns each one's part."""
+    if count < np.count_nonzero(shares):
+        raise ValueError(
+            f"{count} {what} cannot be split into {len(shares)} parts: split by something finer, "
+            "with by="
+        )
+    parts = np.repeat(np.arange(len(shares)), arguments.apportion(count, shares))
+    return parts[permute(np.arange(count), count, random.fold(random.key_of(seed), 0))]

@@ -1,23 +1,29 @@
 """`gl.images`: a lazy, named collection of images."""
 
-import glob
 import numbers
 import operator
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gpuload import arguments
 from gpuload.errors import ReadError
 from gpuload.formats import ome
 from gpuload.formats.array import Array
 from gpuload.formats.opening import is_group, open_array, open_target, target_of
-from gpuload.formats.storage import paths
+from gpuload.formats.storage import paths, patterns
 from gpuload.formats.storage.location import Location
 from gpuload.formats.storage.urls import without_secrets
+from gpuload.hashing import digest
+from gpuload.sources import statistics as stored_statistics
 
 _IMPLIED_AXES = {2: "yx", 5: "tczyx"}
 # Of a longer list only the first is looked at, to tell whether it lists plates or single images.
 _LIST_EXAMINED = 32
+_EXTENSION = re.compile(r"(?<=.)(\.ome)?\.[A-Za-z]\w{0,5}$")
 _AXIS_ALIASES = {"channel": "c", "channels": "c"}
 
 
@@ -28,17 +34,57 @@ class Image(NamedTuple):
     axes: tuple[str, ...]  # lower case; "c" is the channel axis
     channels: tuple[int, ...]  # the chosen ones, in output order
     channel_names: tuple[str, ...]  # of the chosen ones; empty if the store names none
+    implied: bool = False  # nothing names the axes, which are taken to be the usual ones
+    statistics: np.ndarray | None = None  # (timepoints or 1, statistics, channels)
+    by_timepoint: bool = False
 
     @property
     def lengths(self) -> dict[str, int]:
         """The length of each axis but the channels'."""
         return {a: n for a, n in zip(self.axes, self.array.shape, strict=True) if a != "c"}
 
+    @property
+    def channel_keys(self) -> list[str]:
+        """What statistics call the channels: by name if all have their own, else by number."""
+        names = self.channel_names
+        distinct = all(names) and len(set(names)) == len(set(self.channels))
+        return list(names) if distinct else [str(channel) for channel in self.channels]
+
+    def pick(self, channel: str | int | None) -> "Image":
+        """One of the chosen channels, by name or position. None keeps them all."""
+        if channel is None:
+            return self
+        at = _channel(channel, self.channel_names, len(self.channels), self.array.name)
+        return self._replace(
+            channels=self.channels[at : at + 1],
+            channel_names=self.channel_names[at : at + 1],
+            statistics=None if self.statistics is None else self.statistics[..., at : at + 1],
+        )
+
+    def statistics_at(self, t: int) -> np.ndarray:
+        assert self.statistics is not None
+        values = self.statistics[t * self.by_timepoint :][:1]
+        if not len(values) or np.isnan(values).any():
+            raise ValueError(f"{self.array.name} lacks some of its statistics at t={t}")
+        return values[0]
+
 
 class _Entry(NamedTuple):
     name: str
     where: Any
     place: str | None = None  # the path within its plate or well
+    key: str | None = None  # what a pattern's wildcards stood for
+
+
+class _Options(NamedTuple):
+    channels: tuple[str | int, ...] | None
+    label: str | None
+    level: int | str | None
+    axes: tuple[str, ...] | None
+    missing: str | None
+    storage: Mapping[str, Any] | None
+    statistics: str | None
+    side_file: stored_statistics.SideFile | None
 
 
 class Images:
@@ -46,24 +92,44 @@ class Images:
 
     Attributes:
         names: For a plate, each image's place in it, such as "A/1/0"; otherwise its path.
+        statistic_names: The stored statistics that come with each sample, such as "mean".
     """
 
-    def __init__(
-        self,
-        entries: list[_Entry],
-        channels: tuple[str | int, ...] | None,
-        label: str | None,
-        level: int | str | None,
-        axes: tuple[str, ...] | None,
-        missing: str | None,
-        storage_options: Mapping[str, Any] | None,
-    ) -> None:
-        self._missing, self._storage_options = missing, storage_options
-        self._entries = entries
-        self._channels, self._label, self._level, self._axes = channels, label, level, axes
+    def __init__(self, entries: list[_Entry], options: _Options) -> None:
+        self._entries, self._options, self.statistics = entries, options, options.statistics
         self._opened: dict[int, Image] = {}
         self.names = [entry.name for entry in entries]
         self.places = [entry.place for entry in entries]
+        self.keys = ["/".join(filter(None, [e.key, e.place])) or None for e in entries]
+        self.paths = [_path(entry) for entry in entries]
+        self.statistic_names: tuple[str, ...] = ()
+        self[0]
+
+    def short_names(self) -> list[str]:
+        """A distinct name for each image: the end of its path with no extension, or its number."""
+        paths = [(path or "").replace(os.sep, "/").strip("/").split("/") for path in self.paths]
+        least = max(len((place or "").split("/")) for place in self.places)
+        for depth in range(least, max(map(len, paths)) + 1):
+            ends = [[_EXTENSION.sub("", part) for part in parts[-depth:]] for parts in paths]
+            names = ["/".join(each) for each in ends]
+            if all(names) and len(set(names)) == len(names):
+                return names
+        return [str(number) for number in range(len(self))]
+
+    def identity(self) -> dict[str, Any]:
+        """It has no folder in it, so the data may be moved."""
+        first = self[0]
+        depths = [1 + len(place.split("/")) if place else 1 for place in self.places]
+        ends = [
+            (p or "").replace(os.sep, "/").split("/")[-n:]
+            for p, n in zip(self.paths, depths, strict=True)
+        ]
+        return {
+            "images": f"{len(self)} from {'/'.join(ends[0]) or 'memory'} on ({digest(ends)})",
+            "shape": list(first.array.shape),
+            "channels": list(first.channel_names or first.channels),
+            "label": self._options.label,
+        }
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -80,7 +146,7 @@ class Images:
     @property
     def labels(self) -> list[str]:
         """The values that `label=` can take for the first image."""
-        target = target_of(self._entries[0].where, options=self._storage_options)
+        target = target_of(self._entries[0].where, options=self._options.storage)
         return ome.label_names(target.location) if target and target.format == "folder" else []
 
     def __repr__(self) -> str:
@@ -91,9 +157,11 @@ class Images:
             f"{first.lengths} with channels {channels}>"
         )
 
-    def _stored(self, entry: _Entry) -> tuple[Array, Sequence[str] | None, tuple[str, ...]]:
-        """An image's array, and the names that are stored for its axes and channels."""
-        target = target_of(entry.where, options=self._storage_options)
+    def _stored(
+        self, entry: _Entry
+    ) -> tuple[Array, Sequence[str] | None, tuple[str, ...], Location | None]:
+        """An image's array, the names that are stored for its axes and channels, and its group."""
+        target = target_of(entry.where, options=self._options.storage)
         if target is not None and is_group(target):
             if entry.place is None and "multiscales" not in ome.attributes(target.location):
                 found = ome.find_images(target.location)
@@ -102,27 +170,27 @@ class Images:
                     "one: give plates a list of their own"
                 )
             image = ome.multiscale(target.location)
-            level = ome.pick_level(image, self._level)
-            if self._label is not None:
-                label = ome.label_of(image, self._label)
+            level = ome.pick_level(image, self._options.level)
+            if self._options.label is not None:
+                label = ome.label_of(image, self._options.label)
                 image, level = label, _paired_level(image, level, label)
-            return open_array(level.path), image.axes, image.channel_names
+            return open_array(level.path), image.axes, image.channel_names, target.location
         pyramid = target is not None and target.format == "tiff" and not target.key
-        if self._label is not None or not (pyramid or self._level in (None, 0)):
+        if self._options.label is not None or not (pyramid or self._options.level in (None, 0)):
             raise ValueError(
                 f"{entry.name} is a bare array, which has no labels or levels: give the "
                 "OME-Zarr image, or the path of the array that you want"
             )
         if target is not None and pyramid:
-            target = target._replace(key=str(self._level or 0))
+            target = target._replace(key=str(self._options.level or 0))
         array = open_target(target) if target else open_array(entry.where)
         names = tuple(array.attrs["channel_names"]) if target and target.format == "tiff" else ()
-        return array, array.axes or _IMPLIED_AXES.get(array.ndim), names
+        return array, array.axes, names, None
 
     def _open(self, entry: _Entry) -> Image:
-        array, stored, names = self._stored(entry)
-        array = open_array(array, missing=self._missing)
-        axes = self._axes or axis_names(stored or ())
+        array, stored, names, group = self._stored(entry)
+        array = open_array(array, missing=self._options.missing)
+        axes = self._options.axes or axis_names(stored or _IMPLIED_AXES.get(array.ndim, ()))
         if len(axes) != array.ndim or len(set(axes)) != len(axes):
             found = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
             example = "tczyx"[-array.ndim :]
@@ -131,14 +199,28 @@ class Images:
             )
         count = array.shape[axes.index("c")] if "c" in axes else 1
         names = names if len(names) == count else ()
-        wanted = range(count) if self._channels is None else self._channels
+        wanted = range(count) if self._options.channels is None else self._options.channels
         channels = tuple(_channel(each, names, count, array.name) for each in wanted)
-        return Image(array, axes, channels, tuple(names[c] for c in channels) if names else ())
+        implied = not (self._options.axes or stored)
+        image = Image(array, axes, channels, tuple(names[c] for c in channels if names), implied)
+        if (scope := self.statistics) is None:
+            return image
+        if (file := self._options.side_file) is not None:
+            values, where = file.of(_path(entry) or "", array.shape), f"{entry.name} in {file.name}"
+        else:
+            own = array.attrs.get("normalization", {})
+            values, where = stored_statistics.in_store(group, scope) if group else own, entry.name
+        self.statistic_names, table = stored_statistics.tabulate(
+            values, scope, image.channel_keys, self.statistic_names or None, where
+        )
+        return image._replace(statistics=table, by_timepoint=scope == "timepoint")
 
     def _compare(self, image: Image, first: Image) -> None:
         names, expected = image.channel_names, first.channel_names
         shuffled = (
-            self._channels is None and names != expected and sorted(names) == sorted(expected)
+            self._options.channels is None
+            and names != expected
+            and sorted(names) == sorted(expected)
         )
         if len(image.channels) != len(first.channels) or (shuffled and names):
             raise ValueError(
@@ -150,6 +232,14 @@ class Images:
                 f"{image.array.name} holds {image.array.dtype}, but {first.array.name} holds "
                 f"{first.array.dtype}: the images of one collection must have one dtype"
             )
+
+
+def _path(entry: _Entry) -> str | None:
+    """The whole path or URL. An array in memory has none."""
+    if isinstance(entry.where, Location):
+        return entry.where.name
+    stored = isinstance(entry.where, str) or getattr(entry.where, "anchor", None)
+    return entry.name if stored else None
 
 
 def axis_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -203,9 +293,8 @@ def _listed(where: Any) -> list[_Entry]:
     path = paths.local_path(where)
     if os.path.exists(path):
         return [_Entry(path, path)]
-    # Only what the user typed is a pattern, not the working directory.
-    if matches := sorted(glob.glob(os.path.expanduser(where), recursive=True)):
-        return _listed(matches)
+    if matches := patterns.expand(where):
+        return [_Entry(match.path, match.path, key=match.key) for match in matches]
     paths.resolve(path)  # it raises, unless the path leads into a file
     return [_Entry(path, path)]
 
@@ -226,7 +315,7 @@ def _entries(where: Any, options: Mapping[str, Any] | None) -> list[_Entry]:
                 raise
             places = {}  # the error comes again when this image is needed
         entries += [
-            _Entry(place if alone else image.name, image, place)
+            _Entry(place if alone else image.name, image, place, None if alone else entry.key)
             for place, image in places.items()
             if place
         ] or [entry]
@@ -240,19 +329,24 @@ def images(
     level: int | str | None = None,
     axes: str | Sequence[str] | None = None,
     *,
+    statistics: str | None = None,
+    statistics_file: str | os.PathLike[str] | None = None,
     missing: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Images:
     """A lazy collection of images. Only the first is opened now, so that mistakes show at once.
 
     Args:
-        where: An OME-Zarr image, well or plate; anything that `open_array` takes; a glob; or a
-            list of these.
+        where: An OME-Zarr image, well or plate; anything that `open_array` takes; a glob or a
+            template, such as "slides/{ID}.zarr"; or a list of these.
         channels: Names or numbers, in output order. Names are looked up in each image.
         label: Take this label image instead of the image itself.
         level: The pyramid level, by position (0 is the finest) or, as text, by path. For a label
             it still means the image's level: the label's is paired with it by scale.
         axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
+        statistics: Deliver stored statistics with each sample, as "image_mean" and the like, (B,
+            C): those of the "dataset", of the "image" (also called "fov"), or of the "timepoint".
+        statistics_file: Take them from a file that `gl.stats` wrote, instead of from the store.
         missing, storage_options: As in `open_array`.
     """
     chosen = None
@@ -268,14 +362,9 @@ def images(
     if not entries:
         raise ValueError(f"there are no images in {where!r}")
     named = None if axes is None else axis_names(axes)
-    result = Images(
-        entries,
-        chosen,
-        None if label is None else str(label),
-        level,
-        named,
-        missing,
-        storage_options,
-    )
-    result[0]
-    return result
+    scope = arguments.choice("statistics", statistics, (None, *stored_statistics.SCOPES))
+    file = None if statistics_file is None else stored_statistics.SideFile(statistics_file)
+    scope = scope or ("dataset" if file else None)
+    label = None if label is None else str(label)
+    options = _Options(chosen, label, level, named, missing, storage_options, scope, file)
+    return Images(entries, options)

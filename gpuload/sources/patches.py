@@ -1,187 +1,141 @@
 """`gl.patches`: aligned boxes from one or more collections of images."""
 
-import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
+from gpuload import arguments
 from gpuload.formats.array import Array
 from gpuload.reading.reader import Reader
-from gpuload.reading.tables import c_strides, changes
-from gpuload.reading.windows import Windows
-from gpuload.sources.images import Image, Images, axis_names, images
-from gpuload.sources.placements import Placement
+from gpuload.reading.windows import Pad, padding
+from gpuload.sources.cutouts import Cutouts, Template, template
+from gpuload.sources.images import Images, axis_names, images
+from gpuload.sources.parts import Parts
+from gpuload.sources.placements.base import RESERVED, Placement, Places, Spots
+from gpuload.sources.scene import Scene
 from gpuload.sources.source import Source
-
-_RESERVED = ("index", "image_index", "origin")
-
-
-class _Template(NamedTuple):
-    """The windows of a patch at the origin of one array: one for each run of adjacent channels."""
-
-    array: Array
-    windows: Windows
-    follows: np.ndarray  # like `windows.origin`: which coordinate moves each axis; -1 for none
-
-
-class _Fit(NamedTuple):
-    """How patches lie in one image."""
-
-    room: list[int]
-    templates: dict[str, _Template]
+from gpuload.tables.column import Column, joint_groups
 
 
 class Patches(Source):
     """See `gl.patches`."""
 
-    def __init__(self, fields: dict[str, Images], size: dict[str, int], at: Placement) -> None:
-        self.fields, self.size, self.at = fields, size, at
-        self._partners = _pair(fields)
-        first = [self._image(name, 0) for name in fields]
-        others = dict.fromkeys(
-            axis for image in first for axis in image.lengths if axis not in size
-        )
-        self._axes = [*size, *others]
-        if taken := fields.keys() & {*_RESERVED, *others}:
-            raise ValueError(f"a field cannot be named {taken.pop()!r}: the batch uses that name")
-        self._fits: dict[int, _Fit] = {}
-        self._fit(0)
+    def __init__(self, scene: Scene, places: Places, pads: dict[str, Pad]) -> None:
+        self.scene, self.places, self._pads = scene, places, pads
+        self.fields, self.size = scene.fields, scene.size
+        self._others = scene.axes[len(self.size) :]
 
     def __len__(self) -> int:
-        return len(self.at)
+        return len(self.places)
 
     def __repr__(self) -> str:
         fields = "".join(f"\n    {name}: {field}" for name, field in self.fields.items())
-        return f"patches of size {self.size} at {self.at}{fields}"
+        return f"patches of size {self.size} at {self.places}{fields}"
 
-    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> dict[str, Any]:
-        def room(numbers: np.ndarray) -> np.ndarray:
-            return np.array([self._fit(number).room for number in numbers.tolist()])
-
-        count = len(next(iter(self.fields.values())))
-        image, corner = self.at.place(indices, keys, count, room)
-        batch = {name: self._read(name, image, corner, reader) for name in self.fields}
-        columns = {
-            "origin": corner[:, : len(self.size)],
-            "image_index": image,
-            **{axis: corner[:, i] for i, axis in enumerate(self._axes) if axis not in self.size},
-            "index": indices,
+    def identity(self) -> dict[str, Any]:
+        return {
+            "kind": "patches",
+            "size": [list(pair) for pair in self.size.items()],
+            "within": {axis: list(bounds) for axis, bounds in self.scene.within.items()},
+            "at": self.places.identity(),
+            "fields": {name: field.identity() for name, field in self.fields.items()},
         }
-        return batch | {name: torch.from_numpy(column.copy()) for name, column in columns.items()}
 
-    def _read(
-        self, name: str, image: np.ndarray, corner: np.ndarray, reader: Reader
-    ) -> torch.Tensor:
-        distinct, which = np.unique(image, return_inverse=True)
-        templates = [self._fit(number).templates[name] for number in distinct.tolist()]
-        chosen = [templates[i] for i in which.tolist()]
-        windows = Windows.join([template.windows for template in chosen])
-        follows = np.concatenate([template.follows for template in chosen])
-        sample = np.repeat(np.arange(len(image)), [len(template.follows) for template in chosen])
-        shape = (len(self._image(name, 0).channels), *self.size.values())
-        windows.array = which[sample]
-        windows.origin += corner[sample[:, None], follows] * (follows >= 0)
-        windows.target += sample * math.prod(shape)
-        return reader.read(
-            [template.array for template in templates], windows, (len(image), *shape)
-        )
+    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
+        spots = self.places.place(indices, keys)
+        found: Parts = {}
+        for name in self.fields:
+            found |= self._field(name, spots)
+        found["origin"] = spots.corner[:, : len(self.size)].copy()
+        found["image_index"] = spots.image.astype(np.int64)
+        for i, axis in enumerate(self._others, len(self.size)):
+            found[axis] = spots.corner[:, i].copy()
+        return found | self.places.entries(indices)
 
-    def _image(self, name: str, number: int) -> Image:
-        return self.fields[name][self._partners[name][number]]
-
-    def _fit(self, number: int) -> _Fit:
-        if number not in self._fits:
-            found = {name: self._image(name, number) for name in self.fields}
-            lengths = self._lengths(found)
-            room = [lengths.get(axis, 1) - self.size.get(axis, 1) + 1 for axis in self._axes]
-            self._fits[number] = _Fit(room, {name: self._template(i) for name, i in found.items()})
-        return self._fits[number]
-
-    def _lengths(self, found: dict[str, Image]) -> dict[str, int]:
-        """The length of each axis, on which all fields that have it must agree."""
-        owners: dict[str, str] = {}
-        for name, image in found.items():
-            lengths, where = image.lengths, f"{name!r} ({image.array.name})"
-            for axis, wanted in self.size.items():
-                if axis not in lengths:
-                    raise ValueError(
-                        f"size names the axis {axis!r}, but {where} has only {lengths}: use those "
-                        "names, or rename them with gl.images(axes=)"
-                    )
-                if wanted > lengths[axis]:
-                    raise ValueError(
-                        f"a patch of {self.size} is larger than {where}, which is {lengths}: "
-                        f"make {axis!r} at most {lengths[axis]}"
-                    )
-            for axis, length in lengths.items():
-                if axis not in self._axes or length == 0:
-                    raise ValueError(
-                        f"{where} is {lengths}, and its axis {axis!r} is empty or missing from the "
-                        f"first image, which has {self._axes}: give it a source of its own"
-                    )
-                other = found[owners.setdefault(axis, name)]
-                if other.lengths[axis] != length:
-                    raise ValueError(
-                        f"the fields differ in size along {axis!r}: {owners[axis]!r} "
-                        f"({other.array.name}) is {other.array.shape} {other.lengths}, but {where} "
-                        f"is {image.array.shape} {lengths}. Choose levels of equal size with level="
-                    )
-        return {axis: found[name].lengths[axis] for axis, name in owners.items()}
-
-    def _template(self, image: Image) -> _Template:
-        axes = [""] * (len(self._axes) + 1 - len(image.axes)) + list(image.axes)
-        steps = c_strides(np.array([1, *self.size.values()]))
-        strides = dict(zip(("c", *self.size), steps.tolist(), strict=True))
-        channels = np.array(image.channels)
-        heads = np.flatnonzero(changes(channels - np.arange(len(channels))))
-        is_channel = np.array(axes) == "c"
-
-        def rows(values: list[int]) -> np.ndarray:
-            return np.tile(values, (len(heads), 1))
-
-        # With no channel axis, channel 0 can only be repeated, and each repeat is a run of one.
-        run = np.diff(heads, append=len(channels))[:, None]
-        windows = Windows(
-            array=np.zeros_like(heads),
-            origin=channels[heads, None] * is_channel,
-            extent=np.where(is_channel, run, [self.size.get(axis, 1) for axis in axes]),
-            target=heads * strides["c"],
-            stride=rows([strides.get(axis, 0) for axis in axes]),
-        )
-        follows = [self._axes.index(axis) if axis in self._axes else -1 for axis in axes]
-        return _Template(image.array, windows, rows(follows))
-
-
-def _pair(fields: dict[str, Images]) -> dict[str, Sequence[int]]:
-    """Which image of each field goes with each of the first's: by well in plates, else in order."""
-    (lead_name, lead), *_ = fields.items()
-    partners: dict[str, Sequence[int]] = {}
-    for name, field in fields.items():
-        if len(field) != len(lead):
-            raise ValueError(
-                f"{lead_name!r} has {len(lead)} images, but {name!r} has {len(field)}: each field "
-                "needs one for every image"
+    def _field(self, name: str, spots: Spots) -> Parts:
+        scene, size = self.scene, tuple(self.size.values())
+        picks = spots.channel if name == scene.lead_name else None
+        wanted = list(zip(spots.image.tolist(), picks or [None] * len(spots.image), strict=True))
+        chosen = {key: scene.image(name, key[0]).pick(key[1]) for key in set(wanted)}
+        origins: dict[Any, tuple[Array, Template]] = {
+            key: (image.array, template(image.axes, image.channels, scene.axes, size))
+            for key, image in chosen.items()
+        }
+        shape = (len(chosen[wanted[0]].channels), *size)
+        pads = [self._pads[name]] * len(wanted)
+        found: Parts = {name: Cutouts([origins[key] for key in wanted], spots.corner, shape, pads)}
+        if names := self.fields[name].statistic_names:
+            times = (
+                spots.corner[:, scene.axes.index("t")] if "t" in self._others else [0] * len(wanted)
             )
-        partners[name] = range(len(field))
-        if all(field.places) and all(lead.places) and field.places != lead.places:
-            positions = {place: i for i, place in enumerate(field.places)}
-            if positions.keys() != set(lead.places) or len(positions) != len(field):
-                ours, theirs = next(
-                    p for p in zip(lead.places, field.places, strict=True) if p[0] != p[1]
-                )
-                raise ValueError(
-                    f"{lead_name!r} and {name!r} hold different wells, such as {ours} against "
-                    f"{theirs}: to pair them in order all the same, give lists of image paths"
-                )
-            partners[name] = [positions[place] for place in lead.places]
-    return partners
+            values = np.stack(
+                [chosen[key].statistics_at(t) for key, t in zip(wanted, times, strict=True)], 1
+            )
+            found |= {f"{name}_{each}": row for each, row in zip(names, values, strict=True)}
+        return found
+
+    def column(self, name: str) -> Column:
+        return self.places.column("image_index" if name == "image" else name)
+
+    def homes(self) -> np.ndarray | None:
+        if not self.places.listed:
+            return None
+        everything = np.arange(len(self))
+        image, corner, _ = self.places.place(everything, np.zeros_like(everything))
+        cells = (corner + self.scene.extent // 2) // self.scene.chunks(image)
+        return joint_groups([Column(image), *map(Column, cells.T)], len(self))
+
+    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Source] | None:
+        divided = self.places.divide(shares, by, seed)
+        return None if divided is None else [Patches(self.scene, p, self._pads) for p in divided]
+
+
+def _size(size: Any) -> dict[str, int]:
+    if not isinstance(size, Mapping):
+        if not isinstance(size, Sequence) or len(size) not in (2, 3):
+            raise TypeError(f"size={size!r} must name its axes, such as {{'y': 256, 'x': 256}}")
+        size = dict(zip("zyx"[-len(size) :], size, strict=True))
+    lengths = dict(zip(axis_names(size), size.values(), strict=True))
+    if not size or len(lengths) != len(size) or "c" in lengths:
+        raise ValueError(
+            f"size={size} must name each axis once, and not 'c': use channels= for that"
+        )
+    return {axis: arguments.whole(f"size[{axis!r}]", n) for axis, n in lengths.items()}
+
+
+def _range(axis: str, bounds: Any) -> tuple[int, int | None]:
+    if isinstance(bounds, numbers.Integral):
+        bounds = (bounds, int(bounds) + 1)
+    elif isinstance(bounds, slice | range) and bounds.step in (None, 1):
+        bounds = (bounds.start or 0, bounds.stop)
+    if not isinstance(bounds, Sequence) or len(bounds) != 2 or isinstance(bounds, range):
+        raise TypeError(f"within[{axis!r}]={bounds!r} must be (start, stop), or one position")
+    low = arguments.whole(f"the start of within[{axis!r}]", bounds[0], 0)
+    stop = f"the stop of within[{axis!r}]"
+    return low, None if bounds[1] is None else arguments.whole(stop, bounds[1], low + 1)
+
+
+def _pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:
+    pads = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(fields, pad)
+    if pads.keys() != fields.keys() or (isinstance(pad, Mapping) and None in pads.values()):
+        raise ValueError(f"pad={pad} must give a value or a mode for each of {list(fields)}")
+    for name, each in pads.items():
+        try:
+            padding(each, fields[name][0].array.dtype)
+        except ValueError as error:
+            raise ValueError(f"for {name!r}, {error}") from None
+    return pads
 
 
 def patches(
-    fields: Mapping[str, Any] | Images, size: Mapping[str, int] | Sequence[int], at: Placement
+    fields: Mapping[str, Any] | Images,
+    size: Mapping[str, int] | Sequence[int],
+    at: Placement,
+    *,
+    within: Mapping[str, Any] | None = None,
+    pad: Pad | Mapping[str, Pad] = None,
 ) -> Patches:
     """Patches that lie at the same place in every field.
 
@@ -192,24 +146,24 @@ def patches(
     Args:
         fields: Collections from `gl.images`, by name. One collection alone is named "image".
         size: The length along each axis, in output order. A tuple means (y, x) or (z, y, x).
-        at: Where to take patches, such as `gl.anywhere(n)`.
+        at: Where to take patches, such as `gl.anywhere(n)` or `gl.centers(table)`.
+        within: For an axis, the range to keep to, such as `{"z": (15, 45)}`; or one position.
+        pad: What lies outside an image, as in `gl.read`; or a dict with that for each field.
+            Without it, an image that is smaller than a patch raises.
     """
     named = dict(fields) if isinstance(fields, Mapping) else {"image": fields}
     if not named:
         raise ValueError("fields is empty: give at least one, such as {'image': gl.images(path)}")
     if not isinstance(at, Placement):
         raise TypeError(f"at={at!r} must say where patches lie, such as gl.anywhere(1000)")
-    if not isinstance(size, Mapping):
-        if not isinstance(size, Sequence) or len(size) not in (2, 3):
-            raise TypeError(f"size={size!r} must name its axes, such as {{'y': 256, 'x': 256}}")
-        size = dict(zip("zyx"[-len(size) :], size, strict=True))
-    lengths = dict(zip(axis_names(size), size.values(), strict=True))
-    if not size or len(lengths) != len(size) or "c" in lengths:
-        raise ValueError(
-            f"size={size} must name each axis once, and not 'c': use channels= for that"
-        )
-    for axis, length in lengths.items():
-        if not isinstance(length, numbers.Integral) or length < 1:
-            raise ValueError(f"size has {axis}={length!r}, which must be a whole number above 0")
+    lengths, within = _size(size), within or {}
+    ranges = {a: _range(a, b) for a, b in zip(axis_names(within), within.values(), strict=True)}
     collections = {name: v if isinstance(v, Images) else images(v) for name, v in named.items()}
-    return Patches(collections, {axis: int(length) for axis, length in lengths.items()}, at)
+    pads = _pads(pad, collections)
+    scene = Scene(collections, lengths, ranges, pad is not None)
+    if taken := collections.keys() & {*RESERVED, *scene.axes[len(lengths) :]}:
+        raise ValueError(f"a field cannot be named {taken.pop()!r}: the batch uses that name")
+    for name, field in collections.items():
+        if field.statistics == "timepoint" and "t" in lengths:
+            raise ValueError(f"{name!r} has statistics by timepoint, but a patch spans several")
+    return Patches(scene, at.bind(scene), pads)

@@ -1,36 +1,97 @@
-"""What a loader asks of a source."""
+"""What a loader, a sampler and other sources ask of a source."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpuload import random
 from gpuload.reading.reader import Reader
+from gpuload.sources import parts
+from gpuload.sources.parts import Parts
+from gpuload.sources.results import Results
+from gpuload.tables.column import Column
+
+_REPLACEMENTS = 100  # in a row, for one sample
+_REPLACING = -1  # folded into a key, apart from the sources' own draws
 
 
 class Source:
     """A numbered collection of samples that loads a whole batch at a time."""
 
+    members: Sequence["Source"] = ()  # the sources that it is built on
+
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> dict[str, Any]:
-        """The batch of these samples, as a pure function of their numbers and keys.
-
-        What `reader` read is on its device already. The loader uploads anything else.
-        """
+    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
+        """These samples, as a pure function of their numbers and keys. The caller owns them."""
         raise NotImplementedError
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
+        """What tells it from other data, wherever its files lie. A loader's state holds it."""
+        raise NotImplementedError
+
+    def column(self, name: str) -> Column:
+        """A value for each sample, to sample, split or relate them by."""
+        raise ValueError(f"{self.title} has no column {name!r}: pass a value for each sample")
+
+    def homes(self) -> np.ndarray | None:
+        """A number for each sample, equal within a chunk. None if neighbours in order share one."""
+        return None
+
+    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list["Source"] | None:
+        """The result of `gl.split`, where choosing among the samples would not keep parts apart."""
+        return None
+
+    def start(self) -> None:
+        """Called from the loop's thread before a pass."""
+
+    def close(self) -> None:
+        """Give back what `start` took. The source stays usable."""
+
+    @property
+    def title(self) -> str:
+        return f"gl.{self.identity()['kind']}"
+
+    def walk(self) -> Iterator["Source"]:
+        yield self
+        for member in self.members:
+            yield from member.walk()
+
+    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> dict[str, Any]:
+        """The batch of these samples. The loader uploads what is not on `reader`'s device yet."""
+        return parts.finish(self._complete(indices, keys, reader), reader)
+
+    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+        """Each of these samples alone, on the CPU."""
+        reader = reader.on_host()
+        return parts.separate(self._complete(indices, keys, reader), reader)
+
+    def _complete(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
+        """Failed samples are replaced here, in the outermost source, so never across a split."""
+        found = self.gather(indices, keys, reader)
+        found["index"] = indices.copy()
+        for _ in range(_REPLACEMENTS):
+            failed = [part.failed() for part in found.values() if isinstance(part, Results)]
+            if not any(map(any, failed)):
+                return found
+            rows, order = np.flatnonzero(np.any(failed, axis=0)), np.arange(len(indices))
+            keys = random.fold(keys, _REPLACING)
+            others = random.below(random.fold(keys[rows], _REPLACING), len(self))
+            again = self.gather(others, keys[rows], reader) | {"index": others}
+            order[rows] = len(indices) + np.arange(len(rows))
+            found = parts.merge([found, again], order, reader.gpu)
+        raise RuntimeError(f"{_REPLACEMENTS} samples in a row have failed: see source.failures")
+
+    def __getitem__(self, index: int) -> Any:
         """One sample on the CPU, for a look at the data. It is the same at every call."""
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"sample {number} is out of range: there are {len(self)}")
         indices = np.array([number % len(self)])
-        batch = self.load(indices, random.fold(random.key_of(0), indices), Reader(None))
-        return {name: value[0] for name, value in batch.items()}
+        return self.samples(indices, random.fold(random.key_of(0), indices), Reader(None))[0]
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

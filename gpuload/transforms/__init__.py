@@ -34,6 +34,7 @@ from gpuload.transforms.normalization import (
 )
 from gpuload.transforms.pipeline import Transform
 from gpuload.transforms.projection import project_z
+from gpuload.transforms.repeating import repeat
 from gpuload.transforms.resizing import resize, zoom
 from gpuload.transforms.turning import random_flip, random_quarter_turn, random_transpose
 
@@ -84,6 +85,7 @@ __all__ = [
     "random_weighted_crop",
     "random_zoom",
     "read_size",
+    "repeat",
     "resize",
     "standardize",
     "views",

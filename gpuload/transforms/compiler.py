@@ -17,6 +17,7 @@ from gpuload.transforms.pipeline import (
     leading_tensor,
     private_copy,
 )
+from gpuload.transforms.repeating import Repeated
 
 # By default Inductor stores any value that reads more than a few buffers. A warp reads its input
 # eight times, so that would write temporaries where none is needed. The limit on operations stays:
@@ -143,7 +144,7 @@ def _lacks_compiler(error: BaseException | None) -> bool:
     return False
 
 
-def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Compiled:
+def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Compiled | Repeated:
     """`torch.compile(fullgraph=True)`, with the options that make a pipeline fuse.
 
     It compiles at the first call, once for each structure and each set of entry shapes and dtypes.
@@ -154,4 +155,6 @@ def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Comp
     """
     if not callable(transform):
         raise TypeError(f"compile takes a transform, not a {type(transform).__name__}")
+    if isinstance(transform, Repeated):
+        return Repeated(compile(transform.transform, backend=backend), transform.count)
     return Compiled(getattr(transform, "uncompiled", transform), backend)

@@ -20,6 +20,7 @@ from gpuload.transforms.entries import (
 from gpuload.transforms.inspection import Inverse
 from gpuload.transforms.options import Names
 from gpuload.transforms.pipeline import Identity, Transform, as_numbers, single
+from gpuload.transforms.repeating import Repeated
 from gpuload.transforms.running import Gate, Stage
 from gpuload.transforms.step import Draws, Roles, Step
 
@@ -42,6 +43,8 @@ class _Function(Step):
 
 def _as_transform(step: Any) -> Transform:
     step = getattr(step, "uncompiled", step)
+    if isinstance(step, Repeated):
+        raise TypeError("repeat changes the batch size, so it goes around compose, not into it")
     if isinstance(step, Transform):
         if any(isinstance(stage.step, Inverse) for stage in step.stages):
             raise TypeError(
@@ -132,15 +135,20 @@ class _Views(Step):
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         made, used = {}, set()
+        owned = [name for name in batch for view, _, _ in self.views if name.startswith(f"{view}_")]
         for view, own, stages in self.views:
             log: running.Log | None = None if draws.log is None else {}
-            result = running.run(stages, batch, roles, draws.keys, draws.numbers, log)
+            # A source's views have inputs of their own, which the other views do not see.
+            mine = [name for name in batch if name.startswith(f"{view}_")]
+            given = {name: value for name, value in batch.items() if name not in owned}
+            given |= {name[len(view) + 1 :]: batch[name] for name in mine}
+            result = running.run(stages, given, roles, draws.keys, draws.numbers, log)
             declared = [name for names in own.within(roles) for name in names or ()]
-            result = with_untouched_images_float(result, batch, own.within(roles).images or ())
+            result = with_untouched_images_float(result, given, own.within(roles).images or ())
             for name, value in result.items():
-                if name in declared or value is not batch.get(name):
+                if name in declared or value is not given.get(name):
                     made[f"{view}_{name}"] = value
-                    used.add(name)
+                    used.add(f"{view}_{name}" if f"{view}_{name}" in mine else name)
             if log is not None:
                 for key, value in running.flat_log(stages, log).items():
                     draws.note(f"{view}/{key.partition('.')[2]}", value)
@@ -151,6 +159,8 @@ def views(**transforms: AnyStep) -> Transform:
     """Independent views of one input, as in `views(anchor=augment, positive=augment)`.
 
     Each image, mask and set of points is replaced by one entry per view, such as "anchor_image".
+    Where the batch has such entries already, as from `gl.views`, each view starts from its own, and
+    its steps know them as "image", "image_mean" and so on.
     """
     if not transforms:
         raise TypeError("views needs a transform for each view, as views(a=augment, b=augment)")

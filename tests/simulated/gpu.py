@@ -78,6 +78,9 @@ class SimulatedCuda(Cuda):
         )
         return tensor.view(shape).as_subclass(self.tensor_type)
 
+    def free_bytes(self):
+        return 1 << 30
+
     def pinned(self, shape, dtype):
         tensor = torch.empty(shape, dtype=dtype)
         ctypes.memset(tensor.data_ptr(), POISON, tensor.nbytes)

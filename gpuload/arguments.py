@@ -1,0 +1,69 @@
+"""Check the options that many functions share."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name}={value!r} must be a whole number, at least {least}")
+    return int(value)
+
+
+def share(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f"{name}={value!r} must be a share, from 0 to 1")
+    return float(value)
+
+
+def choice(name: str, value: Any, allowed: Sequence[Any]) -> Any:
+    if value not in allowed:
+        raise ValueError(f"{name}={value!r} is not one of {tuple(allowed)}")
+    return value
+
+
+def names(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    """None, one name or several, as a tuple."""
+    return () if value is None else (value,) if isinstance(value, str) else tuple(value)
+
+
+def dtype(value: Any) -> np.dtype | None:
+    """NumPy's for a name, or for a type of NumPy's or torch's."""
+    name = str(value)
+    return None if value is None else np.dtype(name[6:] if name.startswith("torch.") else value)
+
+
+def proportions(name: str, values: Any, count: int, each: str) -> np.ndarray:
+    """`count` weights, scaled to add up to 1."""
+    weights = np.asarray(values, np.float64)
+    if weights.shape != (count,):
+        raise ValueError(f"{name} has shape {weights.shape}: give one for each of {count:,} {each}")
+    if (bad := np.flatnonzero(~(weights >= 0) | np.isinf(weights))).size:
+        raise ValueError(
+            f"{name}[{bad[0]}] is {weights[bad[0]]}, but must be finite and at least 0"
+        )
+    if not 0 < (total := weights.sum()) < math.inf:
+        raise ValueError(f"{name} add up to {total}: at least one must be above 0")
+    return weights / total
+
+
+def apportion(total: int, shares: np.ndarray) -> np.ndarray:
+    """Whole numbers that add up to `total`. Each share above 0 gets one, where there are enough."""
+    counts = np.floor(shares * total).astype(np.int64)
+    counts[np.argsort(counts - shares * total, kind="stable")[: total - counts.sum()]] += 1
+    for starved in np.flatnonzero((counts == 0) & (shares > 0)):
+        if counts.max() > 1:
+            counts[counts.argmax()] -= 1
+            counts[starved] += 1
+    return counts
+
+
+def suggestion(wrong: str, known: Iterable[str]) -> str:
+    """Words for a message about a mistyped name; empty if none is near."""
+    near = difflib.get_close_matches(wrong, list(known), 1, 0.5)
+    return f" (the nearest is {near[0]!r})" if near else ""

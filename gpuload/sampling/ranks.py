@@ -1,0 +1,36 @@
+"""This process's place among the ranks, and a seed that all of them share."""
+
+import torch
+import torch.distributed as dist
+
+from gpuload import arguments
+from gpuload.device import Cuda
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and the world size, from `torch.distributed` unless they are given."""
+    if world_size is None:
+        world_size = dist.get_world_size() if _distributed() else 1
+    world_size = arguments.whole("world_size", world_size)
+    if rank is None:
+        if world_size > 1 and not _distributed():
+            raise ValueError(f"world_size={world_size} needs rank= too, without torch.distributed")
+        rank = dist.get_rank() if world_size > 1 else 0
+    if not 0 <= rank < world_size:
+        raise ValueError(f"rank={rank} must be from 0 to world_size - 1, which is {world_size - 1}")
+    return int(rank), world_size
+
+
+def agreed_seed(world_size: int, needed: bool, gpu: Cuda | None) -> int:
+    """Rank 0's draw from torch's generator. `needed` says that the order depends on it."""
+    seed = [int(torch.randint(2**53, (), device="cpu"))]  # exact in any JSON reader
+    if world_size > 1 and _distributed() and dist.get_world_size() == world_size:
+        device = gpu.device if gpu and dist.get_backend() == "nccl" else None
+        dist.broadcast_object_list(seed, device=device)
+    elif world_size > 1 and needed:
+        raise ValueError("ranks that shuffle must agree on the order: pass the same seed= to each")
+    return seed[0]

@@ -1,0 +1,146 @@
+"""`gl.sampler`: what users ask of the order, and the selection that gives it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gpuload import arguments
+from gpuload.hashing import digest
+from gpuload.sampling.selections import Drawn, InGroups, InRuns, InTurn
+from gpuload.tables.column import Column, joint_groups
+from gpuload.tables.converting import convert
+
+_MOST_COLUMNS = 8  # a longer list of text is a value for each sample
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """See `gl.sampler`."""
+
+    weights: Any = None
+    balance: Any = None
+    group: Any = None
+    mix: float = 0.0
+    steps: int | None = None
+    local: int | None = None
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{name}={value!r}" if np.isscalar(value) or _is_names(value) else f"{name}=..."
+            for name, value in vars(self).items()
+            if value is not None and (name != "mix" or value)
+        ]
+        return f"sampler({', '.join(shown)})"
+
+    def bind(
+        self, source: Any, shuffle: bool, width: int, drop_last: bool
+    ) -> tuple[InTurn, dict[str, Any]]:
+        """The selection for one of our sources, and what a saved state must have in common."""
+        count = len(source)
+        weights = None if self.weights is None else _weights(source, self.weights)
+        classes, groups = (
+            _groups(source, name, getattr(self, name)) for name in ("balance", "group")
+        )
+        selection: InTurn
+        if weights is not None or classes is not None or self.mix:
+            nothing = np.zeros(count, np.int8)
+            selection = Drawn(
+                np.ones(count) if weights is None else weights,
+                nothing if classes is None else classes,
+                nothing if groups is None else groups,
+                self.mix,
+                None if groups is None else width,
+            )
+        elif groups is not None:
+            selection = InGroups(groups, width, shuffle, drop_last)
+        elif self.local is not None:
+            selection = InRuns(count, self.local, source.homes())
+        else:
+            selection = InTurn(count, shuffle)
+        # Weights are rounded, since their sum may differ in its last bit between machines.
+        arrays = {
+            "weights": None if weights is None else weights.astype(np.float32),
+            "balance": classes,
+            "group": groups,
+        }
+        described: dict[str, Any] = {n: digest(v) for n, v in arrays.items() if v is not None}
+        described |= {n: getattr(self, n) for n in ("mix", "steps", "local") if getattr(self, n)}
+        if isinstance(selection, InGroups):
+            described["drop_last"] = drop_last
+        return selection, described
+
+
+def _is_names(value: Any) -> bool:
+    short = isinstance(value, tuple | list) and 0 < len(value) <= _MOST_COLUMNS
+    return short and all(isinstance(each, str) for each in value)
+
+
+def _columns(source: Any, option: str, given: Any) -> list[Column]:
+    if isinstance(given, str) or (_is_names(given) and len(given) != len(source)):
+        return [source.column(name) for name in arguments.names(given)]
+    column = convert(given)
+    if column.values.shape != (len(source),):
+        raise ValueError(
+            f"{option} has shape {column.values.shape}, but the source has {len(source):,} "
+            "samples. If rows of a table were left out, give the column's name"
+        )
+    return [column]
+
+
+def _weights(source: Any, given: Any) -> np.ndarray:
+    column, *more = _columns(source, "weights", given)
+    if more or column.labels is not None:
+        raise ValueError("weights must be a number for each sample. For classes, pass balance=")
+    return arguments.proportions("weights", column.values, len(source), "samples")
+
+
+def _groups(source: Any, option: str, given: Any) -> np.ndarray | None:
+    if given is None:
+        return None
+    columns = _columns(source, option, given)
+    for column in columns:
+        if (empty := np.flatnonzero(column.absent())).size:
+            raise ValueError(f"sample {empty[0]} has no value for {option}: fill it in, or filter")
+        fractions = column.values.dtype.kind == "f" and (column.values % 1 != 0).any()
+        if fractions and 2 * len(column.groups()[1]) > len(column):
+            raise ValueError(
+                f"{option} needs classes, but its values are mostly distinct fractions"
+            )
+    return joint_groups(columns, len(source))
+
+
+def sampler(
+    *,
+    weights: Any = None,
+    balance: Any = None,
+    group: Any = None,
+    mix: float = 0.0,
+    steps: int | None = None,
+    local: int | None = None,
+) -> Rule:
+    """A rule for the order, for `gl.Loader(sampler=)`.
+
+    `weights`, `balance` and `group` each take the name of a column, or a value for each sample; the
+    last two also take several names. With `weights`, `balance` or `mix`, samples are drawn with
+    replacement, whatever `shuffle` is. Otherwise each comes once before any comes again.
+
+    Args:
+        weights: Draw in proportion to these; with `balance`, within each class.
+        balance: Draw these classes equally often, in every batch as nearly as its size allows.
+        group: Take each step's batches, on all ranks, from one group. A larger group has more
+            steps.
+        mix: With `group`, the share of each batch that comes from the other groups.
+        steps: The batches in an epoch. The next epoch goes on where this one stopped.
+        local: Shuffle in runs of this many samples that share a chunk, so that it is decoded once
+            for them all. `loader.explain()` tells how much that saves.
+    """
+    if mix and group is None:
+        raise ValueError("mix needs group=")
+    if local is not None and any(each is not None for each in (weights, balance, group)):
+        raise ValueError("local chooses a batch's samples by chunk, so it goes only with steps=")
+    steps, local = (
+        None if v is None else arguments.whole(n, v)
+        for n, v in (("steps", steps), ("local", local))
+    )
+    return Rule(weights, balance, group, arguments.share("mix", mix), steps, local)

@@ -1,0 +1,106 @@
+"""Where a loader stands in its order, and how that is saved."""
+
+import dataclasses
+import functools
+import json
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from gpuload.sampling.order import Cursor, Order
+
+STATE_VERSION = 1
+_REQUIRED = ("version", "length", "shuffle", "seed", "epoch", "position")
+
+
+class Sampler:
+    """`loader.sampler`. Training frameworks call its `set_epoch`."""
+
+    def __init__(self, order: Order, settings: dict[str, Any], identity: Callable[[], Any]) -> None:
+        self.order, self._settings, self._identity = order, settings, identity
+        self.received = Cursor(0, 0)  # just past the last batch that the loop got
+        self.upcoming = Cursor(0, 0)  # where the next iterator starts
+
+    @functools.cached_property
+    def _fixed(self) -> str:
+        """What a state must have in common with this loader. As text, each copy is a fresh one."""
+        return json.dumps(self._settings | {"source": self._identity()})
+
+    def rearrange(self, order: Order, settings: dict[str, Any]) -> None:
+        """Stand at the same place, among other ranks."""
+        state = self.state_dict() | {"seed": order.seed}
+        self.order, self._settings = order, settings
+        del self._fixed
+        if self.received != (0, 0):
+            upcoming = self.upcoming
+            self.load_state_dict(state)
+            self.upcoming = upcoming
+
+    def delivered(self, epoch: int, after: Cursor) -> None:
+        self.received, self.upcoming = after, Cursor(epoch + 1, 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start the next iterator at this epoch. A position just loaded within it is kept."""
+        if operator.index(epoch) < 0:
+            raise ValueError(f"epoch={epoch} must not be negative")
+        if epoch != self.upcoming.epoch:
+            self.upcoming = Cursor(int(epoch), 0)
+        self.received = self.upcoming
+
+    def state_dict(self) -> dict[str, Any]:
+        moving = {"seed": self.order.seed, **self.received._asdict()}
+        return {"version": STATE_VERSION, **moving, **json.loads(self._fixed)}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"a state is the dict from state_dict(), not a {type(state).__name__}")
+        if state.get("version", STATE_VERSION) != STATE_VERSION:
+            raise ValueError(
+                f"the state has version {state['version']}, but this gpuload reads only "
+                f"{STATE_VERSION}: upgrade gpuload"
+            )
+        if absent := [name for name in _REQUIRED if name not in state]:
+            raise ValueError(f"this is not a loader's state: it lacks {absent}")
+        own = json.loads(self._fixed)
+        for name in ("length", "shuffle", "sampler"):
+            if state.get(name) != own.get(name):
+                raise ValueError(
+                    f"the state is from a loader with {name}={state.get(name)}, but this one has "
+                    f"{name}={own.get(name)}: resume with the same source and options"
+                )
+        if (width := state.get("global_batch_size")) != own.get("global_batch_size"):
+            raise ValueError(
+                f"this sampler forms whole batches, so it needs the state's global batch size of "
+                f"{width}, but batch_size × world_size is {own.get('global_batch_size')}"
+            )
+        if strict and (
+            found := list(_differences("source", state.get("source", {}), own["source"]))
+        ):
+            raise ValueError(
+                f"the state is from other data: {'; '.join(found[:3])}. If only names have "
+                "changed, pass strict=False"
+            )
+        cursor = Cursor(operator.index(state["epoch"]), operator.index(state["position"]))
+        aligned = cursor.position % (width or 1) == 0
+        if cursor.epoch < 0 or not 0 <= cursor.position < self.order.length or not aligned:
+            raise ValueError(
+                f"the state's {cursor} is not a step within {self.order.length} samples"
+            )
+        self.order = dataclasses.replace(self.order, seed=operator.index(state["seed"]))
+        self.received = self.upcoming = cursor
+
+
+def _differences(path: str, saved: Any, own: Any) -> Iterator[str]:
+    """What a description lacks is not known, so a later one may say more. Names must agree."""
+    open_ended = isinstance(saved, dict) and isinstance(own, dict)
+    if (
+        open_ended
+        and path.endswith((".fields", ".views", ".offsets", ".within"))
+        and saved.keys() != own.keys()
+    ):
+        yield f"{path} has {list(saved)} there and {list(own)} here"
+    elif open_ended:
+        for name in (name for name in saved if name in own):
+            yield from _differences(f"{path}.{name}", saved[name], own[name])
+    elif saved != own:
+        yield f"{path} is {saved!r} there and {own!r} here"

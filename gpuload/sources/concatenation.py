@@ -1,0 +1,126 @@
+"""`gl.concat`: several sources as one."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuload import arguments, random
+from gpuload.hashing import digest
+from gpuload.reading.reader import Reader
+from gpuload.reading.tables import starts
+from gpuload.sources import parts
+from gpuload.sources.parts import Parts
+from gpuload.sources.plain import as_source
+from gpuload.sources.source import Source
+from gpuload.tables.column import Column
+
+_SHOWN = 4
+_REDRAWING = -3  # folded into a key, apart from the other sources' draws
+
+
+class Concat(Source):
+    """See `gl.concat`."""
+
+    def __init__(self, members: Sequence[Source], weights: np.ndarray | None) -> None:
+        self.members, self._weights = members, weights
+        self._lengths = np.array([len(member) for member in members])
+        total = int(self._lengths.sum())
+        self._counts = self._lengths if weights is None else arguments.apportion(total, weights)
+        if (empty := np.flatnonzero((self._lengths == 0) & (self._counts > 0))).size:
+            raise ValueError(f"source {empty[0]} has a weight, but no samples")
+        self._starts, self._length = starts(self._counts), total
+        # A source with more places than samples goes through them in turn; the rest are drawn.
+        self._in_turn = self._counts - self._counts % np.maximum(self._lengths, 1)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        shown = [
+            f"{n:,} of {member}"
+            for n, member in zip(self._counts, self.members[:_SHOWN], strict=False)
+        ]
+        more = ["..."] * (len(self.members) > _SHOWN)
+        listing = textwrap.indent("\n".join(shown + more), "    ")
+        return f"concat of {len(self.members)} sources, with {len(self):,} samples\n{listing}"
+
+    def identity(self) -> dict[str, Any]:
+        each = [member.identity() for member in self.members]
+        return {"kind": "concat", "counts": digest(self._counts), "sources": digest(each)}
+
+    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
+        owner = self._starts.searchsorted(indices, "right") - 1
+        inner = indices - self._starts[owner]
+        if self._weights is not None:
+            drawn = random.below(random.fold(keys, _REDRAWING), self._lengths[owner])
+            inner = np.where(inner < self._in_turn[owner], inner % self._lengths[owner], drawn)
+        order = owner.argsort(kind="stable")
+        present, heads = np.unique(owner[order], return_index=True)
+        pieces = [
+            self.members[number].gather(inner[rows], keys[rows], reader)
+            for number, rows in zip(present.tolist(), np.split(order, heads[1:]), strict=True)
+        ]
+        for number, piece in zip(present.tolist(), pieces, strict=True):
+            piece.pop("source_index", None)
+            if fault := parts.disagreement(pieces[0], piece):
+                raise ValueError(
+                    f"sources {present[0]} and {number} of gl.concat cannot share a batch: {fault}"
+                )
+        merged = parts.merge(pieces, order.argsort(), reader.gpu) if pieces[1:] else pieces[0]
+        return merged | {"source_index": owner}
+
+    def column(self, name: str) -> Column:
+        if name == "source_index":
+            return Column(np.repeat(np.arange(len(self.members)), self._counts))
+        if self._weights is not None:
+            raise ValueError(
+                f"gl.concat with weights draws its samples anew, so they have no fixed {name!r}: "
+                "split and relate each source first, or weight them in gl.sampler"
+            )
+        columns = [member.column(name) for member in self.members]
+        if name in ("image", "image_index") and all(each.labels is None for each in columns):
+            return Column(_apart([column.values for column in columns]))
+        return Column.join(columns)
+
+    def homes(self) -> np.ndarray | None:
+        found = [member.homes() for member in self.members]
+        if self._weights is not None or all(each is None for each in found):
+            return None
+        pairs = zip(found, self._lengths, strict=True)
+        return _apart([np.arange(n) if each is None else each for each, n in pairs])
+
+    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Source] | None:
+        if by == ("source_index",):
+            return None
+        divided = [member.divide(shares, by, seed) for member in self.members]
+        if all(each is None for each in divided):
+            return None
+        if any(each is None for each in divided):
+            raise ValueError(
+                "these sources are split in different ways: split each, then join them"
+            )
+        return [Concat(members, self._weights) for members in zip(*divided, strict=True)]  # type: ignore[arg-type]
+
+
+def _apart(numbers: Sequence[np.ndarray]) -> np.ndarray:
+    """Join them so that no two have a number in common."""
+    bases = starts(np.array([int(each.max(initial=0)) + 1 for each in numbers]))
+    return np.concatenate([each + base for each, base in zip(numbers, bases, strict=True)])
+
+
+def concat(sources: Iterable[Any], weights: Sequence[float] | None = None) -> Concat:
+    """The samples of several sources, one after the other. A batch is still read by one plan.
+
+    The sources must have the same entries. The batch gains `source_index`.
+
+    Args:
+        weights: Each source's share of an epoch, which keeps the total length. A source with too
+            few samples repeats them, and one with too many draws afresh in each epoch.
+    """
+    if isinstance(sources, Source) or not (members := [as_source(each) for each in sources]):
+        raise ValueError("concat needs a list of one or more sources")
+    if weights is None:
+        return Concat(members, None)
+    return Concat(members, arguments.proportions("weights", weights, len(members), "sources"))

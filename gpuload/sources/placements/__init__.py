@@ -1,0 +1,1 @@
+"""Where patches are taken: the values for `gl.patches(at=)`."""

@@ -1,0 +1,38 @@
+"""Say what a thread waits for, from its stack. Nothing is recorded while all goes well."""
+
+import sys
+import sysconfig
+from types import FrameType
+
+from gpuload import threads
+
+_STANDARD = sysconfig.get_path("stdlib")
+_SHOWN = 3
+
+
+def describe(thread: int) -> str:
+    """The files that this thread and its helpers are reading, or the code that they are in."""
+    frames = sys._current_frames()
+    stacks = [frames[each] for each in (thread, *threads.helpers_of(thread)) if each in frames]
+    found = list(dict.fromkeys(filter(None, map(_activity, stacks))))
+    more = f" and {len(found) - _SHOWN} more" * (len(found) > _SHOWN)
+    return ", ".join(found[:_SHOWN]) + more if found else "gpuload's own work, or the GPU"
+
+
+def _activity(frame: FrameType | None) -> str:
+    while frame is not None:
+        module, code = frame.f_globals.get("__name__", ""), frame.f_code
+        if module.startswith("gpuload.formats.") and "self" in code.co_varnames:
+            if isinstance(name := getattr(frame.f_locals.get("self"), "name", None), str):
+                return name
+        elif module == "gpuload.sources.processes":
+            return "a worker process of gl.map"
+        elif module == "gpuload.threads":  # what lies further out only waits for the helpers
+            return ""
+        elif not module.startswith(("gpuload.", "obstore", "_obstore")) and (
+            "-packages" in code.co_filename
+            or not code.co_filename.startswith((_STANDARD, "<frozen"))
+        ):
+            return f"{code.co_qualname} at {code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,1 @@
+"""Blend predictions for tiles into whole arrays."""

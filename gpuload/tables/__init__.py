@@ -1,0 +1,1 @@
+"""Tables of samples, from frames and files, held as columns of numbers."""

@@ -1,0 +1,185 @@
+"""`Table`: named columns, each converted when it is first used."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuload import arguments
+from gpuload.tables import converting
+from gpuload.tables.column import Column
+from gpuload.tables.converting import Cells
+
+
+class Origin(NamedTuple):
+    """Where the rows came from."""
+
+    name: str
+    files: tuple[str, ...] = ()
+    ends: Any = ()  # the row after each file's last
+    lines: np.ndarray | None = None
+
+
+def _loose(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+class Table:
+    """See `gl.table`.
+
+    Attributes:
+        names: The names of the columns.
+    """
+
+    def __init__(self, raw: Mapping[str, Any], origin: Origin, text: Iterable[str] = ()) -> None:
+        self._raw, self._origin = dict(raw), origin
+        self._converted: dict[str, Column] = {}
+        self._kept: np.ndarray | None = None
+        self.names = list(raw)
+        lengths = {n: len(v.text if isinstance(v, Cells) else v) for n, v in raw.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"{origin.name} needs columns of one length, but has {lengths}")
+        self._length = lengths[self.names[0]]
+        for name in text:
+            self._converted[self._name(name)] = self.text(name)
+
+    def __len__(self) -> int:
+        return self._length if self._kept is None else len(self._kept)
+
+    def __repr__(self) -> str:
+        return f"<Table: {len(self):,} rows of {self._origin.name}, with the columns {self.names}>"
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """A column as a NumPy array, for comparisons in `filter`."""
+        if not isinstance(name, str):
+            raise TypeError(f"a table is indexed by a column's name, not by {name!r}: use filter")
+        column = self.column(name)
+        if column.labels is None:
+            return column.values.copy()
+        codes, first = column.groups()
+        return np.fromiter(column.take(first), object, len(first))[codes]
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Each row's number before any filter, from 0."""
+        return np.arange(self._length) if self._kept is None else self._kept
+
+    def filter(self, keep: Any | Callable[["Table"], Any] = None, /, **values: Any) -> "Table":
+        """The rows that meet every condition.
+
+        Args:
+            keep: A truth value for each row, such as `table["area"] > 50`; or a function that
+                gives those for the whole table.
+            values: For a column, the value that it must have, or a list of those that it may.
+        """
+        mask = np.ones(len(self), bool)
+        if keep is not None:
+            mask = np.array(keep(self) if callable(keep) else keep)
+            if mask.dtype != bool or mask.shape != (len(self),):
+                raise TypeError(
+                    f"filter needs a truth value for each of {len(self):,} rows, such as "
+                    f"table['area'] > 50, but got {mask.dtype} of shape {mask.shape}"
+                )
+        for name, wanted in values.items():
+            single = isinstance(wanted, str) or not isinstance(wanted, Iterable)
+            allowed = [wanted] if single else list(wanted)
+            column = self.column(name)
+            if column.labels is not None or any(isinstance(each, str) for each in allowed):
+                column = self.text(name)
+                allowed = [each if isinstance(each, str | None) else str(each) for each in allowed]
+            codes, first = column.groups()
+            present, accepted = list(column.take(first)), set(allowed)
+            matching = np.array([each in accepted for each in present], bool)
+            if not matching.any():
+                shown = np.asarray(present[:8], object).tolist()
+                raise ValueError(f"no row has {name}={wanted!r}: the column holds {shown}")
+            mask &= matching[codes]
+        return self.take(np.flatnonzero(mask))
+
+    def take(self, positions: np.ndarray) -> "Table":
+        """The rows at these positions. They keep their numbers."""
+        result = copy.copy(self)
+        result._kept = self.rows[positions]
+        return result
+
+    def find(self, name: str) -> str | None:
+        """The column that is called so, whatever its letter case, spaces and hyphens."""
+        if name in self._raw:
+            return name
+        found = [each for each in self.names if _loose(each) == _loose(name)]
+        if len(found) > 1:
+            raise ValueError(f"{self._origin.name} has the columns {found}: which is {name!r}?")
+        return found[0] if found else None
+
+    def _name(self, name: str) -> str:
+        if (found := self.find(str(name))) is None:
+            raise ValueError(
+                f"{self._origin.name} has no column {name!r}"
+                f"{arguments.suggestion(str(name), self.names)}: its columns are {self.names}"
+            )
+        return found
+
+    def _view(self, column: Column) -> Column:
+        return column if self._kept is None else column[self._kept]
+
+    def column(self, name: str) -> Column:
+        name = self._name(name)
+        if name not in self._converted:
+            self._converted[name] = converting.convert(self._raw[name])
+        return self._view(self._converted[name])
+
+    def text(self, name: str) -> Column:
+        """A column as it was written, for names such as "1.10"."""
+        raw = self._raw[self._name(name)]
+        return self._view(
+            converting.as_written(raw)
+            if isinstance(raw, Cells)
+            else converting.convert(raw).as_text()
+        )
+
+    def numbers(self, name: str) -> np.ndarray:
+        """A column that must hold a finite number in every row."""
+        column = self.column(name)
+        if column.labels is not None:
+            pa, _ = converting.arrow()
+            raw = self._raw[self._name(name)]
+            if not isinstance(raw, Cells):
+                raw = Cells(
+                    pa.array(column.labels).cast(pa.string()).take(column.values), True, None
+                )
+            elif self._kept is not None:
+                raw = raw._replace(text=raw.text.take(self._kept))
+            try:
+                column = converting.convert(converting.parse_numbers(raw))
+            except converting.NotNumberError as error:
+                row, fault = error.args
+                raise ValueError(
+                    f"{self.describe(row)} has {name}={raw.text[row].as_py()!r}, which {fault}"
+                ) from None
+        if column.values.ndim != 1:
+            raise ValueError(
+                f"the column {name!r} has shape {column.values.shape}: give one number"
+            )
+        if (empty := np.flatnonzero(~np.isfinite(column.values))).size:
+            raise ValueError(
+                f"{self.describe(empty[0])} has no number for {name!r}{self.others(empty)}: fill "
+                "it in, or leave such rows out with filter"
+            )
+        return column.values
+
+    def describe(self, position: Any) -> str:
+        """A row, as a message names it."""
+        row, origin = int(position if self._kept is None else self._kept[position]), self._origin
+        if not origin.files:
+            return f"row {row} of {origin.name}"
+        number = int(np.searchsorted(origin.ends, row, side="right"))
+        within = row - (origin.ends[number - 1] if number else 0)
+        if origin.lines is None:
+            return f"row {within} of {origin.files[number]}"
+        return f"row {within} (line {origin.lines[row]}) of {origin.files[number]}"
+
+    @staticmethod
+    def others(positions: np.ndarray) -> str:
+        return f", like {len(positions) - 1:,} more" * (len(positions) > 1)

@@ -1,0 +1,147 @@
+"""Every form of one table gives the same samples, or a message that names the cause."""
+
+import gzip
+import sqlite3
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import gpuload as gl
+
+COLUMNS = {
+    "ID": ["007", "012", "007"],
+    "x": [12, 1030, 7],
+    "area": [0.5, 1234.25, -3.0],
+    "label": ["tumeur é", "NA", None],
+}
+PLAIN = "ID,x,area,label\n007,12,0.5,tumeur é\n012,1030,1234.25,NA\n007,7,-3.0,\n"
+GERMAN = PLAIN.replace(",", ";").replace(".", ",")
+SPELLINGS = {
+    "plain": PLAIN.encode(),
+    "BOM and CRLF": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "CR": PLAIN.replace("\n", "\r").encode(),
+    "UTF-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
+    "Windows": PLAIN.encode("cp1252"),
+    "decimal commas": GERMAN.encode(),
+    "thousands": GERMAN.replace("1234", "1.234").encode(),
+    "sep line": f"sep=;\n{GERMAN}".encode(),
+    "letter case and spaces": PLAIN.replace("x,area", "X , Area").replace(",", ", ").encode(),
+    "empty rows": f"\n{PLAIN}".replace("é\n", "é\n\n,,,\n  \n").encode() + b",,,\n",
+    "title": f"Patches, May\n\n{PLAIN}".encode(),
+    "padded title": f"Patches;;;\n;;;\n{GERMAN}".encode(),
+    "comments": f"# made by a, b, c, d\n{PLAIN}# the end\n".encode(),
+    "12.0": PLAIN.replace(",12,", ",12.0,").encode(),
+    "unnamed index": pd.DataFrame(COLUMNS).to_csv().encode(),
+    "trailing commas": PLAIN.replace("\n", ",\n").encode(),
+    "quoted": pd.DataFrame(COLUMNS).to_csv(index=False, quoting=1).encode(),
+}
+
+
+def assert_columns(where, *name):
+    table = gl.table(where, *name)
+    assert {name: table[name].tolist() for name in COLUMNS} == COLUMNS
+    assert table["x"].dtype == np.int64
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_csv_as_people_save_it(tmp_path, spelling):
+    (tmp_path / "t.csv").write_bytes(SPELLINGS[spelling])
+    assert_columns(tmp_path / "t.csv")
+
+
+def test_frames_and_files(tmp_path):
+    frame = pd.DataFrame(COLUMNS)
+    frame.set_index(np.array([5, 3, 9])).to_parquet(tmp_path / "t.parquet")
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(PLAIN.encode()))
+    with sqlite3.connect(tmp_path / "t é.db") as base:
+        frame.to_sql("224", base)
+        frame[:1].to_sql("512", base)
+    for where in (
+        COLUMNS,
+        frame,
+        frame.set_index("ID"),
+        frame.astype({"label": "category", "x": "Int64"}),
+        pl.DataFrame(COLUMNS),
+        pl.LazyFrame(COLUMNS).with_columns(pl.col("ID").cast(pl.Categorical)),
+        pa.table(COLUMNS),
+        tmp_path / "t.parquet",
+        tmp_path / "t.csv.gz",
+    ):
+        assert_columns(where)
+    assert_columns(tmp_path / "t é.db", 224)
+    with pytest.raises(ValueError, match=r"\['224', '512'\]"):
+        gl.table(tmp_path / "t é.db")
+
+
+def test_dicts_and_pandas_need_no_arrow(tmp_path, monkeypatch):
+    frame = pd.DataFrame(COLUMNS, dtype=object).astype({"x": int, "area": float})
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert_columns(COLUMNS)
+    assert_columns(frame)
+    with pytest.raises(ImportError, match="pip install pyarrow"):
+        gl.table(tmp_path / "t.csv")
+
+
+def test_a_template_joins_files_and_names_them(tmp_path):
+    for fov, text in {"A/1/0": "t,x\n0,1\n1,2\n", "B/2/10": "x;t\n\n3,5;7\n;8\n"}.items():
+        (tmp_path / fov).mkdir(parents=True)
+        (tmp_path / fov / "tracks.csv").write_text(text)
+    table = gl.table(tmp_path / "{image}/*.csv")
+    assert table["image"].tolist() == ["A/1/0", "A/1/0", "B/2/10", "B/2/10"]
+    assert table.filter(t=[1, 7]).numbers("x").tolist() == [2, 3.5]
+    with pytest.raises(ValueError, match=r"row 1 \(line 4\) of .*B/2/10/tracks.csv has no number"):
+        table.numbers("x")
+
+
+def test_filters_keep_the_rows_numbers():
+    table = gl.table(COLUMNS)
+    assert table.filter(table["x"] > 7).filter(ID="012").rows.tolist() == [1]
+    assert table.filter(lambda t: t["label"] != "NA", x=[7, 1030]).rows.tolist() == [2]
+    assert table.filter(x="12").rows.tolist() == [0]
+    with pytest.raises(ValueError, match=r"no row has ID='7'.*007"):
+        table.filter(ID="7")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("y,z\n1,2\n", r"no column 'x'.*\['y', 'z'\]"),
+        ("x,y\n1,2\n\nfive,3\n", r"row 1 \(line 4\).*x='five'"),
+        ("x;y\n1.234;2\n", r"line 2.*decimal mark or a thousands mark"),
+        ('x,y\n"1,234",2\n', "decimal="),
+        ("x,y\n1,2\n3,4\n5,6,7\n", "line 4 .* 3 cells"),
+        ("x,y\n1,5,2,5\n3,5,4,5\n", "semicolons"),
+        ("1,2\n3,4\n", "no header"),
+        ("x,y,x\n1,2,3\n", "more than one column named 'x'"),
+        ("", "is empty"),
+        ("PK\3\4", "not a CSV"),
+    ],
+)
+def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, text, message):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        gl.table(tmp_path / "t.csv").numbers("x")
+
+
+def test_doubt_is_settled_by_options(tmp_path):
+    (path := tmp_path / "t.csv").write_text("x;name;flag\n1.234;1.10;TRUE\n5;1.1;false\n")
+    assert gl.table(path, decimal=".")["x"].tolist() == [1.234, 5]
+    assert gl.table(path, decimal=",")["x"].tolist() == [1234, 5]
+    assert gl.table(path, text="name")["name"].tolist() == ["1.10", "1.1"]
+    assert gl.table(path)["flag"].tolist() == [True, False]
+
+
+def test_rows_do_not_become_python_objects(tmp_path):
+    count = 200_000
+    names = pa.array(np.arange(count)).cast(pa.string())
+    frame = pl.DataFrame({"y": np.arange(count) % 9, "x": 1.5, "name": names})
+    frame.with_columns("cell " + pl.col("name")).write_csv(tmp_path / "t.csv")
+    gl.table(COLUMNS), gl.patches(np.zeros((9, 9)), (1, 1), gl.corners({"y": [0], "x": [0]}))
+    before = sys.getallocatedblocks()
+    source = gl.patches(np.zeros((9, 9)), (1, 1), gl.corners(tmp_path / "t.csv"))
+    assert source[count - 1]["literal"] == f"cell {count - 1}"
+    assert sys.getallocatedblocks() - before < count / 4
