@@ -1,10 +1,15 @@
 """gpuload keeps GPUs fed with large scientific images and arrays."""
 
 from gpuload import random, transforms
+from gpuload.cli.bench import bench
+from gpuload.cli.check import check
+from gpuload.cli.info import info
+from gpuload.cli.stats import stats
 from gpuload.errors import FallbackWarning, ReadError, RouteError, StallWarning
 from gpuload.formats.array import Array
 from gpuload.formats.opening import open_array
 from gpuload.loading.loader import Loader
+from gpuload.plots import show
 from gpuload.prefetcher import prefetch
 from gpuload.reading.cache import Cache
 from gpuload.reading.read import explain_route, read
@@ -35,7 +40,9 @@ __all__ = [
     "RouteError",
     "StallWarning",
     "anywhere",
+    "bench",
     "centers",
+    "check",
     "concat",
     "corners",
     "explain_route",
@@ -43,6 +50,7 @@ __all__ = [
     "grid",
     "images",
     "indexed",
+    "info",
     "map",
     "open_array",
     "patches",
@@ -52,7 +60,9 @@ __all__ = [
     "related",
     "rows",
     "sampler",
+    "show",
     "split",
+    "stats",
     "stitch",
     "subset",
     "table",

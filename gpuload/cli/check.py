@@ -11,15 +11,13 @@ from gpuload import device as devices
 from gpuload.cli.environment import survey
 from gpuload.cli.finding import Finding
 from gpuload.cli.samples import write_samples
+from gpuload.cli.stores import open_images
 from gpuload.cli.trials import Outcome, Trials
 from gpuload.device import DeviceLike
 from gpuload.errors import RouteError
 from gpuload.formats.array import Array
-from gpuload.formats.opening import is_group, open_array
-from gpuload.formats.storage.paths import resolve
 from gpuload.reading.cuda.engine import StartError, engine_of
 from gpuload.reading.reader import Reader
-from gpuload.sources.images import images
 
 # No trial starts after this, which leaves the last one a minute of the five that are promised.
 _DEADLINE_SECONDS = 240
@@ -66,7 +64,7 @@ def check(
 
 
 def _open(store: str | os.PathLike[str]) -> Array:
-    array = images(store)[0].array if is_group(resolve(store)) else open_array(store)
+    array = open_images(store, {})[0].array
     if array.ndim == 0 or 0 in array.shape:
         raise ValueError(f"{array.name} has shape {array.shape}: there is no window to read")
     return array

@@ -83,6 +83,11 @@ class Array:
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype.name)
 
+    @property
+    def codecs(self) -> str:
+        """How its chunks are encoded, in words."""
+        return str(self.layout).partition(", ")[2] if self.layout else "its own library decodes it"
+
     @functools.cached_property
     def filesystem(self) -> int:
         return os.stat(self.anchor or "").st_dev

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,21 @@ class ZarrArray(Array):
         # Before the field existed, some writers nested chunks in folders without saying so.
         self._may_nest = metadata.zarr_format == 2 and self.ndim > 1
         self._may_nest &= node.metadata.get("dimension_separator") is None
+
+    @property
+    def codecs(self) -> str:
+        if self.layout is not None:
+            return super().codecs
+        stored = self._metadata.to_dict()
+        return ", ".join(
+            _codec_names(
+                [
+                    *(stored.get("filters") or ()),
+                    stored.get("compressor"),
+                    *stored.get("codecs", ()),
+                ]
+            )
+        )
 
     def finder(self, *, sparing: bool = False) -> Finder:
         root = self._location.pinned()
@@ -131,6 +146,13 @@ class ZarrArray(Array):
             raise
         except Exception as fault:  # each codec has its own exception types
             raise damaged(extent.name, f"it cannot be decoded: {fault!r}") from fault
+
+
+def _codec_names(codecs: list[Any]) -> Iterator[str]:
+    for codec in filter(None, codecs):
+        codec = codec if isinstance(codec, dict) else codec.get_config()
+        yield from _codec_names(codec.get("configuration", {}).get("codecs", []))
+        yield codec.get("name") or codec["id"]
 
 
 def _encoding(metadata: Any) -> str:

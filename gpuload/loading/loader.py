@@ -60,6 +60,8 @@ class Loader:
         threads: How many samples of a dataset are fetched at once. It must be safe for that.
     """
 
+    batch_sampler = None  # Lightning looks for one wherever there is a sampler
+
     def __init__(
         self,
         source: Any,

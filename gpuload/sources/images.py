@@ -3,7 +3,6 @@
 import numbers
 import operator
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,8 +22,15 @@ from gpuload.sources import statistics as stored_statistics
 _IMPLIED_AXES = {2: "yx", 5: "tczyx"}
 # Of a longer list only the first is looked at, to tell whether it lists plates or single images.
 _LIST_EXAMINED = 32
-_EXTENSION = re.compile(r"(?<=.)(\.ome)?\.[A-Za-z]\w{0,5}$")
 _AXIS_ALIASES = {"channel": "c", "channels": "c"}
+
+
+class AxesError(ValueError):
+    """An array's axes are not named, each once."""
+
+    def __init__(self, message: str, ndim: int = 0) -> None:
+        super().__init__(message)
+        self.ndim = ndim
 
 
 class Image(NamedTuple):
@@ -105,27 +111,24 @@ class Images:
         self.statistic_names: tuple[str, ...] = ()
         self[0]
 
-    def short_names(self) -> list[str]:
-        """A distinct name for each image: the end of its path with no extension, or its number."""
+    def endings(self, above: int = 1) -> list[str]:
+        """The end of each path: its place, `above` more names, and what makes all distinct.
+
+        Images in memory have their numbers instead.
+        """
         paths = [(path or "").replace(os.sep, "/").strip("/").split("/") for path in self.paths]
-        least = max(len((place or "").split("/")) for place in self.places)
-        for depth in range(least, max(map(len, paths)) + 1):
-            ends = [[_EXTENSION.sub("", part) for part in parts[-depth:]] for parts in paths]
-            names = ["/".join(each) for each in ends]
+        least = max(max(place.count("/") + 1 if place else 0 for place in self.places) + above, 1)
+        for depth in range(least, max(least, *map(len, paths)) + 1):
+            names = ["/".join(parts[-depth:]) for parts in paths]
             if all(names) and len(set(names)) == len(names):
                 return names
         return [str(number) for number in range(len(self))]
 
     def identity(self) -> dict[str, Any]:
-        """It has no folder in it, so the data may be moved."""
-        first = self[0]
-        depths = [1 + len(place.split("/")) if place else 1 for place in self.places]
-        ends = [
-            (p or "").replace(os.sep, "/").split("/")[-n:]
-            for p, n in zip(self.paths, depths, strict=True)
-        ]
+        """It leaves out the folder that they all lie in, so the data may be moved."""
+        first, names = self[0], self.endings()
         return {
-            "images": f"{len(self)} from {'/'.join(ends[0]) or 'memory'} on ({digest(ends)})",
+            "images": f"{len(self)} from {names[0]} on ({digest(names)})",
             "shape": list(first.array.shape),
             "channels": list(first.channel_names or first.channels),
             "label": self._options.label,
@@ -194,8 +197,9 @@ class Images:
         if len(axes) != array.ndim or len(set(axes)) != len(axes):
             found = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
             example = "tczyx"[-array.ndim :]
-            raise ValueError(
-                f"{array.name} has shape {array.shape}, and {found}: pass axes=, like {example!r}"
+            raise AxesError(
+                f"{array.name} has shape {array.shape}, and {found}: pass axes=, like {example!r}",
+                array.ndim,
             )
         count = array.shape[axes.index("c")] if "c" in axes else 1
         names = names if len(names) == count else ()
@@ -346,7 +350,8 @@ def images(
         axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
         statistics: Deliver stored statistics with each sample, as "image_mean" and the like, (B,
             C): those of the "dataset", of the "image" (also called "fov"), or of the "timepoint".
-        statistics_file: Take them from a file that `gl.stats` wrote, instead of from the store.
+        statistics_file: Take them from a file that `gl.stats` wrote. By default they come from
+            STORE.stats.json if that exists, and else from the store's `normalization` attributes.
         missing, storage_options: As in `open_array`.
     """
     chosen = None
@@ -363,6 +368,8 @@ def images(
         raise ValueError(f"there are no images in {where!r}")
     named = None if axes is None else axis_names(axes)
     scope = arguments.choice("statistics", statistics, (None, *stored_statistics.SCOPES))
+    beside = stored_statistics.default_file(where) if scope else None
+    statistics_file = statistics_file or (beside if beside and os.path.exists(beside) else None)
     file = None if statistics_file is None else stored_statistics.SideFile(statistics_file)
     scope = scope or ("dataset" if file else None)
     label = None if label is None else str(label)

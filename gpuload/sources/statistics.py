@@ -21,6 +21,14 @@ SCOPES = {
 _PLATE_DEPTH = 3  # above a field of view: its well, its row, the plate
 
 
+def default_file(where: Any) -> str | None:
+    """Where the side file of a local store lies, unless another place is named."""
+    if not isinstance(where, str | os.PathLike) or paths.is_url(where):
+        return None
+    path = paths.local_path(where)
+    return f"{path}.stats.json" if os.path.exists(path) else None
+
+
 class SideFile:
     """What `gl.stats` wrote."""
 
@@ -86,14 +94,17 @@ def tabulate(
             has = {name: sorted(each) for name, each in stored.items()}
             raise ValueError(
                 f"{where} has no {SCOPES[scope]} for the channel {channel!r} (it has "
-                f"{has or 'none'}): compute them with `gpuload stats`, and pass statistics_file="
+                f"{has or 'none'}): compute them with `gpuload stats`, and if it is not beside the "
+                "store, pass its file as statistics_file="
             )
         by_channel.append(
             {int(t): v for t, v in found.items()} if scope == "timepoint" else {0: found}
         )
     if names is None:
         every = [values for each in by_channel for values in each.values()]
-        names = [n for n in every[0] if all(isinstance(v.get(n), int | float) for v in every)]
+        names = [
+            n for n in every[0] if all(isinstance(v.get(n, ""), int | float | None) for v in every)
+        ]
     table = np.full((max(map(max, by_channel)) + 1, len(names), len(channels)), np.nan, np.float32)
     for c, each in enumerate(by_channel):
         for t, values in each.items():

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import tempfile
 import weakref
@@ -31,6 +32,11 @@ def _weights(size: list[int], blend: str) -> np.ndarray:
     return (bell if blend == "gaussian" else np.ones_like(bell)).astype(np.float32)
 
 
+def _array_names(endings: list[str]) -> list[str]:
+    bare = [re.sub(r"(?<=[^/])(\.ome)?\.[A-Za-z]\w*(?=/|$)", "", name) for name in endings]
+    return bare if len(set(bare)) == len(bare) else endings
+
+
 class Stitcher:
     """See `gl.stitch`.
 
@@ -41,7 +47,7 @@ class Stitcher:
     def __init__(
         self, source: Patches, path: Path, blend: str, dtype: Any, budget: int, overwrite: bool
     ) -> None:
-        self.path, self.names = path, source.scene.lead.short_names()
+        self.path, self.names = path, _array_names(source.scene.lead.endings(above=0))
         self._scene, self._dtype, self._overwrite = source.scene, dtype, overwrite
         self._check_target()
         everything, sized = np.arange(len(source)), len(source.size)
