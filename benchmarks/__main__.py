@@ -7,7 +7,18 @@ import sys
 import traceback
 from pathlib import Path
 
-from benchmarks import compiling, conditions, gpu_path, loading, reading, tiles, timing, transforms
+from benchmarks import (
+    compiling,
+    conditions,
+    gpu_path,
+    jobs,
+    loading,
+    reading,
+    scaling,
+    tiles,
+    timing,
+    transforms,
+)
 
 WORKLOADS = {
     "gpu-path": gpu_path.saturation,
@@ -25,6 +36,15 @@ WORKLOADS = {
     "http": conditions.http,
     "layouts": conditions.layouts,
     "many-stores": conditions.many_stores,
+    "contrastive": jobs.contrastive,
+    "slides": jobs.slides,
+    "molecules": jobs.molecules,
+    "rows": jobs.rows,
+    "ten-times": scaling.ten_times,
+    "ranks": scaling.ranks,
+    "first-batch": scaling.first_batch,
+    "soak": scaling.soak,
+    "import-time": scaling.import_time,
 }
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -197,12 +196,7 @@ def layouts(device, rounds):
 def many_stores(device, rounds, count=10_000, batches=3000):
     """Time per batch along a run over 10,000 slides, each opened when it is first drawn."""
     with tempfile.TemporaryDirectory() as folder:
-        tile = stores.tissue((512, 512), np.random.default_rng(0))
-        options = V2 | {"chunks": (256, 256, 3), "compressors": numcodecs.Blosc("lz4")}
-        zarr.create_array(f"{folder}/0.zarr", data=tile, **options)
-        for i in range(1, count):
-            shutil.copytree(f"{folder}/0.zarr", f"{folder}/{i}.zarr", copy_function=os.link)
-        time.sleep(files.SETTLING_NS / 1e9)
+        stores.write_small_slides(folder, count)
         began = time.perf_counter()
         images = gl.images(f"{folder}/*.zarr", axes="yxc")
         source = gl.patches(images, (224, 224), gl.anywhere(32 * batches))

@@ -14,10 +14,11 @@ SIZE = dict(zip("zyx", reading.WINDOW[2:], strict=True))
 
 
 def plate_loader(device, steps=STEPS):
+    """With no head start, which would do some of its work in a peer's time."""
     images = gl.images(stores.plate(), channels=stores.CHANNELS)
     source = gl.patches(images, SIZE, gl.anywhere(steps * reading.BATCH))
     augment = T.compile(transforms.cells3d_recipe())
-    return gl.Loader(source, reading.BATCH, augment, shuffle=True, device=device)
+    return gl.Loader(source, reading.BATCH, augment, True, device=device, head_start=False)
 
 
 def with_viscy(device):
@@ -53,6 +54,7 @@ def with_viscy(device):
 
 def end_to_end(device, rounds):
     loader = plate_loader(device)
+    stores.warm(stores.plate())
     windows = []  # gpuload draws them, and the peer then reads the same
 
     def ours(_):
@@ -78,7 +80,7 @@ def overlap(device, rounds, steps=24):
     The CPU has no side stream to hide a transform on, so there the loader only reads.
     """
     loader = plate_loader(device, steps + 1)
-    reads = gl.Loader(loader.source, reading.BATCH, device=device)
+    reads = gl.Loader(loader.source, reading.BATCH, device=device, head_start=False)
     if device == "cpu":
         loader = reads
     seconds = (

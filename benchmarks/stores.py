@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import time
 from pathlib import Path
 
 import numcodecs
@@ -10,6 +11,8 @@ import numpy as np
 import zarr
 from scipy import ndimage
 from zarr.codecs import BloscCodec, ZstdCodec
+
+from gpuload.formats.storage import files
 
 FOLDER = Path(os.environ.get("GPULOAD_BENCH_DATA", Path(__file__).parent / "data"))
 FIELDS_OF_VIEW, TIMEPOINTS = 8, 4
@@ -120,3 +123,21 @@ def write_slide(path, tile):
     """PathFlowAI's layout."""
     layout = {"chunks": (1000, 1000, 3), "zarr_format": 2, "compressors": numcodecs.Blosc("lz4")}
     tiled(path, tile, (10, 10, 1), **layout)
+
+
+def write_small_slides(folder, count):
+    """0.zarr, 1.zarr and so on, as (y, x, RGB). They are links to the same files."""
+    options = {"chunks": (256, 256, 3), "zarr_format": 2, "compressors": numcodecs.Blosc("lz4")}
+    zarr.create_array(
+        f"{folder}/0.zarr", data=tissue((512, 512), np.random.default_rng(0)), **options
+    )
+    for i in range(1, count):
+        shutil.copytree(f"{folder}/0.zarr", f"{folder}/{i}.zarr", copy_function=os.link)
+    time.sleep(files.SETTLING_NS / 1e9)
+
+
+def warm(path):
+    """Bring a store into the page cache."""
+    for file in path.rglob("*"):
+        if file.is_file():
+            file.read_bytes()

@@ -1,15 +1,13 @@
 """gpuload keeps GPUs fed with large scientific images and arrays."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from gpuload import random, transforms
-from gpuload.cli.bench import bench
-from gpuload.cli.check import check
-from gpuload.cli.info import info
-from gpuload.cli.stats import stats
 from gpuload.errors import FallbackWarning, ReadError, RouteError, StallWarning
 from gpuload.formats.array import Array
 from gpuload.formats.opening import open_array
 from gpuload.loading.loader import Loader
-from gpuload.plots import show
 from gpuload.prefetcher import prefetch
 from gpuload.reading.cache import Cache
 from gpuload.reading.read import explain_route, read
@@ -27,10 +25,17 @@ from gpuload.sources.rows import rows
 from gpuload.sources.subsets import split, subset
 from gpuload.sources.time_windows import time_windows
 from gpuload.sources.viewing import views
-from gpuload.stitching.stitcher import stitch
 from gpuload.tables.opening import table
+from gpuload.version import __version__ as __version__
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from gpuload.cli.bench import bench
+    from gpuload.cli.check import check
+    from gpuload.cli.info import info
+    from gpuload.cli.stats import stats
+    from gpuload.plots import show
+    from gpuload.stitching.stitcher import stitch
+
 __all__ = [
     "Array",
     "Cache",
@@ -70,3 +75,23 @@ __all__ = [
     "transforms",
     "views",
 ]
+
+# These are imported at first use, so that `import gpuload` stays quick.
+_DEFERRED = {
+    "bench": "cli.bench",
+    "check": "cli.check",
+    "info": "cli.info",
+    "show": "plots",
+    "stats": "cli.stats",
+    "stitch": "stitching.stitcher",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _DEFERRED:
+        raise AttributeError(f"module 'gpuload' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gpuload.{_DEFERRED[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

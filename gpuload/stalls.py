@@ -20,19 +20,19 @@ def describe(thread: int) -> str:
 
 
 def _activity(frame: FrameType | None) -> str:
+    names = [""]  # of a server or an archive, and of the file in it
     while frame is not None:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if module.startswith("gpuload.formats.") and "self" in code.co_varnames:
-            if isinstance(name := getattr(frame.f_locals.get("self"), "name", None), str):
-                return name
+        path = code.co_filename
+        standard = path.startswith((_STANDARD, "<frozen")) and "-packages" not in path
+        if module.startswith("gpuload.formats."):
+            name = getattr(frame.f_locals.get("self"), "name", "")
+            names += [name] if isinstance(name, str) else []
         elif module == "gpuload.sources.processes":
             return "a worker process of gl.map"
         elif module == "gpuload.threads":  # what lies further out only waits for the helpers
-            return ""
-        elif not module.startswith(("gpuload.", "obstore", "_obstore")) and (
-            "-packages" in code.co_filename
-            or not code.co_filename.startswith((_STANDARD, "<frozen"))
-        ):
-            return f"{code.co_qualname} at {code.co_filename}:{frame.f_lineno}"
+            break
+        elif not (standard or module.startswith(("gpuload.", "obstore")) or any(names)):
+            return f"{code.co_qualname} at {path}:{frame.f_lineno}"
         frame = frame.f_back
-    return ""
+    return max(names, key=len)

@@ -25,6 +25,7 @@ SPELLINGS = {
     "BOM and CRLF": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
     "CR": PLAIN.replace("\n", "\r").encode(),
     "UTF-16 with tabs": PLAIN.replace(",", "\t").encode("utf-16"),
+    "accents apart": PLAIN.replace("é", "e\u0301").encode(),
     "Windows": PLAIN.encode("cp1252"),
     "decimal commas": GERMAN.encode(),
     "thousands": GERMAN.replace("1234", "1.234").encode(),

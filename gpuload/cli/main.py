@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from gpuload import __version__
 from gpuload.cli.bench import bench
 from gpuload.cli.check import check
 from gpuload.cli.info import info
 from gpuload.cli.stats import stats
+from gpuload.version import __version__
 
 _SUMMARIES = {
     "info": "show a store's layout, codecs and route, and what a patch costs to decode",

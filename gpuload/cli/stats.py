@@ -124,7 +124,7 @@ def stats(
         raise OSError(f"{path} cannot be written: choose another output")
     if first.array.dtype.kind == "c" or 0 in first.array.shape:
         raise ValueError(f"{first.array.name} is empty or complex, and so has no percentiles")
-    names, values = first.channel_keys, {}
+    names, values = first.channel_keys, dict[tuple[int, Scope], Any]()
     for low in range(0, len(names), _CHANNELS_AT_ONCE):
         values |= _measure(found, range(len(names))[low : low + _CHANNELS_AT_ONCE])
     entries: dict[str, Any] = {}

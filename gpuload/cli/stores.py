@@ -1,6 +1,5 @@
 """Open what the commands are pointed at, and the patches that they are asked about."""
 
-import numbers
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from gpuload.sources.images import AxesError, Images, images
 from gpuload.sources.patches import Patches, patches
 from gpuload.sources.placements.drawn import anywhere
 
-Patch = str | Sequence[int] | Mapping[str, int]
+Patch = int | str | Sequence[int] | Mapping[str, int]
 
 
 def open_images(store: Any, options: Mapping[str, Any]) -> Images:
@@ -24,7 +23,7 @@ def open_images(store: Any, options: Mapping[str, Any]) -> Images:
 
 def _parsed(patch: Patch) -> Sequence[int] | Mapping[str, int]:
     if not isinstance(patch, str):
-        return patch
+        return [patch] if isinstance(patch, int) else patch
     if re.fullmatch(r"[(\[]?\s*\d+(\s*[,x× ]\s*\d+)*\s*,?[)\]]?", patch.strip()):
         return [int(length) for length in re.findall(r"\d+", patch)]
     if re.fullmatch(r"(\s*\w+\s*[=:]\s*\d+\s*,?)+", patch):
@@ -36,10 +35,8 @@ def random_patches(store: Any, options: Mapping[str, Any], patch: Patch, count: 
     """Bare lengths are for the last axes but the channels', or for every axis."""
     found, size = open_images(store, options), _parsed(patch)
     first = found[0]
-    if isinstance(size, numbers.Integral) or (not isinstance(size, Mapping) and len(size) == 1):
-        size = [size if isinstance(size, numbers.Integral) else size[0]] * min(
-            len(first.lengths), 2
-        )  # type: ignore[list-item]
+    if not isinstance(size, Mapping) and len(size) == 1:  # a square
+        size = [size[0]] * min(len(first.lengths), 2)
     if not isinstance(size, Mapping):
         axes = first.axes if len(size) == len(first.axes) else tuple(first.lengths)
         if not 0 < len(size) <= len(axes):

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import zarr
-from zarr.abc.store import Store
 
 from gpuload.formats.array import MISSING, Array
 from gpuload.formats.hdf5 import parse_hdf5
@@ -20,9 +18,7 @@ from gpuload.formats.storage import paths
 from gpuload.formats.storage.archive import ZipPath
 from gpuload.formats.storage.location import LocalPath, Location
 from gpuload.formats.storage.paths import Target
-from gpuload.formats.storage.zarr_store import store_location
 from gpuload.formats.tiff import Part, parse_tiff
-from gpuload.formats.zarr_array import ZarrArray
 from gpuload.formats.zarr_nodes import members, read_node
 
 _ARRAYS_TO_SUGGEST = 8
@@ -64,10 +60,10 @@ def target_of(
     """Where something is stored. None for an object that only its own indexing can read."""
     if isinstance(where, str | os.PathLike):
         return paths.resolve(where, key, options)
-    if isinstance(where, zarr.Array | zarr.Group):
-        where = store_location(where.store, where.path)
-    elif isinstance(where, Store):
-        where = store_location(where, "")
+    if "zarr" in sys.modules and not isinstance(where, Location | Array):
+        from gpuload.formats.storage.zarr_store import location_of
+
+        where = location_of(where)
     if isinstance(where, Location):
         return Target("folder", where if key is None else where / str(key).strip("/"))
     return None
@@ -95,6 +91,9 @@ def open_target(target: Target) -> Array:
             f"{location.name} is a zarr group, not an array: pass key= with one of its arrays "
             f"({found}), or open an OME-Zarr image or plate with gl.images"
         )
+    # zarr is slow to import, and imports CuPy where that is installed.
+    from gpuload.formats.zarr_array import ZarrArray
+
     return ZarrArray(location, node)
 
 

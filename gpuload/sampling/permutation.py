@@ -1,11 +1,19 @@
 """A keyed permutation that is evaluated position by position, in constant memory."""
 
+import functools
+
 import numpy as np
 
 from gpuload import arguments, random
 
 _ROUNDS = 8
+_LARGEST_TABLE = 1 << 16
 _MIN_HALF_BITS = 4  # narrower halves make too few distinct permutations to be fair
+
+
+@functools.lru_cache(4)
+def _tables(round_keys: bytes, size: int) -> np.ndarray:
+    return random.below(np.frombuffer(round_keys, np.int64)[:, None] + np.arange(size), size)
 
 
 def permute(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
@@ -17,8 +25,8 @@ def permute(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
     half = max(-(-(length - 1).bit_length() // 2), _MIN_HALF_BITS)
     size, round_keys = 1 << half, random.fold(key, np.arange(_ROUNDS))
     # For many positions it pays to hash each value of a half once.
-    tabled = size <= len(positions) or half == _MIN_HALF_BITS
-    tables = random.below(round_keys[:, None] + np.arange(size * tabled), size)
+    tabled = size <= min(4 * len(positions), _LARGEST_TABLE) or half == _MIN_HALF_BITS
+    tables = _tables(round_keys.tobytes(), size) if tabled else round_keys
 
     def network(values: np.ndarray) -> np.ndarray:
         left, right = values >> half, values & (size - 1)

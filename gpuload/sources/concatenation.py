@@ -25,6 +25,7 @@ class Concat(Source):
 
     def __init__(self, members: Sequence[Source], weights: np.ndarray | None) -> None:
         self.members, self._weights = members, weights
+        self._checked: dict[int, dict[str, Any]] = {}
         self._lengths = np.array([len(member) for member in members])
         total = int(self._lengths.sum())
         self._counts = self._lengths if weights is None else arguments.apportion(total, weights)
@@ -64,12 +65,30 @@ class Concat(Source):
         ]
         for number, piece in zip(present.tolist(), pieces, strict=True):
             piece.pop("source_index", None)
-            if fault := parts.disagreement(pieces[0], piece):
-                raise ValueError(
-                    f"sources {present[0]} and {number} of gl.concat cannot share a batch: {fault}"
-                )
+            if number not in self._checked:
+                self._check(number, piece)
         merged = parts.merge(pieces, order.argsort(), reader.gpu) if pieces[1:] else pieces[0]
         return merged | {"source_index": owner}
+
+    def _check(self, number: int, piece: Parts) -> None:
+        """Compare a source's entries, when it first gives any, with those of the first to do so."""
+        own = parts.outline(piece)
+        first, expected = next(iter(self._checked.items()), (number, own))
+        lone = sorted(own.keys() ^ expected.keys())
+        faults = (
+            [f"only one has the entries {lone}" if lone[0] else "only one is a gl.map"]
+            if lone
+            else [
+                f"{name!r} is {expected[name]} in one and {own[name]} in the other"
+                for name in own
+                if own[name] != expected[name]
+            ]
+        )
+        if faults:
+            raise ValueError(
+                f"sources {first} and {number} of gl.concat cannot share a batch: {faults[0]}"
+            )
+        self._checked[number] = expected
 
     def column(self, name: str) -> Column:
         if name == "source_index":

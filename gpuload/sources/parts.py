@@ -104,14 +104,8 @@ def _join(parts: Sequence[Any], gpu: Cuda | None) -> Any:
     return [item for part in parts for item in part]
 
 
-def disagreement(first: Parts, other: Parts) -> str:
-    """Why two sources' parts cannot be joined; empty if they can."""
-    if lone := sorted(first.keys() ^ other.keys()):
-        return f"only one has the entries {lone}" if lone[0] else "only one is a gl.map"
-    for name, part in first.items():
-        if (ours := _shape(part)) != (theirs := _shape(other[name])):
-            return f"{name!r} is {ours} in one and {theirs} in the other"
-    return ""
+def outline(parts: Parts) -> dict[str, Any]:
+    return {name: _shape(part) for name, part in parts.items()}
 
 
 def merge(pieces: Sequence[Parts], order: np.ndarray, gpu: Cuda | None) -> Parts:

@@ -92,6 +92,8 @@ def _plain(array: Any) -> Any:
 def as_written(cells: Cells) -> Column:
     pa, pc = arrow()
     text = pc.utf8_trim_whitespace(cells.text)
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():  # an accent has two encodings
+        text = pc.utf8_normalize(text, "NFC")
     return _from_arrow(pc.if_else(pc.equal(text, ""), pa.scalar(None, text.type), text))
 
 

@@ -2,7 +2,6 @@
 
 import os
 import unicodedata
-import urllib.request
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -45,7 +44,9 @@ def local_path(where: str | os.PathLike[str]) -> str:
         parts = urlsplit(text, allow_fragments=False)
         if parts.netloc not in ("", "localhost"):
             raise ValueError(f"{text} names a host: write file:///, with three slashes")
-        text = urllib.request.url2pathname(parts.path + f"?{parts.query}" * bool(parts.query))
+        from urllib.request import url2pathname  # slow to import
+
+        text = url2pathname(parts.path + f"?{parts.query}" * bool(parts.query))
     path = os.path.abspath(os.path.expanduser(text))
     if path.isascii():
         return path

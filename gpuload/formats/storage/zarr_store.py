@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import zarr
 from zarr.abc.store import RangeByteRequest, Store
 from zarr.core.buffer import cpu
 from zarr.core.sync import sync
@@ -15,7 +16,14 @@ from gpuload.formats.storage.remote import Client, RemotePath, Reply
 from gpuload.formats.storage.urls import without_secrets
 
 
-def store_location(store: Store, path: str) -> Location:
+def location_of(where: object) -> object:
+    """Where a zarr array, group or store lies. Anything else comes back as it is."""
+    if isinstance(where, zarr.Array | zarr.Group):
+        return _store_location(where.store, where.path)
+    return _store_location(where, "") if isinstance(where, Store) else where
+
+
+def _store_location(store: Store, path: str) -> Location:
     root: Location
     if type(store) is LocalStore:
         root = LocalPath(os.path.abspath(store.root))
