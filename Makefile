@@ -9,7 +9,7 @@ demo: .venv/cuda
 	$(BIN)/python examples/segment.py $(DATA)
 
 test: .venv/cuda
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
