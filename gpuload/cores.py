@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+import warnings
 from pathlib import Path
 
 import torch.utils.data
@@ -28,6 +29,12 @@ def _share(process: int) -> int:
     within_task = _number("LOCAL_WORLD_SIZE") or _number("OMPI_COMM_WORLD_LOCAL_SIZE") or 1
     tasks = _number("SLURM_STEP_TASKS_PER_NODE") or _number("SLURM_NTASKS_PER_NODE") or 1
     ranks = max(within_task, tasks)
+    if not hasattr(os, "sched_getaffinity"):
+        warnings.warn(
+            "this system has no CPU affinity, so gpuload takes every core to be its own. Set "
+            "GPULOAD_THREADS to choose",
+            stacklevel=1,
+        )
     allowed = _affinity(process)
     # A rank that was pinned to cores of its own has fewer than its launcher.
     limits = [allowed, max(allowed, _affinity(os.getppid())) // ranks]

@@ -1,6 +1,9 @@
-"""The demo, the docs' programs and the GPU benchmark's plumbing run."""
+"""The examples, the manual's code and the GPU benchmark's plumbing run."""
 
+import functools
 import re
+import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +12,11 @@ import pytest
 
 import gpuload as gl
 from benchmarks import gpu_path, timing
+from gpuload.cli.main import main
 from tests import stores
 
 ROOT = Path(__file__).parents[1]
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
 
 
 def run(*arguments, cwd=ROOT):
@@ -43,10 +48,57 @@ def test_the_manual_lists_every_step():
     ] == []
 
 
-@pytest.mark.inductor
-def test_the_readmes_program(tmp_path):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "torch.Size([8, 2, 8, 96, 96])" in run("-c", program, cwd=tmp_path)
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("contrastive", "negative_image (16, 2, 4, 32, 32)"),
+        ("staining", "target (16, 2, 5, 40, 40), mask (16, 1, 5, 40, 40)"),
+        ("slides", "12 skipped gave an array of (1, 900, 1200)"),
+        ("molecules", "ptr (1025,), energy (1024, 1)"),
+        ("fingerprints", "samples were replaced"),
+        ("weather", "target (16, 3, 3, 16, 16)"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*another takes its place")
+def test_an_example_runs_on_its_own_data_and_on_a_path(
+    name, expected, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(sys, "argv", [name])
+    make = runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")["make"]
+    assert expected in capsys.readouterr().out
+    sys.argv.append(str(make(tmp_path)))
+    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    """Its blocks run in order. Inductor is left out, since other tests run it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        gl.transforms, "compile", functools.partial(gl.transforms.compile, backend="eager")
+    )
+    runpy.run_path(str(ROOT / "docs/sample_data.py"))
+    names = {}
+    for kind, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
+        if kind == "python":
+            exec(compile(code, page, "exec"), names)
+        for command in re.findall(r"^gpuload ((?:info|bench|stats) [^#\n]*)", code, re.MULTILINE):
+            assert main(shlex.split(command)) == 0
+    assert names["gl"] is gl
+
+
+def test_the_manuals_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([^#):]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+                ]
 
 
 @pytest.mark.simulated_cuda

@@ -3,12 +3,13 @@
 import io
 import os
 import time
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpuload.errors import ReadError
+from gpuload.errors import FallbackWarning, ReadError
 from gpuload.lru import Lru
 from gpuload.sizes import parse_bytes
 
@@ -140,6 +141,11 @@ class LocalFile(File):
 
 def seek_and_read(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
     """Stands in for `os.preadv` on Windows. No other thread has the descriptor."""
+    warnings.warn(  # Python shows it once
+        "this system has no os.preadv, so each range takes a seek and a read, which is slower",
+        FallbackWarning,
+        stacklevel=1,
+    )
     with io.FileIO(descriptor, closefd=False) as file:
         file.seek(offset)
         return file.readinto(buffers[0]) or 0
