@@ -153,4 +153,11 @@ def test_cgroups_of_version_1(tmp_path, monkeypatch):
 def test_systems_without_preadv(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_read_at", files.seek_and_read)
     write(tmp_path, **LAYOUTS["sharded-blosc"])
-    assert_reads(tmp_path, values())
+    with pytest.warns(gl.FallbackWarning, match="no os.preadv"):
+        assert_reads(tmp_path, values())
+
+
+def test_systems_without_affinity(monkeypatch):
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    with pytest.warns(UserWarning, match="GPULOAD_THREADS"):
+        assert 1 <= cores._share.__wrapped__(os.getpid()) <= os.cpu_count()

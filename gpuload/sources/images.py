@@ -9,19 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuload import arguments
-from gpuload.errors import ReadError
 from gpuload.formats import ome
 from gpuload.formats.array import Array
 from gpuload.formats.opening import is_group, open_array, open_target, target_of
-from gpuload.formats.storage import paths, patterns
 from gpuload.formats.storage.location import Location
-from gpuload.formats.storage.urls import without_secrets
 from gpuload.hashing import digest
 from gpuload.sources import statistics as stored_statistics
+from gpuload.sources.listing import Entry, find_entries, path_of
 
 _IMPLIED_AXES = {2: "yx", 5: "tczyx"}
-# Of a longer list only the first is looked at, to tell whether it lists plates or single images.
-_LIST_EXAMINED = 32
 _AXIS_ALIASES = {"channel": "c", "channels": "c"}
 
 
@@ -75,13 +71,6 @@ class Image(NamedTuple):
         return values[0]
 
 
-class _Entry(NamedTuple):
-    name: str
-    where: Any
-    place: str | None = None  # the path within its plate or well
-    key: str | None = None  # what a pattern's wildcards stood for
-
-
 class _Options(NamedTuple):
     channels: tuple[str | int, ...] | None
     label: str | None
@@ -101,13 +90,13 @@ class Images:
         statistic_names: The stored statistics that come with each sample, such as "mean".
     """
 
-    def __init__(self, entries: list[_Entry], options: _Options) -> None:
+    def __init__(self, entries: list[Entry], options: _Options) -> None:
         self._entries, self._options, self.statistics = entries, options, options.statistics
         self._opened: dict[int, Image] = {}
         self.names = [entry.name for entry in entries]
         self.places = [entry.place for entry in entries]
         self.keys = ["/".join(filter(None, [e.key, e.place])) or None for e in entries]
-        self.paths = [_path(entry) for entry in entries]
+        self.paths = [path_of(entry) for entry in entries]
         self.statistic_names: tuple[str, ...] = ()
         self[0]
 
@@ -161,7 +150,7 @@ class Images:
         )
 
     def _stored(
-        self, entry: _Entry
+        self, entry: Entry
     ) -> tuple[Array, Sequence[str] | None, tuple[str, ...], Location | None]:
         """An image's array, the names that are stored for its axes and channels, and its group."""
         target = target_of(entry.where, options=self._options.storage)
@@ -190,7 +179,7 @@ class Images:
         names = tuple(array.attrs["channel_names"]) if target and target.format == "tiff" else ()
         return array, array.axes, names, None
 
-    def _open(self, entry: _Entry) -> Image:
+    def _open(self, entry: Entry) -> Image:
         array, stored, names, group = self._stored(entry)
         array = open_array(array, missing=self._options.missing)
         axes = self._options.axes or axis_names(stored or _IMPLIED_AXES.get(array.ndim, ()))
@@ -210,7 +199,10 @@ class Images:
         if (scope := self.statistics) is None:
             return image
         if (file := self._options.side_file) is not None:
-            values, where = file.of(_path(entry) or "", array.shape), f"{entry.name} in {file.name}"
+            values, where = (
+                file.of(path_of(entry) or "", array.shape),
+                f"{entry.name} in {file.name}",
+            )
         else:
             own = array.attrs.get("normalization", {})
             values, where = stored_statistics.in_store(group, scope) if group else own, entry.name
@@ -236,14 +228,6 @@ class Images:
                 f"{image.array.name} holds {image.array.dtype}, but {first.array.name} holds "
                 f"{first.array.dtype}: the images of one collection must have one dtype"
             )
-
-
-def _path(entry: _Entry) -> str | None:
-    """The whole path or URL. An array in memory has none."""
-    if isinstance(entry.where, Location):
-        return entry.where.name
-    stored = isinstance(entry.where, str) or getattr(entry.where, "anchor", None)
-    return entry.name if stored else None
 
 
 def axis_names(names: Iterable[str]) -> tuple[str, ...]:
@@ -284,48 +268,6 @@ def _paired_level(image: ome.Multiscale, level: ome.Level, label: ome.Multiscale
     )
 
 
-def _listed(where: Any) -> list[_Entry]:
-    """One entry for each item or match. Nothing is opened but array objects."""
-    if isinstance(where, list | tuple):
-        return [entry for item in where for entry in _listed(item)]
-    if not isinstance(where, str | os.PathLike):
-        target = target_of(where)
-        item: Location | Array = target.location if target else open_array(where)
-        return [_Entry(item.name, item)]
-    if paths.is_url(where):
-        return [_Entry(without_secrets(str(where)), where)]
-    path = paths.local_path(where)
-    if os.path.exists(path):
-        return [_Entry(path, path)]
-    if matches := patterns.expand(where):
-        return [_Entry(match.path, match.path, key=match.key) for match in matches]
-    paths.resolve(path)  # it raises, unless the path leads into a file
-    return [_Entry(path, path)]
-
-
-def _entries(where: Any, options: Mapping[str, Any] | None) -> list[_Entry]:
-    listed = _listed(where)
-    alone = len(listed) == 1 and not isinstance(where, list | tuple)
-    entries: list[_Entry] = []
-    for number, entry in enumerate(listed):
-        if entries and entries[0].place is None and len(listed) > _LIST_EXAMINED:
-            return listed
-        try:
-            target = target_of(entry.where, options=options)
-            group = target is not None and is_group(target)
-            places = ome.find_images(target.location) if target and group else {}
-        except ReadError:
-            if number == 0 or entries[0].place is not None:
-                raise
-            places = {}  # the error comes again when this image is needed
-        entries += [
-            _Entry(place if alone else image.name, image, place, None if alone else entry.key)
-            for place, image in places.items()
-            if place
-        ] or [entry]
-    return entries
-
-
 def images(
     where: Any,
     channels: str | int | Sequence[str | int] | None = None,
@@ -363,7 +305,7 @@ def images(
         )
         if not chosen or not all(isinstance(each, str | numbers.Integral) for each in chosen):
             raise TypeError(f"channels={channels!r} must be one or more names or numbers")
-    entries = _entries(where, storage_options)
+    entries = find_entries(where, storage_options)
     if not entries:
         raise ValueError(f"there are no images in {where!r}")
     named = None if axes is None else axis_names(axes)

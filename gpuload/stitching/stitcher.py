@@ -63,7 +63,7 @@ class Stitcher:
         self._folder = Path(tempfile.mkdtemp(".partial", f"{path.name}.", path.parent))
         self._pending = Pending(self._folder, budget)
         self._root, self._done = self._folder / path.name, False
-        self._tidy = weakref.finalize(self, _remove_if_empty, self._folder)
+        weakref.finalize(self, _remove_if_empty, self._folder)
 
     def _check_target(self) -> None:
         if not os.path.lexists(self.path):
