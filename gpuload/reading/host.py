@@ -15,7 +15,7 @@ from gpuload import threads
 from gpuload.cores import thread_count
 from gpuload.formats import decoders, framing
 from gpuload.formats.layout import Codec
-from gpuload.formats.storage.files import damaged
+from gpuload.formats.storage.files import blocks_from_disk, damaged
 from gpuload.reading import columns, delegated
 from gpuload.reading.buffers import SCRATCH
 from gpuload.reading.locate import Chunks, Kind
@@ -90,6 +90,7 @@ class _Waves:
         self.ranges = range_rows(schedule.ranges)
         checks = schedule.checks
         self.checks = np.column_stack([checks.chunk, checks.position, checks.nbytes]).tolist()
+        self.announced = False
         self.scratch: dict[int, np.ndarray] = {}  # by thread
 
         heads = np.flatnonzero(schedule.opens_run)
@@ -162,6 +163,14 @@ class _Waves:
         self.headers, self.header_bounds = headers.view(np.uint8), (4 * word_bounds).tolist()
         return np.where(blosc, -lead, position[first]), end
 
+    def _read_ahead(self, wave: int) -> None:
+        """A thread has one request in flight, where a disk can serve dozens."""
+        if not self.announced:
+            self.announced = True
+            rows = self.ranges[self.schedule.range_bounds[wave + 1] :]
+            for file, group in itertools.groupby(rows, operator.itemgetter(0)):
+                self.plan.files[file].announce(group)
+
     def run(self, wave: int) -> None:
         schedule, out, thread = self.schedule, self.out, threading.get_ident()
         here = slice(wave, wave + 2)
@@ -175,7 +184,10 @@ class _Waves:
             scratch = self.scratch[thread] = SCRATCH.take(nbytes)
         scratch[:base] = headers
         fetched, room = scratch[base:last], scratch[middle:]
+        from_disk = blocks_from_disk()
         fetch(self.plan, self.ranges[slice(*schedule.range_bounds[here])], fetched.data)
+        if blocks_from_disk() > from_disk:
+            self._read_ahead(wave)
         try:
             for chunk, position, nbytes in self.checks[slice(*schedule.check_bounds[here])]:  # noqa: B007
                 framing.check_crc32c(fetched[position : position + nbytes])

@@ -1,7 +1,9 @@
 """Versions of files. None is held open for longer than one call."""
 
+import contextlib
 import io
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -12,6 +14,9 @@ import numpy as np
 from gpuload.errors import FallbackWarning, ReadError
 from gpuload.lru import Lru
 from gpuload.sizes import parse_bytes
+
+if sys.platform == "linux":
+    import resource
 
 # File times tick coarsely (2 s on FAT), so a file this young may change without its stamp changing.
 SETTLING_NS = 2_000_000_000
@@ -44,6 +49,9 @@ class File:
     def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:
         """Copy each (file number, offset, position in `buffer`, size). The first is ignored."""
         raise NotImplementedError
+
+    def announce(self, rows: Iterable[Sequence[int]]) -> None:
+        """Say that these ranges will be read soon, so that storage can fetch many at once."""
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
         if offset < 0 or nbytes < 0 or offset + nbytes > self.size:
@@ -110,6 +118,11 @@ class LocalFile(File):
         settled = time.time_ns() - self._changed_ns > SETTLING_NS
         return (self.name, self._stamp, self._changed_ns) if settled else None
 
+    def announce(self, rows: Iterable[Sequence[int]]) -> None:
+        with contextlib.suppress(OSError), io.FileIO(self.name) as file:  # the read will report it
+            for _, offset, _, nbytes in rows:
+                os.posix_fadvise(file.fileno(), offset, nbytes, os.POSIX_FADV_WILLNEED)
+
     def verify(self, descriptor: int) -> None:
         """Raise unless the open file is still this version."""
         status = os.fstat(descriptor)
@@ -137,6 +150,11 @@ class LocalFile(File):
             raise self.changed() from None
         except OSError as error:
             raise ReadError(f"{self.name} cannot be read: {error.strerror}") from error
+
+
+def blocks_from_disk() -> int:
+    """How much the calling thread has read that was not in the page cache. Only Linux tells."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock if sys.platform == "linux" else 0
 
 
 def seek_and_read(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
