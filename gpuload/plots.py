@@ -181,7 +181,10 @@ def show(
     names = names if channels is None else {"": channels}
     stages = {"": _arrays(batch, count)}
     if not stages[""]:
-        raise ValueError("the batch has no image: give (B, C, Y, X) or (B, C, Z, Y, X), or a dict")
+        raise ValueError(
+            "the batch has no image: give (B, C, Y, X) or (B, C, Z, Y, X), a dict of those, or "
+            "gl.patches(...)"
+        )
     if transform is not None:
         after = transform
         if callable(transform):

@@ -59,13 +59,16 @@ class _Feed:
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return self.gpu.use(self.stream) if self.gpu else contextlib.nullcontext()
 
-    def produce(self, items: Iterator[Any], load: Stage | None) -> None:
+    def produce(self, items: Iterator[Any], load: Stage | None, earlier: Event) -> None:
         depth, budget, _ = self.limits
         sizes: collections.deque[int] = collections.deque()
         try:
             threads.stop_with(self.stopped)
             if self.gpu is not None:
                 self.gpu.select()  # a new thread starts on GPU 0, whatever the rank
+                for stream in () if earlier is None else (self.gpu.current_stream(), self.stream):
+                    with self.gpu.use(stream):
+                        self.gpu.wait(earlier)
             while not self.stopped.is_set():
                 # Room is found before a batch is made, which is taken to be as large as the last.
                 if sizes and (len(sizes) >= depth or sum(sizes) + sizes[-1] > budget):
@@ -113,6 +116,7 @@ class Prefetching(Iterator[Any]):
     """One pass. It stops when it ends, fails, is closed, or is dropped, as after `break`.
 
     `load` runs in the background thread and `transform` in the loop's, both on the side stream.
+    If `ordered`, all its work comes after what the calling thread's stream has queued so far.
     """
 
     def __init__(
@@ -123,17 +127,18 @@ class Prefetching(Iterator[Any]):
         limits: Limits,
         load: Stage | None = None,
         transform: Stage | None = None,
+        ordered: bool = True,
     ) -> None:
         self._feed = feed = _Feed(gpu, stream, limits)
         self._transform = transform
         self._ahead: _Slot | None = None
         iterator = iter(items)
-        if gpu is not None:  # the stages may use tensors that the loop's stream is still making
-            earlier = gpu.record()
-            with feed.on_stream():
-                gpu.wait(earlier)
+        earlier = gpu.record() if gpu and ordered else None
         self.thread = threading.Thread(
-            target=feed.produce, args=(iterator, load), name="gpuload-prefetch", daemon=True
+            target=feed.produce,
+            args=(iterator, load, earlier),
+            name="gpuload-prefetch",
+            daemon=True,
         )
         self.thread.start()
         self._stop = weakref.finalize(self, feed.stop, self.thread)

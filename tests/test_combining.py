@@ -168,7 +168,7 @@ def test_drawn_patches_and_tables_split_too():
     assert (len(parts[0]), len(parts[1]), len(parts[0] | parts[1])) == (4, 1, 5)
     train, test = gl.split({"patient": list("aabbccdd"), "n": range(8)}, (3, 1), by="patient")
     assert (len(train), len(set(test["patient"]))) == (6, 1)
-    with pytest.raises(ValueError, match="1 images cannot be split"):
+    with pytest.raises(ValueError, match="cannot be split into 2"):
         gl.split(gl.patches(np.ones((4, 4)), (2, 2), gl.anywhere(9)), (4, 1))
 
 
@@ -207,3 +207,45 @@ def test_several_crops_from_each_read():
     assert result["image"].equal(result["mask"].float())
     assert (result["mask"][:, 0, 0, 0] // 81).tolist() == [0] * 4 + [1] * 4
     assert len(result["mask"][:, 0, 0, 0].unique()) > 5
+
+
+def test_a_split_holds_across_joined_sources(plates):
+    halves = [gl.subset(plates[0], np.arange(start, len(plates[0]), 2)) for start in (0, 1)]
+    sides = [
+        set(part.column("image").take(slice(None))) for part in gl.split(gl.concat(halves), [2, 1])
+    ]
+    assert (len(sides[0]), len(sides[1]), len(sides[0] | sides[1])) == (4, 2, 6)
+    tables = [{"patient": np.arange(low, low + 16) // 2} for low in (0, 6)]
+    pairs = gl.concat([gl.views(table, other=gl.related("patient")) for table in tables], [1, 2])
+    train, test = (
+        set(column(samples(p), "other_patient")) for p in gl.split(pairs, [2, 1], "patient")
+    )
+    assert train and test and not train & test
+    with pytest.raises(ValueError, match="split first"):
+        gl.split(gl.subset(pairs, range(9)), [1, 1])
+
+
+def test_joined_sources_agree_in_types_and_channels(tmp_path):
+    source = gl.concat([{"n": [1, 2]}, {"n": [0.5, 1.5]}])
+    assert {batch["n"].dtype for batch in gl.Loader(source, 2)} == {torch.float64}
+    with pytest.raises(ValueError, match=r"int64 in one and .*float32"):
+        samples(gl.concat([gl.rows({"x": np.ones(2, dtype)}) for dtype in ("i8", "f4")]))
+    paths = [stores.write_image(tmp_path / n, np.ones((2, 3, 3)), "cyx", n) for n in ("AB", "BA")]
+    with pytest.raises(ValueError, match="channels="):
+        gl.concat([gl.patches(path, (2, 2), gl.grid()) for path in paths])
+
+
+def test_an_index_names_a_channel_that_only_its_own_plate_has(tmp_path):
+    data = np.arange(3).repeat(4).reshape(3, 2, 2)
+    for name, channels in {"a": "PGR", "b": "GP"}.items():
+        image = {"data": data[: len(channels)], "axes": "cyx", "channels": channels}
+        stores.write_plate(tmp_path / name, {"A/1": image})
+    index = pd.DataFrame(
+        {"store_path": [str(tmp_path / n) for n in "aabb"], "marker": list("RGGP")}
+    )
+    index = index.assign(fov_name="A/1/0", y=0, x=0)
+    source = gl.patches(
+        gl.images(index.store_path.unique()), (1, 1), gl.corners(index, channel="marker")
+    )
+    assert np.ravel(column(samples(source), "image")).tolist() == [2, 1, 0, 1]
+    assert sorted(part.rows.tolist() for part in gl.split(index, [1, 1])) == [[0, 1], [2, 3]]

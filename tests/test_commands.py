@@ -117,3 +117,10 @@ def test_an_error_is_one_line(tmp_path, capsys, monkeypatch, arguments, message)
         raise SystemExit(main(arguments.split()))
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_statistics_of_another_level_are_refused(tmp_path):
+    path = stores.write_image(tmp_path / "a", {1: np.ones((4, 4)), 2: np.zeros((4, 4))}, "yx")
+    gl.stats(path, level=1)
+    with pytest.raises(ValueError, match=r"describes .*a/1 .* not .*a/0"):
+        gl.images(path, statistics="image")

@@ -93,11 +93,12 @@ def test_a_dataset_that_changes_with_the_epoch_gets_no_head_start():
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="open files are counted in /proc")
 @pytest.mark.parametrize(
-    "ending", ["whole", "break", "raise in the loop", "raise in the step", "drop"]
+    "ending", ["whole", "break", "raise in the loop", "raise in the step", "raise in map", "drop"]
 )
 def test_every_ending_frees_all_without_the_collector(tmp_path, ending, no_collector):
     stores.write(tmp_path)
     source = gl.patches(gl.images(tmp_path, axes="zyx"), (2, 4, 4), gl.anywhere(8))
+    source = gl.map(source, lambda _: 1 / 0) if ending == "raise in map" else source
     made = []
 
     def transform(batch):

@@ -98,6 +98,12 @@ def test_epochs_and_seeds_differ_and_repeat(source):
     assert len({image.sum().item() for image in (*epochs(0), *epochs(1))}) == 4
 
 
+def test_a_wrapped_transform_still_gets_its_keys(source):
+    noise = T.random_noise(1)
+    wrapped, bare = (gl.Loader(source, 2, f, seed=0).peek() for f in (lambda *a: noise(*a), noise))
+    assert_close(wrapped, bare)
+
+
 def test_without_a_seed_torchs_governs():
     orders = []
     for seed in (1, 1, 2):

@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 import gpuload as gl
 from tests.batches import column, samples
@@ -77,6 +78,11 @@ def test_a_worker_that_dies_is_a_failure_like_any_other():
     assert (len(values), 2 in values) == (6, False)
 
 
+def test_none_is_a_failure():
+    with pytest.raises(ValueError, match=r"(?s)returned None.*sample 1"):
+        samples(gl.map(range(2), {0: "a"}.get))
+
+
 def test_patches_and_results_of_differing_length():
     data = np.arange(12).reshape(2, 6)
     tiles = gl.patches(data, (2, 2), gl.grid())
@@ -102,3 +108,30 @@ def test_an_iterator_is_consumed_once_and_only_as_far_as_asked():
             broken[2]
     with pytest.raises(ValueError, match="ended after 3"):
         gl.indexed("abc", 5)[4]
+
+
+def test_a_data_loaders_workers_do_not_share_ours():
+    source = gl.map(range(60), abs, processes=True, workers=1)
+    assert source[3]["value"] == 3
+    batches = torch.utils.data.DataLoader(source, 4, num_workers=2, multiprocessing_context="fork")
+    assert torch.cat([batch["value"] for batch in batches]).tolist() == list(range(60))
+    source.close()
+
+
+@QUIET
+def test_a_failure_deep_inside_is_replaced_within_the_outermost_source():
+    inner = gl.concat([gl.map(TABLE, fragile, on_error="replace")])
+    found = samples(gl.subset(gl.map(inner, dict), np.arange(10, 22)))
+    assert column(found, "length") == [11 + index for index in column(found, "index")]
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_a_mapped_dataset_follows_its_epoch(processes):
+    class Changing(list):
+        def set_epoch(self, epoch):
+            self[:] = [epoch] * 2
+
+    with gl.Loader(gl.map(data := Changing([0, 0]), processes=processes), 2) as loader:
+        for epoch in (1, 2):
+            data.set_epoch(epoch)
+            assert [batch["value"].tolist() for batch in loader] == [[epoch] * 2]

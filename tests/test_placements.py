@@ -196,3 +196,21 @@ def test_foreground_is_uniform_where_only_some_of_it_is_kept(monkeypatch):
 def test_padding_must_fit_each_field():
     with pytest.raises(ValueError, match=r"'mask'.*-1.*uint16"):
         gl.patches({"image": DATA, "mask": DATA}, (2, 2), gl.grid(), pad={"image": 0, "mask": -1})
+
+
+def test_each_image_decides_whether_a_rows_depth_counts():
+    images = gl.images([np.ones((depth, 9, 9)) for depth in (4, 40)], axes="zyx")
+    table = {"image_index": [0, 1], "z": [3, 20], "y": [4, 4], "x": np.array([4, 4], "f2")}
+    found = samples(gl.patches(images, (4, 2, 2), gl.centers(table)))
+    assert column(found, "origin") == [[0, 3, 3], [18, 3, 3]]
+
+
+@pytest.mark.parametrize("border", ["pad", "shift", "drop"])
+def test_no_patch_leaves_within(border):
+    rows = np.arange(100).repeat(20).reshape(100, 20)
+    at = gl.centers({"y": [2, 30, 47, 80], "x": [10] * 4}, border=border)
+    options = {"within": {"y": (0, 50)}, "pad": -1}
+    found = samples(gl.patches(rows, (16, 4), at, **options))
+    assert column(found, "row") == {"pad": [0, 1], "shift": [0, 1, 2], "drop": [1]}[border]
+    found += samples(gl.patches(rows, (16, 4), gl.grid(border="pad"), **options))
+    assert max(sample["image"].max() for sample in found) == 49

@@ -115,7 +115,8 @@ def test_a_group_smaller_than_the_world_repeats_the_fewest():
 def test_groups_mix_and_balance_together():
     for batch in loader(8, {"group": "group", "mix": 0.25, "steps": 40}):
         assert collections.Counter(batch["group"].tolist()).most_common(1)[0][1] == 6
-    for batch in loader(4, {"group": "group", "balance": "label", "steps": 40}):
+    balanced = loader(4, {"group": "group", "balance": "label"})
+    for batch in itertools.chain(balanced, balanced, balanced):  # 4 does not divide 41
         assert (len(batch["group"].unique()), batch["label"].count("rare")) == (1, 2)
 
 

@@ -78,3 +78,9 @@ def test_nothing_is_overwritten_unasked_or_passed_off_as_whole(tmp_path):
     assert zarr.open(tmp_path / "out.zarr")[...].max() == 1
     doubled = run(source, tmp_path / "out.zarr", lambda b: b["image"] * 2, overwrite=True)
     np.testing.assert_allclose(doubled[...], 2, rtol=1e-6)
+
+
+def test_a_split_gives_only_its_own_images(tmp_path):
+    source = gl.patches([np.full((7, 7), i) for i in range(3)], (4, 4), gl.grid())
+    ((name, array),) = run(gl.split(source, [2, 1])[1], tmp_path / "out").arrays()
+    assert array[...].tolist() == [[[int(name)] * 7] * 7]

@@ -33,6 +33,8 @@ SPELLINGS = {
     "letter case and spaces": PLAIN.replace("x,area", "X , Area").replace(",", ", ").encode(),
     "empty rows": f"\n{PLAIN}".replace("é\n", "é\n\n,,,\n  \n").encode() + b",,,\n",
     "title": f"Patches, May\n\n{PLAIN}".encode(),
+    "full title": f"Run 5, plate A, May, final\n{PLAIN}".encode(),
+    "commented header": f"#{PLAIN}".encode(),
     "padded title": f"Patches;;;\n;;;\n{GERMAN}".encode(),
     "comments": f"# made by a, b, c, d\n{PLAIN}# the end\n".encode(),
     "12.0": PLAIN.replace(",12,", ",12.0,").encode(),

@@ -16,7 +16,7 @@ from gpuload.moments import Moments
 from gpuload.progress import progress
 from gpuload.sources import boxes
 from gpuload.sources.images import Images, images
-from gpuload.sources.statistics import FILE_VERSION, SCOPES, default_file
+from gpuload.sources.statistics import FILE_VERSION, SCOPES, default_file, within
 
 _CHANNELS_AT_ONCE = 4  # each takes about 20 MB in the second pass
 Scope = tuple[int, ...]  # () for the dataset, (image,) or (image, timepoint)
@@ -133,7 +133,14 @@ def stats(
     ):
         image = found[number]
         times = {str(t): values[c, (number, t)] for t in range(image.lengths.get("t", 1))}
-        entry = entries.setdefault(name, {"shape": list(image.array.shape), "channels": {}})
+        entry = entries.setdefault(
+            name,
+            {
+                "array": within(found.paths[number] or "", image.array),
+                "shape": list(image.array.shape),
+                "channels": {},
+            },
+        )
         entry["channels"][channel] = {
             SCOPES["image"]: values[c, (number,)],
             SCOPES["timepoint"]: times,

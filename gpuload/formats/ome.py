@@ -138,7 +138,10 @@ def label_of(image: Multiscale, name: str) -> Multiscale:
     path = image.path / "labels" / name
     if read_node(path) is None:
         names = label_names(image.path)
-        raise ValueError(f"{image.path} has no label {name!r}: its labels are {names}")
+        raise ValueError(
+            f"{image.path} has no label {name!r}: its labels are {names}"
+            + f". Pass level={name!r}" * any(each.name == name for each in image.levels)
+        )
     return multiscale(path)
 
 

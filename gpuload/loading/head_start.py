@@ -42,6 +42,12 @@ class HeadStart:
         finally:
             held[1].close()
 
+    def wait(self) -> Item | None:
+        """Until no batch is loading. It stays for the pass that it is meant for."""
+        if (held := self._held) is not None:
+            threads.wait_for(held[1].thread)
+        return None
+
     def close(self) -> None:
         with self._lock:
             held, self._held = self._held, None

@@ -32,6 +32,7 @@ from gpuload.sampling.state import Sampler
 from gpuload.sources.mapping import Map
 from gpuload.sources.plain import Items, as_source
 
+_ONE_BATCH = Limits(2, 2**62, None)  # with room to find that no other follows
 _PLANNED_BATCHES = 8  # to estimate what a local shuffle saves
 
 
@@ -107,9 +108,8 @@ class Loader:
         self._report = Report(str(self.device))
         count = arguments.whole("threads", threads)
         self._stages = Stages(self._source, self._reader, collate_fn, count, self._report)
-        self._wants_head_start = (
-            not hasattr(source, "set_epoch") if head_start is None else head_start
-        )
+        changing = any(isinstance(s, Items) and s.follows_epoch for s in self._source.walk())
+        self._wants_head_start = not changing if head_start is None else head_start
         self._head_start = HeadStart()
         self._running: weakref.WeakSet[Prefetching] = weakref.WeakSet()
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
@@ -220,6 +220,8 @@ class Loader:
 
     def _start(self, start: Cursor, *, whole: bool) -> Prefetching:
         for source in self._source.walk():
+            if whole and not self._wants_head_start:
+                source.close()  # workers would keep the data as it was when they were forked
             source.start()
         order, stages, head_start = self.sampler.order, self._stages, self._head_start
         keyed = self.transform is not None and takes_keys(self.transform)
@@ -228,7 +230,9 @@ class Loader:
         first, limits, onward = [True], self._limits, whole and self._wants_head_start
 
         def load(draw: Draw) -> Item:
-            ready = head_start.take(draw) if first and first.pop() and whole else None
+            ready = None
+            if first and first.pop():
+                ready = head_start.take(draw) if whole else head_start.wait()
             return ready or stages.load(draw)
 
         def epoch() -> Iterator[Draw]:
@@ -236,7 +240,7 @@ class Loader:
             if onward:
                 draw = next(order.draws(Cursor(start.epoch + 1, 0), keyed=keyed))
                 head_start.begin(
-                    draw, functools.partial(begin, Limits(2, 2**62, None), stages.load)
+                    draw, functools.partial(begin, _ONE_BATCH, stages.load, ordered=False)
                 )
 
         transform = (
@@ -327,7 +331,9 @@ def _begin(
     load: Stage,
     draws: Iterable[Draw],
     transform: Stage | None = None,
+    *,
+    ordered: bool = True,
 ) -> Prefetching:
     if dataset:  # the user's code runs on the default stream, and not on the side one
-        return Prefetching(map(load, draws), gpu, stream, limits, None, transform)
-    return Prefetching(draws, gpu, stream, limits, load, transform)
+        return Prefetching(map(load, draws), gpu, stream, limits, None, transform, ordered)
+    return Prefetching(draws, gpu, stream, limits, load, transform, ordered)

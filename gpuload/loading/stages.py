@@ -61,9 +61,13 @@ class Stages:
         if getattr(dataset, "__getitems__", None):
             return dataset.__getitems__(indices)
 
+        gpu = self._reader.gpu
+
         def one(index: int) -> Any:
             try:
                 threads.check_stop()
+                if gpu is not None and self._threads > 1:
+                    gpu.select()  # a thread starts on GPU 0, whatever the rank
                 return dataset[index]
             except Exception as error:
                 error.add_note(f"This is sample {index}.")
@@ -103,8 +107,12 @@ def takes_keys(transform: Callable[..., Any]) -> bool:
     transform = getattr(transform, "_orig_mod", transform)  # under plain torch.compile
     function = transform.forward if isinstance(transform, torch.nn.Module) else transform
     try:
-        second = list(inspect.signature(function).parameters.values())[1:2]
+        parameters = list(inspect.signature(function).parameters.values())
     except ValueError:  # a builtin
         return False
-    positional = [p for p in second if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if inspect.isfunction(function) and any(p.kind == p.VAR_POSITIONAL for p in parameters[:2]):
+        return True  # a wrapper that hands its arguments on
+    positional = [
+        p for p in parameters[1:2] if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
     return any(p.name == "keys" or p.default in (p.empty, None) for p in positional)

@@ -159,7 +159,7 @@ class Drawn(InTurn):
         mix: float,
         width: int | None,
     ) -> None:
-        super().__init__(len(weights), True)
+        super().__init__(-(-len(weights) // (width or 1)) * (width or 1), True)  # whole steps
         self.width, self._mix = width, mix
         order = np.lexsort((classes, groups))
         self._order = order = order[weights[order] > 0]

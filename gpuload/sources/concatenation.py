@@ -1,5 +1,6 @@
 """`gl.concat`: several sources as one."""
 
+import collections
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,9 +13,11 @@ from gpuload.reading.reader import Reader
 from gpuload.reading.tables import starts
 from gpuload.sources import parts
 from gpuload.sources.parts import Parts
-from gpuload.sources.plain import as_source
+from gpuload.sources.patches import Patches
+from gpuload.sources.plain import Records, as_source
 from gpuload.sources.source import Source
-from gpuload.tables.column import Column
+from gpuload.sources.subsets import part_of
+from gpuload.tables.column import Column, joint_groups
 
 _SHOWN = 4
 _REDRAWING = -3  # folded into a key, apart from the other sources' draws
@@ -26,6 +29,7 @@ class Concat(Source):
     def __init__(self, members: Sequence[Source], weights: np.ndarray | None) -> None:
         self.members, self._weights = members, weights
         self._checked: dict[int, dict[str, Any]] = {}
+        self._promoted = _promotions(members)
         self._lengths = np.array([len(member) for member in members])
         total = int(self._lengths.sum())
         self._counts = self._lengths if weights is None else arguments.apportion(total, weights)
@@ -65,6 +69,10 @@ class Concat(Source):
         ]
         for number, piece in zip(present.tolist(), pieces, strict=True):
             piece.pop("source_index", None)
+            for column, dtype in self._promoted.items():
+                own = [name for name in piece if name == column or name.endswith(f"_{column}")]
+                for name in (name for name in own if isinstance(piece[name], np.ndarray)):
+                    piece[name] = piece[name].astype(np.result_type(piece[name], dtype))
             if number not in self._checked:
                 self._check(number, piece)
         merged = parts.merge(pieces, order.argsort(), reader.gpu) if pieces[1:] else pieces[0]
@@ -98,10 +106,7 @@ class Concat(Source):
                 f"gl.concat with weights draws its samples anew, so they have no fixed {name!r}: "
                 "split and relate each source first, or weight them in gl.sampler"
             )
-        columns = [member.column(name) for member in self.members]
-        if name in ("image", "image_index") and all(each.labels is None for each in columns):
-            return Column(_apart([column.values for column in columns]))
-        return Column.join(columns)
+        return self._joined(name, [member.column(name) for member in self.members])
 
     def homes(self) -> np.ndarray | None:
         found = [member.homes() for member in self.members]
@@ -110,17 +115,67 @@ class Concat(Source):
         pairs = zip(found, self._lengths, strict=True)
         return _apart([np.arange(n) if each is None else each for each, n in pairs])
 
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Source] | None:
-        if by == ("source_index",):
-            return None
-        divided = [member.divide(shares, by, seed) for member in self.members]
-        if all(each is None for each in divided):
-            return None
-        if any(each is None for each in divided):
-            raise ValueError(
-                "these sources are split in different ways: split each, then join them"
-            )
-        return [Concat(members, self._weights) for members in zip(*divided, strict=True)]  # type: ignore[arg-type]
+    def units(self, by: tuple[str, ...]) -> list[Column]:
+        """Equal values stay together across the sources. Without `by`, only equal times do."""
+        own = [name for name in by if name != "source_index"]
+        found = [member.units(tuple(own)) for member in self.members]
+        found = [
+            each if own or not each[1:] else [Column(joint_groups(each, len(each[0])))]
+            for each in found
+        ]
+        columns = [
+            self._joined(n, list(each))
+            for n, each in zip(own or [""], zip(*found, strict=True), strict=True)
+        ]
+        numbers = Column(np.repeat(np.arange(len(found)), [len(each[0]) for each in found]))
+        if "source_index" in by:
+            return [numbers, *columns[: len(own)]]
+        return columns if own or any(s.in_periods for s in self.walk()) else [numbers, *columns]
+
+    @property
+    def unit_count(self) -> int:
+        return sum(member.unit_count for member in self.members)
+
+    def part(self, kept: np.ndarray) -> Source:
+        own = np.split(kept, np.cumsum([member.unit_count for member in self.members])[:-1])
+        members = [part_of(*pair) for pair in zip(self.members, own, strict=True)]
+        weights = self._weights
+        if weights is not None:
+            weights = weights * [len(member) > 0 for member in members]
+            weights = arguments.proportions("a part's weights", weights, len(members), "sources")
+        return Concat(members, weights)
+
+    def _joined(self, name: str, columns: list[Column]) -> Column:
+        """Each source numbers its images and files from 0. A table's own numbers mean the same."""
+        if name in ("image_index", "file_index") and not any(
+            isinstance(s, Records) for s in self.walk()
+        ):
+            return Column(_apart([column.values for column in columns]))
+        return Column.join(columns)
+
+
+def _promotions(members: Sequence[Source]) -> dict[str, np.dtype]:
+    """The common type of each column whose type differs between tables."""
+    types = collections.defaultdict(set)
+    for source in (each for member in members for each in member.walk()):
+        for name, dtype in source.column_types().items():
+            types[name].add(dtype)
+    return {name: np.result_type(*found) for name, found in types.items() if len(found) > 1}
+
+
+def _check_channels(members: Sequence[Source]) -> None:
+    orders: dict[tuple[str, ...], tuple[str, ...]] = {}
+    for source in (each for member in members for each in member.walk()):
+        for name, field in source.fields.items() if isinstance(source, Patches) else ():
+            own = field[0].channel_names
+            if (
+                field.ordered_by_store
+                and (other := orders.setdefault((name, *sorted(own)), own)) != own
+            ):
+                raise ValueError(
+                    f"{name!r} has the channels {list(other)} in one source and {list(own)} in "
+                    "another: give their order with gl.images(channels=)"
+                )
 
 
 def _apart(numbers: Sequence[np.ndarray]) -> np.ndarray:
@@ -140,6 +195,7 @@ def concat(sources: Iterable[Any], weights: Sequence[float] | None = None) -> Co
     """
     if isinstance(sources, Source) or not (members := [as_source(each) for each in sources]):
         raise ValueError("concat needs a list of one or more sources")
+    _check_channels(members)
     if weights is None:
         return Concat(members, None)
     return Concat(members, arguments.proportions("weights", weights, len(members), "sources"))

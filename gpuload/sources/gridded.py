@@ -82,6 +82,8 @@ class Store:
         channels, names = [0], [name]
         for axis in extra:
             values = self.coordinate(axis, array.shape[array.axes.index(axis)])[0]
+            if isinstance(select.get(axis), slice):
+                raise TypeError(f"select[{axis!r}] must list values, from {values.tolist()}")
             wanted = np.ravel(select[axis]) if axis in select else values
             channels = [_position(values, each, axis) for each in wanted.tolist()]
             names = [

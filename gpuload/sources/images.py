@@ -1,5 +1,6 @@
 """`gl.images`: a lazy, named collection of images."""
 
+import copy
 import numbers
 import operator
 import os
@@ -92,6 +93,7 @@ class Images:
 
     def __init__(self, entries: list[Entry], options: _Options) -> None:
         self._entries, self._options, self.statistics = entries, options, options.statistics
+        self._aligned = True
         self._opened: dict[int, Image] = {}
         self.names = [entry.name for entry in entries]
         self.places = [entry.place for entry in entries]
@@ -112,6 +114,22 @@ class Images:
             if all(names) and len(set(names)) == len(names):
                 return names
         return [str(number) for number in range(len(self))]
+
+    @property
+    def ordered_by_store(self) -> bool:
+        """Whether the order of a batch's channels is simply the stored one."""
+        return self._options.channels is None and self._aligned
+
+    def unaligned(self) -> "Images":
+        """A copy whose images may differ in their channels, for samples that each name one."""
+        result = copy.copy(self)
+        result._aligned, result._opened = False, {0: self[0]}
+        return result
+
+    def identities(self) -> np.ndarray:
+        """For each image, something that is equal in any collection that has it."""
+        pairs = zip(self.paths, self._entries, strict=True)
+        return np.array([path or str(id(entry.where)) for path, entry in pairs], object)
 
     def identity(self) -> dict[str, Any]:
         """It leaves out the folder that they all lie in, so the data may be moved."""
@@ -198,14 +216,14 @@ class Images:
         image = Image(array, axes, channels, tuple(names[c] for c in channels if names), implied)
         if (scope := self.statistics) is None:
             return image
+        values = (
+            stored_statistics.in_store(group, scope)
+            if group
+            else array.attrs.get("normalization", {})
+        )
+        where = entry.name
         if (file := self._options.side_file) is not None:
-            values, where = (
-                file.of(path_of(entry) or "", array.shape),
-                f"{entry.name} in {file.name}",
-            )
-        else:
-            own = array.attrs.get("normalization", {})
-            values, where = stored_statistics.in_store(group, scope) if group else own, entry.name
+            values, where = values | file.of(path_of(entry) or "", array), f"{where} in {file.name}"
         self.statistic_names, table = stored_statistics.tabulate(
             values, scope, image.channel_keys, self.statistic_names or None, where
         )
@@ -218,7 +236,7 @@ class Images:
             and names != expected
             and sorted(names) == sorted(expected)
         )
-        if len(image.channels) != len(first.channels) or (shuffled and names):
+        if self._aligned and (len(image.channels) != len(first.channels) or (shuffled and names)):
             raise ValueError(
                 f"{image.array.name} has the channels {list(names or image.channels)}, but "
                 f"{first.array.name} has {list(expected or first.channels)}: choose with channels="
@@ -293,7 +311,7 @@ def images(
         statistics: Deliver stored statistics with each sample, as "image_mean" and the like, (B,
             C): those of the "dataset", of the "image" (also called "fov"), or of the "timepoint".
         statistics_file: Take them from a file that `gl.stats` wrote. By default they come from
-            STORE.stats.json if that exists, and else from the store's `normalization` attributes.
+            STORE.stats.json if that has them, and else from the store's `normalization` attributes.
         missing, storage_options: As in `open_array`.
     """
     chosen = None

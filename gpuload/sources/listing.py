@@ -51,6 +51,8 @@ def _listed(where: Any) -> list[Entry]:
 
 
 def find_entries(where: Any, options: Mapping[str, Any] | None) -> list[Entry]:
+    if getattr(getattr(where, "dtype", None), "kind", "f") in "OUT":  # a column of paths
+        where = list(where)
     listed = _listed(where)
     alone = len(listed) == 1 and not isinstance(where, list | tuple)
     entries: list[Entry] = []

@@ -1,5 +1,6 @@
 """`gl.map`: a costly function of each sample, on threads or in processes."""
 
+import contextlib
 import functools
 import inspect
 import numbers
@@ -18,6 +19,7 @@ from gpuload.sources.plain import Items, Records, as_source
 from gpuload.sources.processes import Workers
 from gpuload.sources.results import Failure, Results
 from gpuload.sources.source import Source
+from gpuload.sources.subsets import part_of
 from gpuload.tables.column import Column
 
 _SEEDING = -2  # folded into a key, apart from the other sources' draws
@@ -27,7 +29,10 @@ def _call(function: Any, seeded: bool, dataset: Any, item: Any, seed: int) -> An
     item = item if dataset is None else dataset[item]
     if function is None:
         return item
-    return function(item, seed=seed) if seeded else function(item)
+    result = function(item, seed=seed) if seeded else function(item)
+    if result is None:
+        raise ValueError(f"{getattr(function, '__name__', 'the function')} returned None")
+    return result
 
 
 class Map(Source):
@@ -72,10 +77,18 @@ class Map(Source):
     def homes(self) -> np.ndarray | None:
         return self._source.homes()
 
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Source] | None:
-        divided = self._source.divide(shares, by, seed)
+    def units(self, by: tuple[str, ...]) -> list[Column]:
+        return self._source.units(by)
+
+    @property
+    def unit_count(self) -> int:
+        return self._source.unit_count
+
+    def part(self, kept: np.ndarray) -> Source | None:
+        if isinstance(self._source, Items):  # whose samples the workers fetch
+            return None
         options = self._count, isinstance(self._call, Workers), self._max_failures, self._ragged
-        return divided and [Map(each, self._function, *options) for each in divided]
+        return Map(part_of(self._source, kept), self._function, *options)
 
     def start(self) -> None:
         if isinstance(self._call, Workers):
@@ -99,27 +112,36 @@ class Map(Source):
             items = self._source.samples(indices, keys, reader)
         seeds = random.below(random.fold(keys, _SEEDING), 2**32).tolist()
 
+        gpu = reader.gpu
+        stream = gpu and gpu.current_stream()
+
         def one(row: int) -> Any:
+            if isinstance(items[row], Failure):
+                return items[row]
             try:
-                item = items[row]
-                return item if isinstance(item, Failure) else self._call(item, seeds[row])
+                # Any CUDA work of the function's is then in order with the batch's own.
+                with gpu.use(stream) if gpu else contextlib.nullcontext():
+                    return self._call(items[row], seeds[row])
             except Exception as error:
-                return self._failed(int(indices[row]), error)
+                if self._max_failures is not None:
+                    return self._replaced(int(indices[row]), error, self._max_failures)
+                sample = self._describe(int(indices[row]))
+                error.add_note(f"This is {sample}. gl.map(on_error='replace') would take another.")
+                raise
 
         return threads.map_all(one, range(len(items)), self._count)
 
-    def _failed(self, index: int, error: Exception) -> Failure:
+    def _describe(self, index: int) -> str:
         source = self._source
-        sample = source.table.describe(index) if isinstance(source, Records) else f"sample {index}"
-        if self._max_failures is None:
-            error.add_note(f"This is {sample}. gl.map(on_error='replace') would take another.")
-            raise error
-        first = not self.failures
+        return source.table.describe(index) if isinstance(source, Records) else f"sample {index}"
+
+    def _replaced(self, index: int, error: Exception, most: float) -> Failure:
+        sample, first = self._describe(index), not self.failures
         self.failures[index] = repr(error)
-        if len(self.failures) > self._max_failures:
+        if len(self.failures) > most:
             raise RuntimeError(
                 f"{len(self.failures):,} samples have failed, which is more than max_failures="
-                f"{self._max_failures:.0f}. The last was {sample}: {error!r}"
+                f"{int(most)}. The last was {sample}: {error!r}"
             ) from error
         if first:
             warnings.warn(

@@ -17,7 +17,7 @@ from gpuload.reading.reader import Reader
 from gpuload.reading.tables import starts
 from gpuload.sources import cutouts
 from gpuload.sources.cutouts import Cutouts
-from gpuload.sources.results import Results
+from gpuload.sources.results import Failure, Results
 
 Parts = dict[str, Any]
 _BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -78,9 +78,9 @@ def take(part: Any, rows: np.ndarray, gpu: Cuda | None) -> Any:
 def _shape(part: Any) -> Any:
     """What must agree for parts to be joined."""
     if isinstance(part, np.ndarray | Tensor):
-        return tuple(part.shape[1:])
+        return f"{tuple(part.shape[1:])} {str(part.dtype).removeprefix('torch.')}"
     if isinstance(part, Ragged):
-        return ("ragged", *_shape(part.values))
+        return f"ragged {_shape(part.values)}"
     if isinstance(part, Cutouts):
         return f"{part.shape} {part.origins[0][0].dtype}"
     return "text" if isinstance(part, list) else type(part).__name__
@@ -138,8 +138,8 @@ def finish(parts: Parts, reader: Reader) -> dict[str, Any]:
     return batch
 
 
-def separate(parts: Parts, reader: Reader) -> list[dict[str, Any]]:
-    """A dict for each sample."""
+def separate(parts: Parts, reader: Reader) -> list[Any]:
+    """A dict for each sample, or a `Failure`."""
     samples: list[dict[str, Any]] = [{} for _ in parts["index"]]
     for name, part in _read(parts, reader).items():
         if isinstance(part, Results):
@@ -150,4 +150,5 @@ def separate(parts: Parts, reader: Reader) -> list[dict[str, Any]]:
             items = items.split(part.lengths.tolist()) if isinstance(part, Ragged) else items
             for sample, item in zip(samples, items, strict=True):
                 sample[name] = item
-    return samples
+    failed = [any(isinstance(value, Failure) for value in each.values()) for each in samples]
+    return [Failure() if bad else each for each, bad in zip(samples, failed, strict=True)]

@@ -14,6 +14,7 @@ from gpuload.sources.cutouts import Cutouts, Template, template
 from gpuload.sources.images import Images, axis_names, images
 from gpuload.sources.parts import Parts
 from gpuload.sources.placements.base import RESERVED, Placement, Places, Spots
+from gpuload.sources.placements.drawn import Drawn
 from gpuload.sources.scene import Scene
 from gpuload.sources.source import Source
 from gpuload.tables.column import Column, joint_groups
@@ -52,7 +53,7 @@ class Patches(Source):
         found["image_index"] = spots.image.astype(np.int64)
         for i, axis in enumerate(self._others, len(self.size)):
             found[axis] = spots.corner[:, i].copy()
-        return found | self.places.entries(indices)
+        return found | {name: each.take(indices) for name, each in self.places.columns.items()}
 
     def _field(self, name: str, spots: Spots) -> Parts:
         scene, size = self.scene, tuple(self.size.values())
@@ -77,19 +78,39 @@ class Patches(Source):
         return found
 
     def column(self, name: str) -> Column:
-        return self.places.column("image_index" if name == "image" else name)
+        if name == "image":
+            return self._images(self.places.column("image_index").values)
+        return self.places.column(name)
+
+    def _images(self, numbers: np.ndarray) -> Column:
+        return Column.of_objects(self.scene.lead.identities().tolist())[numbers]
+
+    def column_types(self) -> dict[str, np.dtype]:
+        return {n: c.values.dtype for n, c in self.places.columns.items() if c.labels is None}
 
     def homes(self) -> np.ndarray | None:
-        if not self.places.listed:
+        if isinstance(self.places, Drawn):
             return None
         everything = np.arange(len(self))
         image, corner, _ = self.places.place(everything, np.zeros_like(everything))
         cells = (corner + self.scene.extent // 2) // self.scene.chunks(image)
         return joint_groups([Column(image), *map(Column, cells.T)], len(self))
 
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Source] | None:
-        divided = self.places.divide(shares, by, seed)
-        return None if divided is None else [Patches(self.scene, p, self._pads) for p in divided]
+    def units(self, by: tuple[str, ...]) -> list[Column]:
+        if not isinstance(self.places, Drawn):
+            return super().units(by)
+        if by not in (("image",), ("image_index",)):
+            raise ValueError(f"{self.places} draws its patches anew, so it is split only by image")
+        return [self._images(self.places.pool) if by == ("image",) else Column(self.places.pool)]
+
+    @property
+    def unit_count(self) -> int:
+        return len(self.places.pool) if isinstance(self.places, Drawn) else len(self)
+
+    def part(self, kept: np.ndarray) -> Source | None:
+        if not isinstance(self.places, Drawn):
+            return None
+        return Patches(self.scene, self.places.among(kept), self._pads)
 
 
 def _size(size: Any) -> dict[str, int]:
@@ -159,6 +180,9 @@ def patches(
     lengths, within = _size(size), within or {}
     ranges = {a: _range(a, b) for a, b in zip(axis_names(within), within.values(), strict=True)}
     collections = {name: v if isinstance(v, Images) else images(v) for name, v in named.items()}
+    if at.picks_channel:
+        lead = next(iter(collections))
+        collections[lead] = collections[lead].unaligned()
     pads = _pads(pad, collections)
     scene = Scene(collections, lengths, ranges, pad is not None)
     if taken := collections.keys() & {*RESERVED, *scene.axes[len(lengths) :]}:

@@ -57,6 +57,12 @@ class Records(Source):
     def column(self, name: str) -> Column:
         return self.table.column(name)
 
+    def part(self, kept: np.ndarray) -> Source:
+        return Records(self.table.take(np.flatnonzero(kept)))
+
+    def column_types(self) -> dict[str, np.dtype]:
+        return {n: c.values.dtype for n, c in self._columns.items() if c.labels is None}
+
 
 class Items(Source):
     """Any sequence or map-style dataset."""
@@ -94,6 +100,15 @@ class Items(Source):
             if all(isinstance(item, str | os.PathLike) for item in items):
                 return {"kind": "dataset", "names": digest([*map(os.path.basename, items)])}
         return {"kind": "dataset"}
+
+    @property
+    def follows_epoch(self) -> bool:
+        """Whether the dataset, or one that it wraps as torch's do, has a `set_epoch`."""
+        found = [self.dataset]
+        for each in found:
+            if isinstance(each, torch.utils.data.Subset | torch.utils.data.ConcatDataset):
+                found += getattr(each, "datasets", None) or [getattr(each, "dataset", None)]
+        return any(hasattr(each, "set_epoch") for each in found)
 
     @property
     def title(self) -> str:

@@ -82,7 +82,7 @@ class Workers:
     """They end with `close`, when this is dropped, and when the parent dies."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self._function, self._process = function, os.getpid()
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
         self._made: list[weakref.finalize] = []
 
@@ -90,9 +90,17 @@ class Workers:
         return Workers, (self._function,)
 
     def start(self, count: int) -> None:
+        if self._inline():
+            return
         self._made = [end for end in self._made if end.alive]
         for _ in range(count - len(self._made)):
             self._idle.put(self._new())
+
+    def _inline(self) -> bool:
+        """A forked copy has none of the workers, and a `DataLoader`'s worker may not have any."""
+        if self._process != os.getpid():
+            self._process, self._idle, self._made = os.getpid(), queue.SimpleQueue(), []
+        return multiprocessing.current_process().daemon
 
     def _new(self) -> _Worker:
         worker = _Worker(self._function)
@@ -100,6 +108,8 @@ class Workers:
         return worker
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._inline():
+            return self._function(*arguments)
         request, idle = pickle.dumps(arguments), self._idle
         try:
             worker = idle.get_nowait()

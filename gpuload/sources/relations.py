@@ -41,7 +41,7 @@ class Partners:
         same = [source.column(name) for name in relation.same]
         different = [source.column(name) for name in relation.different]
         if not relation.across_images and any(s.title == "gl.patches" for s in source.walk()):
-            same.append(source.column("image"))
+            same.append(source.column("image_index"))
         name, least, most = relation.offset or ("", 0.0, 0.0)
         timing = source.column(name) if name else None
         if timing is not None and timing.labels is not None:

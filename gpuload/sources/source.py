@@ -10,7 +10,7 @@ from gpuload import random
 from gpuload.reading.reader import Reader
 from gpuload.sources import parts
 from gpuload.sources.parts import Parts
-from gpuload.sources.results import Results
+from gpuload.sources.results import Failure, Results
 from gpuload.tables.column import Column
 
 _REPLACEMENTS = 100  # in a row, for one sample
@@ -21,6 +21,8 @@ class Source:
     """A numbered collection of samples that loads a whole batch at a time."""
 
     members: Sequence["Source"] = ()  # the sources that it is built on
+    entangled = False  # a sample reads other samples' data
+    in_periods = False  # it is split into consecutive parts, not random ones
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -41,9 +43,24 @@ class Source:
         """A number for each sample, equal within a chunk. None if neighbours in order share one."""
         return None
 
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list["Source"] | None:
-        """The result of `gl.split`, where choosing among the samples would not keep parts apart."""
+    def units(self, by: tuple[str, ...]) -> list[Column]:
+        """What `gl.split` deals out, as columns in which equal rows stay together.
+
+        The units are the samples, unless keeping those apart would not keep their data apart.
+        """
+        return [self.column(name) for name in by] or [Column(np.arange(len(self)))]
+
+    @property
+    def unit_count(self) -> int:
+        return len(self)
+
+    def part(self, kept: np.ndarray) -> "Source | None":
+        """The source of only these units. None where that is a plain subset of the samples."""
         return None
+
+    def column_types(self) -> dict[str, np.dtype]:
+        """Of the entries that are numbers from a table."""
+        return {}
 
     def start(self) -> None:
         """Called from the loop's thread before a pass."""
@@ -65,9 +82,11 @@ class Source:
         return parts.finish(self._complete(indices, keys, reader), reader)
 
     def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
-        """Each of these samples alone, on the CPU."""
+        """Each of these samples alone, on the CPU. A failed one is not replaced."""
         reader = reader.on_host()
-        return parts.separate(self._complete(indices, keys, reader), reader)
+        return parts.separate(
+            self.gather(indices, keys, reader) | {"index": indices.copy()}, reader
+        )
 
     def _complete(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
         """Failed samples are replaced here, in the outermost source, so never across a split."""
@@ -91,7 +110,11 @@ class Source:
         if not -len(self) <= number < len(self):
             raise IndexError(f"sample {number} is out of range: there are {len(self)}")
         indices = np.array([number % len(self)])
-        return self.samples(indices, random.fold(random.key_of(0), indices), Reader(None))[0]
+        keys, reader = random.fold(random.key_of(0), indices), Reader(None)
+        (sample,) = self.samples(indices, keys, reader)
+        if isinstance(sample, Failure):
+            (sample,) = parts.separate(self._complete(indices, keys, reader), reader)
+        return sample
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

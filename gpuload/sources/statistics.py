@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuload.errors import ReadError
+from gpuload.formats.array import Array
 from gpuload.formats.storage import paths
 from gpuload.formats.storage.location import LocalPath, Location
 from gpuload.formats.zarr_nodes import read_json, read_node
@@ -19,6 +20,11 @@ SCOPES = {
     "timepoint": "timepoint_statistics",
 }
 _PLATE_DEPTH = 3  # above a field of view: its well, its row, the plate
+
+
+def within(path: str, array: Array) -> str:
+    """Which level or label of an image an array is. It is empty for a bare array."""
+    return array.name.removeprefix(path).replace(os.sep, "/").strip("/")
 
 
 def default_file(where: Any) -> str | None:
@@ -46,17 +52,17 @@ class SideFile:
                 f"{FILE_VERSION}: upgrade gpuload"
             )
 
-    def of(self, path: str, shape: Sequence[int]) -> dict[str, Any]:
+    def of(self, path: str, array: Array) -> dict[str, Any]:
         """An image's statistics, in VisCy's layout. Its name in the file is the end of its path."""
         parts, known = path.replace(os.sep, "/").split("/"), self._content["images"]
         endings = ("/".join(parts[i:]) for i in range(len(parts)))
         entry = next((known[ending] for ending in endings if ending in known), None)
         if entry is None:
             return {name: {SCOPES["dataset"]: v} for name, v in self._content["dataset"].items()}
-        if entry["shape"] != list(shape):
+        if (entry["array"], entry["shape"]) != (within(path, array), list(array.shape)):
             raise ValueError(
-                f"{self.name} describes {path} with the shape {entry['shape']}, but it has "
-                f"{list(shape)}: run `gpuload stats` again, for this level"
+                f"{self.name} describes {path}/{entry['array']} of shape {entry['shape']}, and not "
+                f"{array.name} of shape {list(array.shape)}: run `gpuload stats` again for this one"
             )
         return {
             name: own | {SCOPES["dataset"]: self._content["dataset"][name]}

@@ -10,6 +10,7 @@ from gpuload.hashing import digest
 from gpuload.reading.reader import Reader
 from gpuload.sampling.permutation import deal
 from gpuload.sources.parts import Parts
+from gpuload.sources.placements import naming
 from gpuload.sources.plain import Records, as_source
 from gpuload.sources.source import Source
 from gpuload.tables.column import Column, joint_groups
@@ -39,6 +40,14 @@ class Subset(Source):
 
     def column(self, name: str) -> Column:
         return self.members[0].column(name)[self.indices]
+
+    def units(self, by: tuple[str, ...]) -> list[Column]:
+        if tangled := [each.title for each in self.walk() if each.entangled and len(self)]:
+            raise ValueError(
+                f"the samples of {tangled[0]} share data, so a subset of them cannot be split: "
+                "split first, and then take subsets"
+            )
+        return super().units(by)
 
     def homes(self) -> np.ndarray:
         homes = self.members[0].homes()
@@ -70,19 +79,25 @@ def split(
 
     Args:
         shares: Each part's share of the groups. Each gets at least one.
-        by: Columns whose equal values form a group that stays together. The default is "image"
-            for patches, so a field of view or a slide is never on both sides. "index", and the
-            default for the other sources, is each sample alone.
+        by: Columns whose equal values form a group that stays together. The default is the image,
+            for patches and for a table that names one, so a field of view or a slide is never on
+            both sides. "index", and the default for the other sources, is each sample alone.
     """
     inner, columns = as_source(source), arguments.names(by)
     weights = arguments.proportions("shares", shares, np.size(shares), "parts")
-    if (divided := inner.divide(weights, columns, seed)) is not None:
-        return divided
     if by is None and any(each.title == "gl.patches" for each in inner.walk()):
         columns = ("image",)
-    groups = np.arange(len(inner))
-    if columns not in ((), ("index",)):
-        groups = joint_groups([inner.column(name) for name in columns], len(inner))
-    what = f"values of {list(columns)}" if columns else "samples"
-    part = deal(int(groups.max(initial=-1)) + 1, weights, seed, what)[groups]
-    return [subset(inner, np.flatnonzero(part == number)) for number in range(len(weights))]
+    elif by is None and isinstance(inner, Records):
+        columns = tuple(naming.usual_columns(inner.table))
+    units = inner.units(() if columns == ("index",) else columns)
+    groups = joint_groups(units, len(units[0]))
+    count, what = int(groups.max(initial=-1)) + 1, f"values of {list(columns or ['index'])}"
+    dealt = deal(count, weights, seed, what)
+    dealt = np.sort(dealt) if any(each.in_periods for each in inner.walk()) else dealt
+    found = [part_of(inner, dealt[groups] == number) for number in range(len(weights))]
+    return [each.table if isinstance(each, Records) else each for each in found]
+
+
+def part_of(source: Source, kept: np.ndarray) -> Source:
+    own = source.part(kept) if kept.any() else None
+    return Subset(source, np.flatnonzero(kept)) if own is None else own

@@ -31,6 +31,8 @@ class TimeWindows(Source):
         times: The whole time axis, which the batch's `t` indexes.
     """
 
+    entangled = in_periods = True
+
     def __init__(
         self,
         name: str,
@@ -92,12 +94,18 @@ class TimeWindows(Source):
     def column(self, name: str) -> Column:
         return Column(self._centres) if name == "t" else super().column(name)
 
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Source]:
+    def units(self, by: tuple[str, ...]) -> list[Column]:
         if by not in ((), ("t",)):
             raise ValueError("time windows overlap, so they can only be split into periods")
-        low, high = self._period
-        bounds = low + np.cumsum([0, *arguments.apportion(high - low, shares)])
-        return [self.during(*period) for period in itertools.pairwise(bounds.tolist())]
+        return [Column(self.times[slice(*self._period)].astype(np.float64))]
+
+    @property
+    def unit_count(self) -> int:
+        return self._period[1] - self._period[0]
+
+    def part(self, kept: np.ndarray) -> Source:
+        first, last = (self._period[0] + np.flatnonzero(kept)[[0, -1]]).tolist()
+        return self.during(first, last + 1)
 
     def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
         t, size = self._centres[indices], tuple(self._size.values())

@@ -11,7 +11,7 @@ from gpuload.sources.parts import Parts
 from gpuload.sources.plain import as_source
 from gpuload.sources.relations import Partners, Relation, related
 from gpuload.sources.source import Source
-from gpuload.sources.subsets import split
+from gpuload.sources.subsets import part_of
 from gpuload.tables.column import Column
 
 _PARTNERING = -4  # folded into a key, apart from the other sources' draws
@@ -25,6 +25,7 @@ class Views(Source):
         self._partners = {
             name: Partners(source, each) for name, each in relations.items() if not each.is_identity
         }
+        self.entangled = bool(self._partners)
         complete = np.ones(len(source) if self._partners else 0, bool)
         for name, partners in self._partners.items():
             complete &= partners.counts > 0
@@ -83,10 +84,16 @@ class Views(Source):
         homes = self.members[0].homes()
         return homes if homes is None or self._anchors is None else homes[self._anchors]
 
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Source]:
-        """Partners are sought within each part, so that none comes from across the split."""
-        divided = split(self.members[0], shares.tolist(), by or None, seed=seed)
-        return [Views(as_source(each), self._relations) for each in divided]
+    def units(self, by: tuple[str, ...]) -> list[Column]:
+        return self.members[0].units(by)
+
+    @property
+    def unit_count(self) -> int:
+        return self.members[0].unit_count
+
+    def part(self, kept: np.ndarray) -> Source:
+        """Partners are sought within the part, so that none comes from across the split."""
+        return Views(part_of(self.members[0], kept), self._relations)
 
 
 def views(source: Any, **relations: Relation) -> Views:

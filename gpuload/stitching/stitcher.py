@@ -19,6 +19,8 @@ from gpuload import arguments
 from gpuload.formats.storage import paths
 from gpuload.sizes import parse_bytes
 from gpuload.sources.patches import Patches
+from gpuload.sources.source import Source
+from gpuload.sources.subsets import Subset
 from gpuload.stitching.canvas import Canvas, Pending
 
 _SIGMA = 1 / 8  # of a tile's length
@@ -45,17 +47,24 @@ class Stitcher:
     """
 
     def __init__(
-        self, source: Patches, path: Path, blend: str, dtype: Any, budget: int, overwrite: bool
+        self,
+        source: Patches,
+        tiles: np.ndarray,
+        path: Path,
+        blend: str,
+        dtype: Any,
+        budget: int,
+        overwrite: bool,
     ) -> None:
         self.path, self.names = path, _array_names(source.scene.lead.endings(above=0))
         self._scene, self._dtype, self._overwrite = source.scene, dtype, overwrite
         self._check_target()
-        everything, sized = np.arange(len(source)), len(source.size)
-        self._image, corner, _ = source.places.place(everything, np.zeros_like(everything))
+        sized, self._all = len(source.size), len(tiles) == len(source)
+        self._image, corner, _ = source.places.place(tiles, np.zeros_like(tiles))
         self._origin, self._corner = corner[:, :sized], np.roll(corner, -sized, axis=1)
         self._by_image = self._image.argsort(kind="stable")
         self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))
-        self._seen = np.zeros(len(source), bool)
+        self._seen = np.zeros(len(tiles), bool)
         self._weights = _weights(list(source.size.values()), blend)
         self._canvases: dict[int, Canvas] = {}
         self._kind: tuple[int, np.dtype] | None = None  # channels and dtype of the predictions
@@ -145,7 +154,7 @@ class Stitcher:
                 f"{absent[0]}: use a loader with world_size=1, and no drop_last or sampler. The "
                 f"finished chunks are in {self._root}"
             )
-        for number in np.flatnonzero(np.diff(self._bounds) == 0).tolist():
+        for number in np.flatnonzero((np.diff(self._bounds) == 0) & self._all).tolist():
             self._start(number)  # an image that is all background
         self._bounds = np.arange(len(self._bounds))
         try:
@@ -175,7 +184,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def stitch(
-    source: Patches,
+    source: Source,
     path: str | os.PathLike[str],
     *,
     blend: str = "gaussian",
@@ -191,17 +200,24 @@ def stitch(
     whole.
 
     Args:
-        source: From `gl.patches`, at `gl.grid` or at a table.
+        source: From `gl.patches`, at `gl.grid` or at a table; or a split or subset of that.
         blend: "gaussian" trusts a tile's middle most, and "mean" all of it alike.
         dtype: To store, if not the predictions'. Floats are rounded and clipped to an integer type.
         memory: For chunks that wait for more tiles. The rest wait on disk.
         overwrite: Replace a zarr store at `path`, once the result is whole.
     """
-    if not isinstance(source, Patches) or not source.places.settled:
-        raise TypeError("stitch needs tiles with fixed places: gl.patches(..., at=gl.grid())")
+    tiles = np.arange(len(source))
+    while isinstance(source, Subset):
+        tiles = source.indices[tiles]
+        source = source.members[0]
+    if not isinstance(source, Patches) or not source.places.is_settled():
+        raise TypeError(
+            "stitch needs tiles with fixed places: gl.patches(..., at=gl.grid()), or a part of "
+            "those"
+        )
     if paths.is_url(path):
         raise ValueError("stitch writes to a local path")
     arguments.choice("blend", blend, ("gaussian", "mean"))
     dtype = arguments.dtype(dtype)
     target, budget = Path(paths.local_path(path)), parse_bytes(memory, "memory")
-    return Stitcher(source, target, blend, dtype, budget, overwrite)
+    return Stitcher(source, tiles, target, blend, dtype, budget, overwrite)

@@ -9,7 +9,7 @@ import torch
 from gpuload.optional import require
 from gpuload.tables.column import Column
 
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
+MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
 _MARKS = {".": r"\.", ",": ","}
 
 
@@ -98,7 +98,7 @@ def as_written(cells: Cells) -> Column:
 
 
 def _inferred(cells: Cells) -> Column:
-    """Numbers or truth values if every cell is one; else text. "007" is an ID, and stays text."""
+    """Numbers or truth values if every cell is one; else text. "007" and "1E3" are IDs."""
     pa, pc = arrow()
     head = Cells(cells.text[:1000], True, None)
     # A column of text mostly shows itself at once, which saves going through all of it.
@@ -107,7 +107,9 @@ def _inferred(cells: Cells) -> Column:
         if _all(text, r"(?i)true|false") and text.null_count < len(text):
             if part is cells:
                 return _from_arrow(pc.equal(pc.utf8_lower(text), "true"))
-        elif _any(text, r"[+-]?0\d.*|.*[^-+−\d.,eE \x{a0}\x{202f}'’iInNfF].*"):
+        elif _all(text, r"\d+E\d+") or _any(
+            text, r"[+-]?0\d.*|.*[^-+−\d.,eE \x{a0}\x{202f}'’iInNfF].*"
+        ):
             return as_written(cells)
     try:
         return (
@@ -120,7 +122,7 @@ def _inferred(cells: Cells) -> Column:
 def _present(text: Any) -> Any:
     pa, pc = arrow()
     text = pc.utf8_trim_whitespace(text)
-    missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
+    missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING, text.type))
     return pc.if_else(missing, pa.scalar(None, text.type), text)
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuload.optional import require
-from gpuload.tables.converting import arrow
+from gpuload.tables.converting import MISSING, arrow
 
 _HEAD_BYTES, _HEAD_ROWS = 1 << 20, 200
 _DELIMITERS = ",;\t|"
@@ -137,12 +137,20 @@ def _first_named(rows: list[tuple[int, list[str]]], width: int) -> tuple[int, li
     for position, (line, row) in enumerate(even):
         names = [row[i].strip() for i in used if row[i].strip()]
         indexed = used[0] == 0 and not row[0].strip()  # pandas leaves its index unnamed
-        remark = row[0].startswith("#") and position + 1 < len(even)
         if len(names) >= len(used) - indexed or (len(names) > 2 and 2 * len(names) > len(used)):
-            if remark and not _is_data(even[position + 1][1]):
+            if _is_header([row for _, row in even[position + 1 :]], used):  # so this is a title
                 continue
             return None if _is_data(row) else (line, row)
     return None
+
+
+def _is_header(rows: list[list[str]], used: list[int]) -> bool:
+    """Whether the first row has only words, above a column that has only numbers."""
+    if len(rows) < 2 or not all(re.search(r"[^\W\d]", rows[0][i]) for i in used):
+        return False
+    if any(rows[0][i].strip().lower() in MISSING or _is_data([rows[0][i]]) for i in used):
+        return False
+    return any(all(row[i].strip() and _is_data([row[i]]) for row in rows[1:]) for i in used)
 
 
 def _is_data(row: list[str]) -> bool:

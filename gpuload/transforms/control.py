@@ -135,6 +135,12 @@ class _Views(Step):
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         made, used = {}, set()
+        read = [name.removesuffix("_origin") for name in batch if name.endswith("_origin")]
+        if "anchor" in read and sorted(read) != sorted([view for view, _, _ in self.views]):
+            raise ValueError(
+                f"the batch has the views {read}, but T.views has {[v for v, _, _ in self.views]}: "
+                "give a transform for each"
+            )
         owned = [name for name in batch for view, _, _ in self.views if name.startswith(f"{view}_")]
         for view, own, stages in self.views:
             log: running.Log | None = None if draws.log is None else {}

@@ -13,6 +13,8 @@ def entry(batch: Batch, name: str, user: str) -> Tensor:
         raise KeyError(
             f"{user} needs the entry {name!r}, but the batch has {list(batch)}: name its entries "
             "with compose(images=, masks=) or on="
+            + ", or use T.views"
+            * (f"anchor_{name}" in batch)
         )
     if not isinstance(batch[name], Tensor):
         raise TypeError(f"{user} needs {name!r} to be a tensor, not {type(batch[name]).__name__}")

@@ -101,6 +101,11 @@ def _look_up(subject: Subject, draws: Draws, place: _Place) -> Tensor:
         fixed = draws.numbers[None, place[0] : place[1]].float()
         listed = fixed.shape[1] == len(subject.channels)  # then in the order of `channels`
         return fixed if listed else subject.per_channel(fixed, "values")
+    if place not in subject.batch:
+        raise KeyError(
+            f"{subject.step} needs the entry {place!r}, but the batch has {list(subject.batch)}: "
+            "stored statistics come with gl.images(statistics=)"
+        )
     values = entries.entry(subject.batch, place, subject.step)
     if values.shape[:1] != subject.image.shape[:1] or any([n != 1 for n in values.shape[2:]]):
         raise ValueError(

@@ -1,12 +1,12 @@
 """What a placement is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.sources.parts import Parts
 from gpuload.sources.scene import Scene
 from gpuload.tables.column import Column
 
@@ -22,9 +22,8 @@ class Spots(NamedTuple):
 class Places:
     """The patches of one scene."""
 
-    listed = True  # each sample has an image and a place in its plane, whatever its key
-    settled = True  # and a place on every other axis too
     scene: Scene
+    columns: Mapping[str, Column] = MappingProxyType({})  # what else the batch holds
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -36,21 +35,16 @@ class Places:
     def identity(self) -> Any:
         raise NotImplementedError
 
-    def entries(self, indices: np.ndarray) -> Parts:
-        """What else the batch holds."""
-        return {}
+    def is_settled(self) -> bool:
+        """Whether each sample has one place, whatever its key."""
+        return True
 
     def column(self, name: str) -> Column:
-        known = ["image_index", *self.scene.axes]
-        if not self.listed or name not in known:
-            has = f"it has {known}" if self.listed else "its patches are drawn anew in each epoch"
-            raise ValueError(f"{self} has no column {name!r}: {has}")
+        if name not in (known := ["image_index", *self.scene.axes]):
+            raise ValueError(f"{self} has no column {name!r}, only {known}")
         everything = np.arange(len(self))
         image, corner, _ = self.place(everything, np.zeros_like(everything))
         return Column(image if name == "image_index" else corner[:, self.scene.axes.index(name)])
-
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list["Places"] | None:
-        return None
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +53,7 @@ class Placement:
 
     text: str
     bind: Callable[[Scene], Places]
+    picks_channel: bool = False
 
     def __repr__(self) -> str:
         return self.text

@@ -8,10 +8,10 @@ import numpy as np
 from gpuload import arguments, random
 from gpuload.hashing import digest
 from gpuload.lru import Lru
-from gpuload.sampling.permutation import deal
 from gpuload.sources.placements.base import Placement, Places, Spots
 from gpuload.sources.placements.masks import Mask, Test
 from gpuload.sources.scene import Scene
+from gpuload.tables.column import Column
 
 _ATTEMPTS = 1000  # for one patch with enough foreground
 _VOXELS_KEPT = 1 << 15  # of each image's foreground
@@ -19,12 +19,15 @@ _VOXEL_CACHE_BYTES = 512 << 20
 _CELL, _POSITION, _AGAIN, _VOXEL = range(4)  # folded into keys
 
 
-class _Anywhere(Places):
-    listed = settled = False
+class Drawn(Places):
+    """Anywhere in the images of `pool`."""
+
+    def is_settled(self) -> bool:
+        return False
 
     def __init__(self, scene: Scene, text: str, count: int, seed: int | None) -> None:
         self.scene, self._text, self._count, self._seed = scene, text, count, seed
-        self._pool = np.arange(len(scene))
+        self.pool = np.arange(len(scene))
         self.mask: Mask | None = None
         self.share = 0.0
 
@@ -32,23 +35,21 @@ class _Anywhere(Places):
         return self._count
 
     def __repr__(self) -> str:
-        part = f", {self._count:,} of them in {len(self._pool):,} images"
-        return self._text + part * (len(self._pool) < len(self.scene))
+        part = f", {self._count:,} of them in {len(self.pool):,} images"
+        return self._text + part * (len(self.pool) < len(self.scene))
 
     def identity(self) -> Any:
         mask = self.mask and self.mask.identity
-        return {"seed": self._seed, "images": digest(self._pool), "mask": mask, "share": self.share}
+        return {"seed": self._seed, "images": digest(self.pool), "mask": mask, "share": self.share}
 
-    def divide(self, shares: np.ndarray, by: tuple[str, ...], seed: int) -> list[Places]:
-        if by not in ((), ("image",), ("image_index",)):
-            raise ValueError(f"{self} draws its patches anew, so it can only be split by image")
-        part = deal(len(self._pool), shares, seed, "images")
-        divided = [copy.copy(self) for _ in shares]
-        for number, (each, n) in enumerate(
-            zip(divided, arguments.apportion(len(self), shares), strict=True)
-        ):
-            each._pool, each._count = self._pool[part == number], int(n)
-        return list(divided)
+    def among(self, kept: np.ndarray) -> "Drawn":
+        """The same in some of its images, with their share of the patches."""
+        result = copy.copy(self)
+        result.pool, result._count = self.pool[kept], max(round(self._count * kept.mean()), 1)
+        return result
+
+    def column(self, name: str) -> Column:
+        raise ValueError(f"{self} has no column {name!r}: its patches are drawn anew in each epoch")
 
     def place(self, indices: np.ndarray, keys: np.ndarray) -> Spots:
         if self._seed is not None:
@@ -64,7 +65,7 @@ class _Anywhere(Places):
         So each place is equally likely, and a sampler can still keep samples near each other.
         """
         shared = random.leading(keys)
-        image = self._pool[random.below(shared, len(self._pool))]
+        image = self.pool[random.below(shared, len(self.pool))]
         first, last = self.scene.limits(image)
         chunks, middle = self.scene.chunks(image), self.scene.extent // 2
         axes = np.arange(first.shape[1])
@@ -92,7 +93,7 @@ class _Anywhere(Places):
         )
 
 
-class _Foreground(_Anywhere):
+class _Foreground(Drawn):
     def __init__(self, scene: Scene, text: str, count: int, seed: int | None) -> None:
         super().__init__(scene, text, count, seed)
         self._voxels = Lru(_VOXEL_CACHE_BYTES)
@@ -123,12 +124,10 @@ class _Foreground(_Anywhere):
         """This image's foreground or, if it has none, that of another, each equally likely."""
         if len(voxels := self._sample(mask, number)):
             return number, voxels
-        for other in self._pool[
-            random.fold(random.fold(key, _AGAIN), self._pool).argsort()
-        ].tolist():
+        for other in self.pool[random.fold(random.fold(key, _AGAIN), self.pool).argsort()].tolist():
             if len(voxels := self._sample(mask, other)):
                 return other, voxels
-        raise ValueError(f"{self} found no foreground in any of {len(self._pool):,} images")
+        raise ValueError(f"{self} found no foreground in any of {len(self.pool):,} images")
 
     def _sample(self, mask: Mask, number: int) -> np.ndarray:
         """Flat positions of foreground: all, or as many as are kept, each equally likely."""
@@ -151,7 +150,7 @@ class _Foreground(_Anywhere):
 
 
 def _placement(
-    kind: type[_Anywhere], text: str, n: int, seed: int | None, mask: Any, share: float, test: Any
+    kind: type[Drawn], text: str, n: int, seed: int | None, mask: Any, share: float, test: Any
 ) -> Placement:
     count = arguments.whole("n", n)
     text += ")" if seed is None else f", fixed=True, seed={seed})"
@@ -184,7 +183,7 @@ def anywhere(
         raise ValueError("min_share and test need mask=")
     text = f"anywhere({n}" + f", min_share={min_share}" * (mask is not None)
     share = arguments.share("min_share", min_share)
-    return _placement(_Anywhere, text, n, int(seed) if fixed else None, mask, share, test)
+    return _placement(Drawn, text, n, int(seed) if fixed else None, mask, share, test)
 
 
 def foreground(

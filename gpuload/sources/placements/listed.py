@@ -10,7 +10,6 @@ import numpy as np
 from gpuload import arguments, random
 from gpuload.hashing import digest
 from gpuload.sources.images import axis_names
-from gpuload.sources.parts import Parts
 from gpuload.sources.placements import naming
 from gpuload.sources.placements.base import RESERVED, Placement, Places, Spots
 from gpuload.sources.scene import Scene
@@ -53,13 +52,12 @@ class _Listed(Places):
         naming_columns = naming.image_columns(table, scene.lead, options.image)
         self._image = naming.image_numbers(table, scene.lead, naming_columns)
         self._select(warn=options.border is None)
-        table, (first, last) = self._table, scene.limits(np.array([0]))
-        self.settled = not np.delete(last - first, self._given, axis=1).any()
+        table = self._table
         self._channel = None if options.channel is None else table.column(options.channel)
         if self._channel is not None and (empty := np.flatnonzero(self._channel.absent())).size:
             raise ValueError(f"{table.describe(empty[0])} has no {options.channel!r}")
         delivered = _delivered(scene, table, options.columns, [*names.values()])
-        self._columns = {"row": Column(table.rows)} | delivered
+        self.columns = {"row": Column(table.rows)} | delivered
 
     def __len__(self) -> int:
         return len(self._image)
@@ -75,7 +73,7 @@ class _Listed(Places):
         """One coordinate of every corner. A half rounds up."""
         values, size = self._table.numbers(name), self.scene.size
         scale = downsample if axis in ("y", "x") else 1
-        at = np.floor(values / scale + 0.5) if values.dtype.kind == "f" or scale != 1 else values
+        at = np.floor(values.astype(np.float64) / scale + 0.5)
         wrong = np.abs(at) > _FARTHEST - size.get(axis, 0)
         if (bad := np.flatnonzero(wrong | ((at != values) & (axis == "t")))).size:
             raise ValueError(
@@ -88,9 +86,12 @@ class _Listed(Places):
         """Leave out rows, and check those whose images are open, or have to be."""
         scene, keep, dropped = self.scene, np.ones(len(self), bool), 0
         for column, axis in enumerate(scene.axes[i] for i in self._given):
-            if axis in scene.within and axis not in scene.size:
-                (low, high), at = scene.within[axis], self._corner[:, column]
-                keep &= (at >= low) & (at < (high or _FARTHEST))
+            if axis in scene.within:
+                (low, high), length = scene.within[axis], scene.size.get(axis, 1)
+                first = last = self._corner[:, column] + length // 2 * self._centred
+                if self._border == "pad":  # what lies beyond `within` is data, and not padding
+                    first, last = self._corner[:, column], self._corner[:, column] + length - 1
+                keep &= ((first >= low) | (low == 0)) & (last < (high or _FARTHEST))
         for low in range(0, len(self), _ROWS_AT_ONCE):
             rows = low + np.flatnonzero(keep[low : low + _ROWS_AT_ONCE])
             if self._border == "drop":
@@ -114,10 +115,19 @@ class _Listed(Places):
             self._table = self._table.take(np.flatnonzero(keep))
             self._image, self._corner = self._image[keep], self._corner[keep]
 
+    def _corners(self, rows: np.ndarray) -> np.ndarray:
+        """A patch that is as deep as its image takes all of it, wherever the row points."""
+        scene, given = self.scene, self._given
+        deep = [scene.axes[i] not in ("y", "x") and i < len(scene.size) for i in given.tolist()]
+        if not any(deep):
+            return self._corner[rows]
+        whole = scene.lengths(self._image[rows])[:, given] == scene.extent[given]
+        return np.where(whole & deep, 0, self._corner[rows])
+
     def _crossing(self, rows: np.ndarray) -> np.ndarray:
         """Whether each patch leaves its region. It raises where `border` cannot help."""
         scene, given = self.scene, self._given
-        image, corner, extent = self._image[rows], self._corner[rows], scene.extent[given]
+        image, corner, extent = self._image[rows], self._corners(rows), scene.extent[given]
         low, high = (each[:, given] for each in scene.region(image))
         crosses = (corner < low) | (corner + extent > high)
         lengths = scene.lengths(image)
@@ -150,7 +160,7 @@ class _Listed(Places):
             corner += random.below(
                 random.fold(keys[:, None], np.arange(first.shape[1])), last - first + 1
             )
-        corner[:, self._given] = self._corner[indices]
+        corner[:, self._given] = self._corners(indices)
         if self._border == "shift":
             corner = corner.clip(first, last)
         channel = (
@@ -158,14 +168,15 @@ class _Listed(Places):
         )
         return Spots(image, corner, channel)
 
-    def entries(self, indices: np.ndarray) -> Parts:
-        return {name: column.take(indices) for name, column in self._columns.items()}
+    def is_settled(self) -> bool:
+        first, last = self.scene.limits(np.unique(self._image))
+        return not np.delete(last - first, self._given, axis=1).any()
 
     def column(self, name: str) -> Column:
         if name == "image_index":
             return Column(self._image)
-        if name in self._columns:
-            return self._columns[name]
+        if name in self.columns:
+            return self.columns[name]
         axes = [self.scene.axes[i] for i in self._given]
         if name in axes and self._table.find(name) is None:
             return Column(self._corner[:, axes.index(name)])
@@ -180,18 +191,16 @@ def _coordinate_columns(
             f"coordinates names the axis {unknown.pop()!r}, but there are {scene.axes}"
         )
     found = {}
-    for axis, length in zip(scene.axes, scene.lengths(np.array([0]))[0], strict=True):
+    for axis in scene.axes:
         low, high = scene.within.get(axis, (0, None))
         if axis in named:
             name = named[axis]
         elif axis in scene.size and high is not None and high - low == scene.size[axis]:
             name = None  # `within` has fixed it
-        elif axis in scene.size and length == scene.size[axis] and axis not in ("y", "x"):
-            name = None  # the patch takes all of it
         else:
             name = table.find(axis) or (axis if axis in ("y", "x") else None)
             like = next(filter(None, map(table.find, _LIKE_TIME)), None)
-            if name is None and axis == "t" and length > 1 and like and high != low + 1:
+            if name is None and axis == "t" and like and high != low + 1:
                 raise ValueError(
                     f"the table has no column 't', but {like!r}: pass "
                     f"coordinates={{'t': {like!r}}}, "
@@ -229,7 +238,9 @@ def _placement(where: Any, options: _Options) -> Placement:
     named = dict(zip(axis_names(options.coordinates), options.coordinates.values(), strict=True))
     table, options = opening.table(where), options._replace(coordinates=named)
     text = f"{'centers' if options.centred else 'corners'}({table})"
-    return Placement(text, lambda scene: _Listed(scene, table, options))
+    return Placement(
+        text, lambda scene: _Listed(scene, table, options), options.channel is not None
+    )
 
 
 def centers(

@@ -23,18 +23,23 @@ _AMBIGUOUS = -2
 _NAMES_SHOWN = 4
 
 
+def usual_columns(table: Table) -> list[str]:
+    """In a table of tracks, `id` is the cell's."""
+    usual = _USUAL[:-1] if table.find("track_id") else _USUAL
+    return next(filter(all, ([table.find(name) or "" for name in names] for names in usual)), [])
+
+
 def image_columns(table: Table, images: Images, given: str | Sequence[str] | None) -> list[str]:
     """The columns that name the image. None are needed where there is only one."""
     if given is not None:
         found = list(arguments.names(given))
     else:
-        usual = ([table.find(name) or "" for name in names] for names in _USUAL)
-        found = next(filter(all, usual), [])
-        # In a table of tracks, `id` is the cell's. Beside one slide, a number may be anything.
+        found = usual_columns(table)
+        # Beside one slide, a numeric ID may be anything.
         if found and found[0].casefold() == "id":
             numeric = len(images) == 1 and table.column(found[0]).labels is None
             unmatched = numeric and (_match(table, images, found)[0] < 0).all()
-            found = [] if table.find("track_id") or unmatched else found
+            found = [] if unmatched else found
     if not found and len(images) > 1:
         raise ValueError(
             f"there are {len(images):,} images, and no column that is known to name them: pass "
@@ -62,9 +67,10 @@ def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.nd
             raise ValueError(f"{row} names no image: its {' or '.join(columns)} is empty")
         if numbers[bad[0]] == _AMBIGUOUS:
             raise ValueError(
-                f"{row} names {text!r}, which fits several images: give more of its path"
+                f"{row} names {text!r}, which fits several images: list each image once, and give "
+                "more of its path, or several columns as in image=['plate', 'fov']"
             )
-        known = [p or os.path.basename(n) for p, n in zip(images.places, images.names, strict=True)]
+        known = images.endings()
         raise ValueError(
             f"{row} names the image {text!r} in {'/'.join(columns)}, which is unknown"
             f"{arguments.suggestion(text, known)}. There are {len(images):,}, such as "

@@ -25,7 +25,9 @@ class _Grid(Places):
         room = np.maximum(high - self._low - scene.extent, 0)
         self._step = _steps(scene, overlap, room.any(axis=0))
         self._counts = -(-room // self._step) + 1
-        self._last = self._low + (room if shifted else (self._counts - 1) * self._step)
+        # What lies beyond `within` is data, so no tile hangs over there.
+        inward = shifted | (high < scene.lengths(np.arange(len(scene))))
+        self._last = self._low + np.where(inward, room, (self._counts - 1) * self._step)
         self._order = np.roll(np.arange(len(scene.axes)), -len(scene.size))
         tiles = self._counts.prod(axis=1)
         self._starts, self._total = starts(tiles), int(tiles.sum())
