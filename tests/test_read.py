@@ -148,9 +148,9 @@ OTHER_LAYOUTS = {
 
 @pytest.mark.parametrize("layout", OTHER_LAYOUTS)
 def test_other_layouts_take_the_host_route(tmp_path, device, layout):
-    array = write(tmp_path, **OTHER_LAYOUTS[layout])
+    write(tmp_path, **OTHER_LAYOUTS[layout])
     origins = random_origins(SHAPE, WINDOW) - 2
-    expected = windows(np.pad(array[...], 2, "reflect"), origins + 2, WINDOW)
+    expected = windows(np.pad(stores.values(), 2, "reflect"), origins + 2, WINDOW)
     assert gl.explain_route(tmp_path, device).name == "host"
     assert_same_bytes(read(tmp_path, origins, WINDOW, device=device, pad="reflect"), expected)
 

@@ -41,7 +41,10 @@ GENERAL = {
 
 @pytest.mark.parametrize("layout", GENERAL)
 def test_codecs_that_the_planner_lacks_are_right_and_as_loud(tmp_path, layout):
-    write(tmp_path, **GENERAL[layout])
+    try:
+        write(tmp_path, **GENERAL[layout])
+    except NotImplementedError:
+        pytest.skip(f"zarr {zarr.__version__} cannot write this")
     array = pickle.loads(pickle.dumps(assert_reads(tmp_path, values())))
     assert array.layout is None
     file = tmp_path / ("c/0/0/0" if (tmp_path / "c").exists() else "0.0.0")
