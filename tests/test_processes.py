@@ -100,6 +100,7 @@ import signal, threading, time, gpuload as gl
 signal.signal(signal.SIGINT, signal.default_int_handler)
 def fetch(n):
     time.sleep(9999 * n)
+    return n
 for batch in gl.Loader(gl.map(range(3), fetch, processes={processes}), 1):
     threading.Timer(0.5, print, ["waiting"], {{"flush": True}}).start()
 """

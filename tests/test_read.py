@@ -149,8 +149,9 @@ OTHER_LAYOUTS = {
 @pytest.mark.parametrize("layout", OTHER_LAYOUTS)
 def test_other_layouts_take_the_host_route(tmp_path, device, layout):
     write(tmp_path, **OTHER_LAYOUTS[layout])
+    data = OTHER_LAYOUTS[layout].get("data", stores.values())
     origins = random_origins(SHAPE, WINDOW) - 2
-    expected = windows(np.pad(stores.values(), 2, "reflect"), origins + 2, WINDOW)
+    expected = windows(np.pad(data, 2, "reflect"), origins + 2, WINDOW)
     assert gl.explain_route(tmp_path, device).name == "host"
     assert_same_bytes(read(tmp_path, origins, WINDOW, device=device, pad="reflect"), expected)
 

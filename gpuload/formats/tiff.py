@@ -52,7 +52,8 @@ def _complaints() -> Iterator[list[str]]:
     thread = threading.get_ident()
 
     def collect(record: logging.LogRecord) -> bool:
-        mine = record.thread == thread and record.levelno >= logging.ERROR
+        grave = record.levelno >= logging.ERROR or "corrupted file" in record.getMessage()
+        mine = grave and record.thread == thread
         found.extend([record.getMessage()] * mine)
         return not mine
 

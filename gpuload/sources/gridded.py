@@ -140,7 +140,9 @@ class Timeline:
         if last is None:
             return int(low), len(self.times)
         if self.times.dtype.kind == "M":  # "2017" goes on to the end of that year
-            return int(low), int(self.times.searchsorted(self._time(last) + 1))
+            end = self._time(last)
+            end += np.timedelta64(1, np.datetime_data(end.dtype)[0])
+            return int(low), int(self.times.searchsorted(end))
         return int(low), int(self.times.searchsorted(self._time(last), "right"))
 
     def _time(self, value: Any) -> Any:
