@@ -109,3 +109,21 @@ def test_noise_is_gaussian_and_independent_across_samples_and_channels():
     noise = T.random_noise(0.5)(torch.zeros(6, 2, 100, 100), gl.random.keys(6, 0)).view(12, -1)
     assert stats.kstest(noise.flatten(), stats.norm(0, 0.5).cdf).pvalue > 0.001
     assert np.abs(np.corrcoef(noise) - np.eye(12)).max() < 0.045
+
+
+@pytest.mark.parametrize("kind", ["noise", "ties", "ramp", "misleading"])
+def test_percentiles_near_the_ends_of_long_rows_are_exact(kind):
+    rng, length = np.random.default_rng(0), 200_003
+    rows = {
+        "noise": rng.normal(size=length),
+        "ties": rng.poisson(1, length),
+        "ramp": np.arange(length),
+    }
+    values = rows.get(kind, rows["noise"]).astype("f4")
+    if kind == "misleading":  # all that the sample sees is extreme
+        values[::97] *= 1000
+    for q in ([0, 100], [0.1, 1, 99.5], [5, 50]):
+        found = T.functional.percentiles(
+            torch.from_numpy(values)[None, None], torch.tensor(q, dtype=torch.float64)
+        )
+        np.testing.assert_allclose(found[0, 0], np.percentile(values.astype("f8"), q), rtol=1e-6)

@@ -141,7 +141,7 @@ class Timeline:
             return int(low), len(self.times)
         if self.times.dtype.kind == "M":  # "2017" goes on to the end of that year
             end = self._time(last)
-            end += np.timedelta64(1, np.datetime_data(end.dtype)[0])
+            end += np.ones((), end.dtype.str.replace("M8", "m8"))  # one of its own unit
             return int(low), int(self.times.searchsorted(end))
         return int(low), int(self.times.searchsorted(self._time(last), "right"))
 

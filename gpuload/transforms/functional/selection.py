@@ -18,6 +18,8 @@ KEY_BITS = {torch.uint8: 8, torch.int8: 8, torch.uint16: 16, torch.int16: 16, to
 _LONG_ROW = 1 << 19
 _DIGITS = {8: ((8,), (8,)), 16: ((8, 8), (16,)), 32: ((12, 10, 10), (16, 16))}
 _THREADED_ELEMENTS = 1 << 20
+_SAMPLE_STEP = 97  # a prime, which seldom falls in step with an image's rows
+_FEWEST_SAMPLED, _TAIL = 512, 0.06
 
 
 def position(q: Tensor, count: Tensor) -> Tensor:
@@ -115,9 +117,11 @@ def by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tenso
             if row.dtype.kind == "f" and np.isnan(row.min(initial=0)):
                 row = row[~np.isnan(row)]
             counts[at] = len(row)
-            if len(row):
+            ranks = (fractions * (len(row) - 1)).astype(int)
+            if len(row) and (found := _in_tails(row, ranks)) is None:
                 spare[: len(row)] = row
-                pairs[at] = _neighbours(spare[: len(row)], (fractions * (len(row) - 1)).astype(int))
+                found = _neighbours(spare[: len(row)], ranks)
+            pairs[at] = found if len(row) else 0
 
     places = list(np.ndindex(counts.shape))
     threads = min(torch.get_num_threads(), len(places), rows.numel() // _THREADED_ELEMENTS)
@@ -133,6 +137,30 @@ def by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tenso
 def _(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
     pairs = rows.new_empty((*rows.shape[:2], q.shape[0], 2), dtype=torch.float32)
     return pairs, rows.new_empty(rows.shape[:2], dtype=torch.int64)
+
+
+def _in_tails(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]] | None:
+    """Like `_neighbours`, among only the values beyond a bound that a sample suggests.
+
+    That is exact, and for a percentile near an end it copies and reorders little. None where a rank
+    is not near an end, or where the sample has misled.
+    """
+    length = len(row)
+    nearest = np.minimum(ranks + 2, length - ranks)  # how many values each needs, from its end
+    if length < _SAMPLE_STEP * _FEWEST_SAMPLED or nearest.max() > length * _TAIL:
+        return None
+    sample, found = np.sort(row[::_SAMPLE_STEP]), []
+    for rank, needed in zip(ranks.tolist(), nearest.tolist(), strict=True):
+        expected = needed / _SAMPLE_STEP
+        reach = int(expected + 5 * expected**0.5 + 5)
+        low = 2 * rank < length
+        tail = row.compress(row <= sample[reach] if low else row >= sample[-reach])
+        if len(tail) < needed:
+            return None
+        found += _neighbours(
+            tail.astype(np.float32), np.array([rank - (length - len(tail)) * (not low)])
+        )
+    return found
 
 
 def _neighbours(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]]:
