@@ -83,13 +83,10 @@ def overlap(device, rounds, steps=24):
     reads = gl.Loader(loader.source, reading.BATCH, device=device, head_start=False)
     if device == "cpu":
         loader = reads
-    seconds = (
-        timing.race({"gpuload": lambda _: sum(1 for _ in reads)}, tuple, len, device, 1)["gpuload"]
-        / 1000
-        / len(reads)
-    )
+    stores.warm(stores.plate())
+    loader.peek()
 
-    def step():
+    def step(seconds):
         if device == "cpu":
             time.sleep(seconds)
         else:
@@ -98,15 +95,18 @@ def overlap(device, rounds, steps=24):
             )
             torch.cuda.current_stream(device).synchronize()
 
-    def timed(batches):
+    def timed(batches, seconds):
         next(batches)  # nothing can overlap with the first
         began = time.perf_counter()
         for _ in batches:
-            step()
+            step(seconds)
         return time.perf_counter() - began
 
-    added = [timed(iter(loader)) / timed(iter(range(steps + 1))) - 1 for _ in range(rounds)]
+    lengths, added = [], []
+    for _ in range(rounds):  # the machine's speed drifts, so each round measures a read anew
+        lengths.append(seconds := timed(iter(reads), 0) / steps)
+        added.append(timed(iter(loader), seconds) / timed(iter(range(steps + 1)), seconds) - 1)
     return {
-        "step_ms": round(1000 * seconds, 1),
+        "step_ms": round(1000 * statistics.median(lengths), 1),
         "added_percent": round(100 * statistics.median(added), 1),
     }

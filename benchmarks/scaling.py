@@ -1,5 +1,6 @@
 """What must not grow with the data, the ranks or the length of a run."""
 
+import compileall
 import itertools
 import json
 import os
@@ -84,8 +85,8 @@ def ranks(device, rounds):
 
 
 FIRST_BATCH = """
-import json, resource, time, torch, gpuload as gl
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+import json, re, time, torch, gpuload as gl
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1000
 before, began = peak(), time.perf_counter()
 next(iter({}(range(10**8), 32, shuffle=True)))
 print(json.dumps(dict(seconds=round(time.perf_counter() - began, 3), mb=round(peak() - before))))
@@ -105,6 +106,7 @@ def first_batch(device, rounds):
 
 
 def import_time(device, rounds):
+    compileall.compile_dir(os.path.dirname(gl.__file__), quiet=1)  # as pip does
     return {
         "seconds_after_torch": round(statistics.median(fresh(IMPORT) for _ in range(rounds)), 3)
     }

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+# Threads spin for a while after their work, which would take a core from the next contender.
+SETTLE_SECONDS = 0.05
 PACKAGES = (
     "torch",
     "zarr",
@@ -34,6 +36,7 @@ def race(contenders, make_input, compare, device, rounds, prepare=lambda: None):
         for name in list(times):
             prepare()
             finish(device)
+            time.sleep(SETTLE_SECONDS)
             began = time.perf_counter()
             try:
                 results[name] = contenders[name](given)

@@ -1,6 +1,7 @@
 """`gl.Loader`: order, epochs, ranks, state, and the whole job on a device."""
 
 import json
+import pickle
 import threading
 import time
 import warnings
@@ -167,6 +168,12 @@ def test_resuming_gives_the_rest_exactly_with_any_batch_size(source):
     resumed.set_epoch(0)
     assert_close(joined([*head, *resumed]), whole)
     assert_close(joined(resumed), joined(loader))
+
+
+def test_a_pickled_loader_goes_on_alike(source):
+    loader = gl.Loader(source, 5, AUGMENT, shuffle=True, device="cpu")
+    joined(loader)
+    assert_close(joined(pickle.loads(pickle.dumps(loader))), joined(loader))
 
 
 def test_a_state_of_version_1_goes_on_where_it_was_saved():

@@ -87,6 +87,7 @@ class Loader:
         threads: int = 1,
         **others: Any,
     ) -> None:
+        self._given = {n: v for n, v in locals().items() if n not in ("self", "others")}
         habits.refuse(others, list(inspect.signature(Loader).parameters))
         if not isinstance(sampler, Rule | None):
             habits.refuse_sampler(sampler)
@@ -100,14 +101,8 @@ class Loader:
             )
         self.batch_size, self._rule = arguments.whole("batch_size", batch_size), sampler or Rule()
         self._limits = Limits.of(depth, memory, timeout)
-        self._gpu = devices.resolve(device)
-        self.device = self._gpu.device if self._gpu else torch.device("cpu")
-        cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
-        self._reader = Reader(self._gpu, route, device_memory, cache)
-        self._stream = self._gpu and self._gpu.new_stream()
-        self._report = Report(str(self.device))
-        count = arguments.whole("threads", threads)
-        self._stages = Stages(self._source, self._reader, collate_fn, count, self._report)
+        self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
+        self._attach()
         changing = any(isinstance(s, Items) and s.follows_epoch for s in self._source.walk())
         self._wants_head_start = not changing if head_start is None else head_start
         self._head_start = HeadStart()
@@ -117,6 +112,25 @@ class Loader:
         place = ranks.place(rank, world_size)
         self._may_join = world_size is None and place[1] == 1
         self._sampler = Sampler(*self._arrange(*place), self._source.identity)
+
+    def _attach(self) -> None:
+        """Take this rank's device."""
+        given = self._given
+        self._gpu = devices.resolve(given["device"])
+        self.device = self._gpu.device if self._gpu else torch.device("cpu")
+        self._reader = Reader(self._gpu, given["route"], given["device_memory"], self._cache)
+        self._stream = self._gpu and self._gpu.new_stream()
+        self._report, count = Report(str(self.device)), arguments.whole("threads", given["threads"])
+        self._stages = Stages(self._source, self._reader, given["collate_fn"], count, self._report)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For launchers that spawn their ranks. The copy has the same seed and place."""
+        sampler = self._sampler
+        given: Any = self._given | {"seed": sampler.order.seed, "transform": self.transform}
+        return functools.partial(Loader, **given), (), (sampler.received, sampler.upcoming)
+
+    def __setstate__(self, cursors: tuple[Cursor, Cursor]) -> None:
+        self._sampler.received, self._sampler.upcoming = cursors
 
     def _arrange(self, rank: int, world_size: int) -> tuple[Order, dict[str, Any]]:
         """The order, and the settings that a saved state must have in common with it."""
@@ -143,6 +157,8 @@ class Loader:
         """A loader made before `torch.distributed` was set up, as for Lightning, joins it here."""
         if self._may_join and (place := ranks.place(None, None))[1] > 1:
             self._may_join = False
+            self._head_start.close()
+            self._attach()
             self._sampler.rearrange(*self._arrange(*place))
         return self._sampler
 
@@ -169,7 +185,8 @@ class Loader:
         return self.sampler.order.steps()
 
     def __iter__(self) -> Iterator[Any]:
-        sampler, report = self.sampler, self._report
+        sampler = self.sampler
+        report = self._report
         order, start = sampler.order, sampler.upcoming
         if order.steps(start.position) == 0:  # resumed within a tail that is dropped
             sampler.set_epoch(start.epoch + 1)
@@ -207,7 +224,8 @@ class Loader:
 
     def peek(self) -> Any:
         """The batch that the next pass starts with. No epoch is used up."""
-        start, report = self.sampler.upcoming, self._report
+        start = self.sampler.upcoming
+        report = self._report
         if self.sampler.order.steps(start.position) == 0:
             start = Cursor(start.epoch + 1, 0)
         items, before = self._start(start, whole=False), report.compile_seconds
@@ -285,14 +303,11 @@ class Loader:
     def _local_saving(self) -> float:
         """From the plans of a few batches in this order, and of as many in a full shuffle."""
         order, decoded = self.sampler.order, []
+        count = 0 if isinstance(self._source, Items) else _PLANNED_BATCHES
         for selection in (order.selection, InTurn(len(self._source), True)):
-            reader, draws = (
-                PlanningReader(),
-                dataclasses.replace(order, selection=selection).draws(Cursor(0, 0)),
-            )
-            for draw in itertools.islice(
-                draws, _PLANNED_BATCHES * (not isinstance(self._source, Items))
-            ):
+            draws = dataclasses.replace(order, selection=selection).draws(Cursor(0, 0))
+            reader = PlanningReader()
+            for draw in itertools.islice(draws, count):
                 self._source.load(draw.indices, draw.source_keys, reader)
             decoded.append(reader.tally.decoded_bytes)
         return 1 - decoded[0] / decoded[1] if decoded[1] else 0.0
@@ -315,7 +330,7 @@ class Loader:
         order = self.sampler.order
         rank = f", rank {order.rank} of {order.world_size}" * (order.world_size > 1)
         parts: dict[str, Any] = {"source": self._source, "transform": self.transform}
-        parts |= {"sampler": self._rule} if repr(self._rule) != "sampler()" else {}
+        parts |= {"sampler": self._rule} if self._given["sampler"] else {}
         lines = "".join(f"\n{name}: {part}" for name, part in parts.items() if part is not None)
         return (
             f"Loader of {len(self):,} batches of {self.batch_size} on {self.device}{rank}, next at "

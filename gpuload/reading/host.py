@@ -23,8 +23,9 @@ from gpuload.reading.plan import Boxes, Plan
 from gpuload.reading.schedule import Ranges, make_schedule, span_sizes
 from gpuload.reading.tables import as_tuples, changes, expand, starts
 
-# Large enough to hide a task's fixed cost, which holds the GIL; small enough to share out evenly.
-_WAVE_BYTES = (256 << 10, 8 << 20)
+# Large enough to hide a task's fixed cost, which holds the GIL; small enough to share out evenly,
+# and to stay near the processor's cache.
+_WAVE_BYTES = (256 << 10, 2 << 20)
 _ZSTD_BLOCK_BYTES = 128 << 10  # stopping early saves nothing within one
 Row = tuple[int, ...]
 _BLOSC = -1

@@ -82,20 +82,15 @@ class Concat(Source):
         """Compare a source's entries, when it first gives any, with those of the first to do so."""
         own = parts.outline(piece)
         first, expected = next(iter(self._checked.items()), (number, own))
-        lone = sorted(own.keys() ^ expected.keys())
-        faults = (
-            [f"only one has the entries {lone}" if lone[0] else "only one is a gl.map"]
-            if lone
-            else [
-                f"{name!r} is {expected[name]} in one and {own[name]} in the other"
-                for name in own
-                if own[name] != expected[name]
-            ]
-        )
-        if faults:
-            raise ValueError(
-                f"sources {first} and {number} of gl.concat cannot share a batch: {faults[0]}"
-            )
+        clash = f"sources {first} and {number} of gl.concat cannot share a batch"
+        if lone := sorted(own.keys() ^ expected.keys()):
+            what = f"has the entries {lone}" if lone[0] else "is a gl.map"
+            raise ValueError(f"{clash}: only one {what}")
+        for name, ours in own.items():
+            if ours != expected[name]:
+                raise ValueError(
+                    f"{clash}: {name!r} is {expected[name]} in one and {ours} in the other"
+                )
         self._checked[number] = expected
 
     def column(self, name: str) -> Column:
@@ -104,7 +99,7 @@ class Concat(Source):
         if self._weights is not None:
             raise ValueError(
                 f"gl.concat with weights draws its samples anew, so they have no fixed {name!r}: "
-                "split and relate each source first, or weight them in gl.sampler"
+                "relate each source first, or weight them in gl.sampler"
             )
         return self._joined(name, [member.column(name) for member in self.members])
 
