@@ -22,6 +22,7 @@ import gpuload as gl
 from benchmarks import reading, stores, timing
 from gpuload.formats import decoders
 from gpuload.formats.storage import files
+from gpuload.reading import host
 
 ROOT = Path(__file__).parents[1]
 
@@ -99,7 +100,11 @@ def gil(device, rounds):
         held_share = ctypes.CDLL(f"{folder}/sampler.so").held_share
     held_share.restype = ctypes.c_double
     results = {}
-    with mock.patch.dict(os.environ, GPULOAD_THREADS="1"), ThreadPoolExecutor(1) as pool:
+    with (
+        mock.patch.dict(os.environ, GPULOAD_THREADS="1"),
+        mock.patch.object(host, "thread_count", lambda: 16),  # the work is cut as for 16 cores
+        ThreadPoolExecutor(1) as pool,
+    ):
         for name in reading.WORKLOADS:
             read = reads_of(name)
             share = pool.submit(held_share, rounds)

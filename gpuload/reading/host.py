@@ -23,9 +23,9 @@ from gpuload.reading.plan import Boxes, Plan
 from gpuload.reading.schedule import Ranges, make_schedule, span_sizes
 from gpuload.reading.tables import as_tuples, changes, expand, starts
 
-# Large enough to hide a task's fixed cost, which holds the GIL; small enough to share out evenly,
-# and to stay near the processor's cache.
-_WAVE_BYTES = (256 << 10, 2 << 20)
+# A small wave stays near the processor's cache. A large one hides its fixed cost, which holds the
+# GIL, and so matters more with more threads.
+_WAVE_BYTES, _WAVE_BYTES_PER_THREAD = (256 << 10, 8 << 20), 1 << 20
 _ZSTD_BLOCK_BYTES = 128 << 10  # stopping early saves nothing within one
 Row = tuple[int, ...]
 _BLOSC = -1
@@ -86,7 +86,10 @@ class _Waves:
     def __init__(self, plan: Plan, out: np.ndarray) -> None:
         self.plan, self.out = plan, out
         cost = np.add(*span_sizes(plan))
-        budget = np.clip(cost.sum() // (4 * thread_count()), *_WAVE_BYTES)
+        count = thread_count()
+        budget = np.clip(
+            min(cost.sum() // (4 * count), count * _WAVE_BYTES_PER_THREAD), *_WAVE_BYTES
+        )
         self.schedule = schedule = make_schedule(plan, cost, budget)
         self.ranges = range_rows(schedule.ranges)
         checks = schedule.checks
