@@ -126,7 +126,7 @@ def normalize(
     """`(x - center) / width`: a mean and a deviation, or a median and an interquartile range.
 
     Each is a number, a number for each channel, or the name of an entry, (B,) or (B, C), that
-    holds stored statistics for each sample.
+    holds stored statistics for each sample. A NaN in that entry makes its sample NaN.
     """
     numbers, places = _places(center=center, width=width)
     return adjustment(normalize, locals(), _normalize, numbers, *places)
