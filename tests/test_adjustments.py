@@ -47,6 +47,13 @@ def test_fixed_and_stored_statistics():
     assert_close(T.normalize_range(10, 110, clip=True)(IMAGE), ((IMAGE - 10) / 100).clamp(0, 1))
 
 
+def test_a_nan_statistic_shows_in_its_own_sample_alone():
+    mean, std = torch.tensor([1.0, torch.nan, 1, 1]), torch.tensor([2.0, 2, torch.nan, 2])
+    image = T.normalize("mean", "std")({"image": IMAGE, "mean": mean, "std": std})["image"]
+    assert image[1:3].isnan().all()
+    assert_close(image[[0, 3]], (IMAGE[[0, 3]] - 1) / 2)
+
+
 def test_offset_contrast_and_invert():
     centre = IMAGE.mean((2, 3, 4), keepdim=True)
     assert_close(T.random_contrast(1.5)(IMAGE), centre + 1.5 * (IMAGE - centre), atol=1e-4, rtol=0)
