@@ -168,7 +168,7 @@ def test_drawn_patches_and_tables_split_too():
     assert (len(parts[0]), len(parts[1]), len(parts[0] | parts[1])) == (4, 1, 5)
     train, test = gl.split({"patient": list("aabbccdd"), "n": range(8)}, (3, 1), by="patient")
     assert (len(train), len(set(test["patient"]))) == (6, 1)
-    with pytest.raises(ValueError, match="cannot be split into 2"):
+    with pytest.raises(ValueError, match=r"1 values of \['image'\] cannot be split into 2"):
         gl.split(gl.patches(np.ones((4, 4)), (2, 2), gl.anywhere(9)), (4, 1))
 
 

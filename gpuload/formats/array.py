@@ -86,7 +86,7 @@ class Array:
     @property
     def codecs(self) -> str:
         """How its chunks are encoded, in words."""
-        return str(self.layout).partition(", ")[2] if self.layout else "its own library decodes it"
+        return self.layout.codecs if self.layout else "its own library decodes it"
 
     @functools.cached_property
     def filesystem(self) -> int:

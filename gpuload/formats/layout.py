@@ -45,8 +45,12 @@ class Layout:
     checksum: bool = False  # a crc32c follows the encoded bytes
     sharding: Sharding | None = None
 
-    def __str__(self) -> str:
+    @property
+    def codecs(self) -> str:
         codec = self.codec.name.lower()
         parts = [f"blosc-{codec} {self.shuffle}".strip() if self.blosc else codec]
         parts += ["crc32c"] * self.checksum + ["sharded"] * (self.sharding is not None)
-        return f"{self.stored_dtype.name}, {', '.join(parts)}"
+        return ", ".join(parts)
+
+    def __str__(self) -> str:
+        return f"{self.stored_dtype.name}, {self.codecs}"

@@ -42,11 +42,10 @@ class HeadStart:
         finally:
             held[1].close()
 
-    def wait(self) -> Item | None:
+    def wait(self) -> None:
         """Until no batch is loading. It stays for the pass that it is meant for."""
         if (held := self._held) is not None:
             threads.wait_for(held[1].thread)
-        return None
 
     def close(self) -> None:
         with self._lock:

@@ -248,10 +248,12 @@ class Loader:
         first, limits, onward = [True], self._limits, whole and self._wants_head_start
 
         def load(draw: Draw) -> Item:
-            ready = None
             if first and first.pop():
-                ready = head_start.take(draw) if whole else head_start.wait()
-            return ready or stages.load(draw)
+                if not whole:
+                    head_start.wait()
+                elif ready := head_start.take(draw):
+                    return ready
+            return stages.load(draw)
 
         def epoch() -> Iterator[Draw]:
             yield from draws

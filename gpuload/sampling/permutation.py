@@ -26,12 +26,15 @@ def permute(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
     size, round_keys = 1 << half, random.fold(key, np.arange(_ROUNDS))
     # For many positions it pays to hash each value of a half once.
     tabled = size <= min(4 * len(positions), _LARGEST_TABLE) or half == _MIN_HALF_BITS
-    tables = _tables(round_keys.tobytes(), size) if tabled else round_keys
+    tables = _tables(round_keys.tobytes(), size) if tabled else None
 
     def network(values: np.ndarray) -> np.ndarray:
         left, right = values >> half, values & (size - 1)
         for i in range(_ROUNDS):
-            mixed = tables[i].take(right) if tabled else random.below(round_keys[i] + right, size)
+            if tables is None:
+                mixed = random.below(round_keys[i] + right, size)
+            else:
+                mixed = tables[i].take(right)
             left, right = right, left ^ mixed
         return left << half | right
 

@@ -153,8 +153,9 @@ def _promotions(members: Sequence[Source]) -> dict[str, np.dtype]:
     """The common type of each column whose type differs between tables."""
     types = collections.defaultdict(set)
     for source in (each for member in members for each in member.walk()):
-        for name, dtype in source.column_types().items():
-            types[name].add(dtype)
+        for name, column in source.table_entries().items():
+            if column.labels is None:
+                types[name].add(column.values.dtype)
     return {name: np.result_type(*found) for name, found in types.items() if len(found) > 1}
 
 

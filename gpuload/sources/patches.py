@@ -85,14 +85,13 @@ class Patches(Source):
     def _images(self, numbers: np.ndarray) -> Column:
         return Column.of_objects(self.scene.lead.identities().tolist())[numbers]
 
-    def column_types(self) -> dict[str, np.dtype]:
-        return {n: c.values.dtype for n, c in self.places.columns.items() if c.labels is None}
+    def table_entries(self) -> Mapping[str, Column]:
+        return self.places.columns
 
     def homes(self) -> np.ndarray | None:
         if isinstance(self.places, Drawn):
             return None
-        everything = np.arange(len(self))
-        image, corner, _ = self.places.place(everything, np.zeros_like(everything))
+        image, corner, _ = self.places.unkeyed(np.arange(len(self)))
         cells = (corner + self.scene.extent // 2) // self.scene.chunks(image)
         return joint_groups([Column(image), *map(Column, cells.T)], len(self))
 

@@ -60,8 +60,8 @@ class Records(Source):
     def part(self, kept: np.ndarray) -> Source:
         return Records(self.table.take(np.flatnonzero(kept)))
 
-    def column_types(self) -> dict[str, np.dtype]:
-        return {n: c.values.dtype for n, c in self._columns.items() if c.labels is None}
+    def table_entries(self) -> dict[str, Column]:
+        return self._columns
 
 
 class Items(Source):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuload import arguments, random
+from gpuload.sources.patches import Patches
 from gpuload.sources.source import Source
 from gpuload.tables.column import joint_groups
 
@@ -40,7 +41,7 @@ class Partners:
         length = len(source)
         same = [source.column(name) for name in relation.same]
         different = [source.column(name) for name in relation.different]
-        if not relation.across_images and any(s.title == "gl.patches" for s in source.walk()):
+        if not relation.across_images and any(isinstance(s, Patches) for s in source.walk()):
             same.append(source.column("image_index"))
         name, least, most = relation.offset or ("", 0.0, 0.0)
         timing = source.column(name) if name else None

@@ -1,7 +1,7 @@
 """What a loader, a sampler and other sources ask of a source."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,8 +58,8 @@ class Source:
         """The source of only these units. None where that is a plain subset of the samples."""
         return None
 
-    def column_types(self) -> dict[str, np.dtype]:
-        """Of the entries that are numbers from a table."""
+    def table_entries(self) -> Mapping[str, Column]:
+        """The entries of a batch that come from a table."""
         return {}
 
     def start(self) -> None:

@@ -10,6 +10,7 @@ from gpuload.hashing import digest
 from gpuload.reading.reader import Reader
 from gpuload.sampling.permutation import deal
 from gpuload.sources.parts import Parts
+from gpuload.sources.patches import Patches
 from gpuload.sources.placements import naming
 from gpuload.sources.plain import Records, as_source
 from gpuload.sources.source import Source
@@ -85,7 +86,7 @@ def split(
     """
     inner, columns = as_source(source), arguments.names(by)
     weights = arguments.proportions("shares", shares, np.size(shares), "parts")
-    if by is None and any(each.title == "gl.patches" for each in inner.walk()):
+    if by is None and any(isinstance(each, Patches) for each in inner.walk()):
         columns = ("image",)
     elif by is None and isinstance(inner, Records):
         columns = tuple(naming.usual_columns(inner.table))

@@ -60,7 +60,7 @@ class Stitcher:
         self._scene, self._dtype, self._overwrite = source.scene, dtype, overwrite
         self._check_target()
         sized, self._all = len(source.size), len(tiles) == len(source)
-        self._image, corner, _ = source.places.place(tiles, np.zeros_like(tiles))
+        self._image, corner, _ = source.places.unkeyed(tiles)
         self._origin, self._corner = corner[:, :sized], np.roll(corner, -sized, axis=1)
         self._by_image = self._image.argsort(kind="stable")
         self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))

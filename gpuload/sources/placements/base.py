@@ -35,6 +35,10 @@ class Places:
     def identity(self) -> Any:
         raise NotImplementedError
 
+    def unkeyed(self, indices: np.ndarray) -> Spots:
+        """The places outside any epoch. What a key would draw is arbitrary here."""
+        return self.place(indices, np.zeros_like(indices))
+
     def is_settled(self) -> bool:
         """Whether each sample has one place, whatever its key."""
         return True
@@ -42,8 +46,7 @@ class Places:
     def column(self, name: str) -> Column:
         if name not in (known := ["image_index", *self.scene.axes]):
             raise ValueError(f"{self} has no column {name!r}, only {known}")
-        everything = np.arange(len(self))
-        image, corner, _ = self.place(everything, np.zeros_like(everything))
+        image, corner, _ = self.unkeyed(np.arange(len(self)))
         return Column(image if name == "image_index" else corner[:, self.scene.axes.index(name)])
 
 
