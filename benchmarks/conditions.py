@@ -10,7 +10,6 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numcodecs
@@ -20,7 +19,6 @@ from zarr.codecs import GzipCodec
 
 import gpuload as gl
 from benchmarks import reading, stores, timing
-from gpuload.formats import decoders
 from gpuload.formats.storage import files
 from gpuload.reading import host
 
@@ -38,42 +36,6 @@ def reads_of(name):
     for _ in range(10):
         read(next(batches))
     return lambda: read(next(batches))
-
-
-def floor(device, rounds):
-    """The time inside the decompressors alone, spread evenly over the cores, against a read's."""
-    spent, context = [], decoders._context
-
-    def timed(function):
-        def call(*arguments, **options):
-            began = time.thread_time()
-            result = function(*arguments, **options)
-            spent.append(time.thread_time() - began)
-            return result
-
-        return call
-
-    results = {}
-    for name in reading.WORKLOADS:
-        read = reads_of(name)
-        whole = timing.race({"gpuload": lambda _, read=read: read()}, tuple, len, "cpu", 3 * rounds)
-        spent.clear()
-        with mock.patch.multiple(
-            decoders,
-            blosc=SimpleNamespace(decompress=timed(decoders.blosc.decompress)),
-            zstd=SimpleNamespace(decompress=timed(decoders.zstd.decompress)),
-            _context=lambda: SimpleNamespace(
-                decompress=timed(context().decompress),
-                stream_reader=lambda *given: SimpleNamespace(
-                    readinto=timed(context().stream_reader(*given).readinto)
-                ),
-            ),
-        ):
-            for _ in range(3 * rounds):
-                read()
-        alone = 1000 * sum(spent) / (3 * rounds) / os.cpu_count()
-        results[name] = {"read_ms": whole["gpuload"], "decoding_ms": round(alone, 1)}
-    return results
 
 
 SAMPLER = """

@@ -48,11 +48,16 @@ class Cuda:
         """The current stream's `cudaStream_t`."""
         return int(self.current_stream().cuda_stream)
 
-    def record(self) -> Event:
+    def record(self, *, timed: bool = False) -> Event:
         """Mark the work queued so far."""
-        event = torch.cuda.Event(blocking=True)  # a thread that waits for it sleeps, not spins
+        # A thread that waits for a blocking event sleeps, and does not spin.
+        event = torch.cuda.Event(enable_timing=timed, blocking=True)
         event.record(self.current_stream())
         return event
+
+    def seconds_between(self, first: Event, last: Event) -> float:
+        """On the GPU's own clock. Both events are `timed`, and have passed."""
+        return first.elapsed_time(last) / 1000
 
     def wait(self, event: Event) -> None:
         """Order later work after `event`. The host does not wait."""

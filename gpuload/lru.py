@@ -1,10 +1,11 @@
 """A cache that is bounded in bytes, and safe across threads, `fork` and pickling."""
 
 import collections
+import itertools
 import os
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 ENTRY_BYTES = 600  # what a key and its bookkeeping take
@@ -32,11 +33,22 @@ class Lru:
             self._entries.move_to_end(key)
             return entry[0]
 
-    def put(self, key: Hashable, value: Any, nbytes: int) -> None:
+    def get_all(self, keys: Sequence[Hashable]) -> list[Any]:
+        """`get` for each key, with no Python call for each."""
         with self._lock:
-            if key not in self._entries:
-                self._entries[key] = value, nbytes + ENTRY_BYTES
-                self.nbytes += nbytes + ENTRY_BYTES
+            entries = list(map(self._entries.get, keys))
+            collections.deque(map(self._entries.move_to_end, itertools.compress(keys, entries)), 0)
+        return [entry and entry[0] for entry in entries]
+
+    def put(self, key: Hashable, value: Any, nbytes: int) -> None:
+        self.put_all([(key, value, nbytes)])
+
+    def put_all(self, items: Iterable[tuple[Hashable, Any, int]]) -> None:
+        with self._lock:
+            for key, value, nbytes in items:
+                if key not in self._entries:
+                    self._entries[key] = value, nbytes + ENTRY_BYTES
+                    self.nbytes += nbytes + ENTRY_BYTES
             while self.nbytes > self.budget and len(self._entries) > 1:
                 self.nbytes -= self._entries.popitem(last=False)[1][1]
 

@@ -1,13 +1,12 @@
 """Stay a bounded number of batches ahead of a loop.
 
-A background thread loads batches and uploads them on a side stream. A transform runs on that
+Background threads load batches and upload them on a side stream. A transform runs on that
 stream too, but is called from the loop's thread: compiled functions keep state per thread, and in
 torch 2.11 they fail if called while another thread compiles.
 """
 
-import collections
 import contextlib
-import queue
+import os
 import threading
 import time
 import warnings
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpuload import arguments, nested, stalls, threads
+from gpuload import arguments, nested, stalls, threads, turns
 from gpuload import device as devices
 from gpuload.device import Cuda, DeviceLike, Event, Stream
 from gpuload.errors import StallWarning
@@ -26,6 +25,7 @@ from gpuload.sizes import parse_bytes
 Stage = Callable[[Any], Any]
 MEMORY = "4GiB"
 _STOP_SECONDS = 0.3  # after this a stalled thread is left to end by itself
+_MOST_THREADS = 9  # more batches at once would gain nothing, even from a distant server
 _STALL_SECONDS = 30.0  # before the first warning; each later one waits twice as long
 
 
@@ -48,39 +48,42 @@ class _Slot(NamedTuple):
 
 
 class _Feed:
-    """What the background thread uses. It knows nothing of the iterator, so that can be dropped."""
+    """What the background threads use. It knows nothing of the iterator, so that can be dropped."""
 
-    def __init__(self, gpu: Cuda | None, stream: Stream, limits: Limits) -> None:
+    def __init__(self, gpu: Cuda | None, stream: Stream, limits: Limits, lead: int) -> None:
         self.gpu, self.stream, self.limits = gpu, stream, limits
-        self.slots: queue.SimpleQueue[_Slot] = queue.SimpleQueue()
-        self.taken: queue.SimpleQueue[None] = queue.SimpleQueue()  # one for each batch handed out
+        self.line = turns.Line(limits.depth, limits.nbytes, lead)
         self.stopped = threading.Event()
+        self._process = os.getpid()
 
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return self.gpu.use(self.stream) if self.gpu else contextlib.nullcontext()
 
     def produce(self, items: Iterator[Any], load: Stage | None, earlier: Event) -> None:
-        depth, budget, _ = self.limits
-        sizes: collections.deque[int] = collections.deque()
-        try:
-            threads.stop_with(self.stopped)
-            if self.gpu is not None:
-                self.gpu.select()  # a new thread starts on GPU 0, whatever the rank
-                for stream in () if earlier is None else (self.gpu.current_stream(), self.stream):
-                    with self.gpu.use(stream):
-                        self.gpu.wait(earlier)
-            while not self.stopped.is_set():
-                # Room is found before a batch is made, which is taken to be as large as the last.
-                if sizes and (len(sizes) >= depth or sum(sizes) + sizes[-1] > budget):
-                    self.taken.get()
-                    sizes.popleft()
-                else:
-                    sizes.append(self._make(next(items), load))
-        except BaseException as error:
-            if not self.stopped.is_set():
-                self.slots.put(_Slot(error=error))
+        threads.stop_with(self.stopped)
+        prepared = False
+        while turn := self.line.join():
+            try:
+                if not prepared:
+                    self._prepare(earlier)
+                    prepared = True
+                self.line.finish(turn, *self._make(self._draw(items), load))
+            except BaseException as error:
+                self.line.finish(turn, _Slot(error=error), 0, last=True)
 
-    def _make(self, item: Any, load: Stage | None) -> int:
+    def _prepare(self, earlier: Event) -> None:
+        if self.gpu is not None:
+            self.gpu.select()  # a new thread starts on GPU 0, whatever the rank
+            for stream in () if earlier is None else (self.gpu.current_stream(), self.stream):
+                with self.gpu.use(stream):
+                    self.gpu.wait(earlier)
+
+    def _draw(self, items: Iterator[Any]) -> Any:
+        item = next(items)
+        self.line.drawn()
+        return item
+
+    def _make(self, item: Any, load: Stage | None) -> tuple[_Slot, int]:
         gpu, nbytes = self.gpu, 0
 
         def place(tensor: Tensor) -> Tensor:
@@ -98,24 +101,26 @@ class _Feed:
                 gpu.wait(made)
                 for tensor in resident:
                     gpu.keep(tensor)
-            batch = nested.map_tensors(place, load(item) if load else item)
-            self.slots.put(_Slot(batch, ready=gpu and gpu.record()))
-        return nbytes
+            batch = load(item) if load else item
+            turns.await_room()
+            batch = nested.map_tensors(place, batch)
+            return _Slot(batch, ready=gpu and gpu.record()), nbytes
 
-    def stop(self, thread: threading.Thread) -> None:
+    def stop(self, workers: list[threading.Thread]) -> None:
+        if os.getpid() != self._process:  # a forked child has none of the threads
+            return
         self.stopped.set()
-        self.taken.put(None)
-        self.slots, waiting = queue.SimpleQueue(), self.slots
-        waiting.put(_Slot(error=StopIteration()))  # wakes a loop that another thread has closed
-        if thread is not threading.current_thread():
-            thread.join(_STOP_SECONDS)
-        self.slots = queue.SimpleQueue()
+        self.line.close()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for thread in () if threading.current_thread() in workers else workers:
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 class Prefetching(Iterator[Any]):
     """One pass. It stops when it ends, fails, is closed, or is dropped, as after `break`.
 
-    `load` runs in the background thread and `transform` in the loop's, both on the side stream.
+    `load` runs in a background thread and `transform` in the loop's, both on the side stream.
+    With `overlap`, `load` runs for several batches at once, and must call `turns.await_room`.
     If `ordered`, all its work comes after what the calling thread's stream has queued so far.
     """
 
@@ -128,63 +133,69 @@ class Prefetching(Iterator[Any]):
         load: Stage | None = None,
         transform: Stage | None = None,
         ordered: bool = True,
+        overlap: bool = False,
     ) -> None:
-        self._feed = feed = _Feed(gpu, stream, limits)
+        self._feed = feed = _Feed(gpu, stream, limits, lead=int(overlap))
         self._transform = transform
         self._ahead: _Slot | None = None
         iterator = iter(items)
         earlier = gpu.record() if gpu and ordered else None
-        self.thread = threading.Thread(
-            target=feed.produce,
-            args=(iterator, load, earlier),
-            name="gpuload-prefetch",
-            daemon=True,
-        )
-        self.thread.start()
-        self._stop = weakref.finalize(self, feed.stop, self.thread)
+        self.threads = [
+            threading.Thread(
+                target=feed.produce,
+                args=(iterator, load, earlier),
+                name="gpuload-prefetch",
+                daemon=True,
+            )
+            for _ in range(min(limits.depth + 1, _MOST_THREADS) if overlap else 1)
+        ]
+        for thread in self.threads:
+            thread.start()
+        self._stop = weakref.finalize(self, feed.stop, self.threads)
 
     def __next__(self) -> Any:
-        feed, slots = self._feed, self._feed.slots
+        feed = self._feed
         if not self._stop.alive:
             raise StopIteration
         try:
-            batch, error, ready = self._ahead or self._finish(self._wait(slots))
+            batch, error, ready = self._ahead or self._finish(self._wait())
             self._ahead = None
             if error is not None:
                 raise error
-            feed.taken.put(None)
+            feed.line.hand_out()
             if feed.gpu is not None:
                 feed.gpu.wait(ready)
                 for tensor in filter(feed.gpu.holds, nested.tensors(batch)):
                     feed.gpu.keep(tensor)
                 # Queue the next transform now, so that it runs beside this batch's step.
-                if self._transform is not None and not slots.empty():
-                    self._ahead = self._finish(slots.get())
+                if self._transform is not None and (slot := feed.line.take(0)):
+                    self._ahead = self._finish(slot)
             return batch
         except BaseException:
-            error = None  # or its traceback would hold this frame, and the frame the error
+            error = slot = None  # or its traceback would hold this frame, and the frame the error
             self.close()
             raise
 
-    def _wait(self, slots: queue.SimpleQueue[_Slot]) -> _Slot:
-        began, due, timeout = time.monotonic(), _STALL_SECONDS, self._feed.limits.timeout
+    def _wait(self) -> _Slot:
+        feed = self._feed
+        began, due, timeout = time.monotonic(), _STALL_SECONDS, feed.limits.timeout
         while True:
             try:
-                return slots.get(
-                    timeout=max(began + min(due, timeout or due) - time.monotonic(), 0)
-                )
-            except queue.Empty:
-                message = self._stall(began)
+                if slot := feed.line.take(began + min(due, timeout or due) - time.monotonic()):
+                    return slot
             except KeyboardInterrupt as interrupt:
                 interrupt.add_note(self._stall(began))
                 raise
+            if feed.stopped.is_set():  # another thread has closed this pass
+                raise StopIteration
+            message = self._stall(began)
             if timeout is not None and timeout <= due:
                 raise TimeoutError(message)
             warnings.warn(message, StallWarning, stacklevel=1)
             due *= 2
 
     def _stall(self, began: float) -> str:
-        cause = stalls.describe(self.thread.ident or 0)
+        cause = stalls.describe(self._feed.line.awaited_thread)
         return f"no batch has come for {time.monotonic() - began:.1f} s: it waits for {cause}"
 
     def _finish(self, slot: _Slot) -> _Slot:

@@ -25,7 +25,7 @@ def _activity(frame: FrameType | None) -> str:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
         path = code.co_filename
         standard = path.startswith((_STANDARD, "<frozen")) and "-packages" not in path
-        if module.startswith("gpuload.formats."):
+        if module.startswith(("gpuload.formats.", "gpuload.reading.core.")):
             name = getattr(frame.f_locals.get("self"), "name", "")
             names += [name] if isinstance(name, str) else []
         elif module == "gpuload.sources.processes":

@@ -1,10 +1,11 @@
 """The threads that fetch and decode. They start at first use and never delay the program's exit."""
 
+import contextlib
 import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from gpuload.cores import thread_count
@@ -12,6 +13,7 @@ from gpuload.cores import thread_count
 T = TypeVar("T")
 _BRIEF_SECONDS, _PATIENCE_SECONDS = 150e-6, 1e-3
 _WAITING_THREADS = 16
+REQUESTS_A_CALL, _REQUESTS_IN_ALL = 64, 256  # in flight at once
 _POLL_SECONDS = 0.05
 _LOCAL = threading.local()
 _OWNERS: dict[int, int] = {}
@@ -102,10 +104,22 @@ class _Pool:
         self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._size = 0
+        self._requests = 0
+
+    @contextlib.contextmanager
+    def waiting(self, requests: int) -> Iterator[None]:
+        """Threads that wait for a server use no core, so each caller gets threads of its own."""
+        with self._lock:
+            self._requests += requests
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._requests -= requests
 
     def offer(self, job: _Job, helpers: int) -> None:
         with self._lock:
-            while self._size < helpers:
+            while self._size < max(helpers, min(self._requests, _REQUESTS_IN_ALL)):
                 self._size += 1
                 threading.Thread(target=self._serve, name="gpuload-read", daemon=True).start()
         for _ in range(helpers):
@@ -144,6 +158,12 @@ def map_all(
     results: list[Any] = [None] * len(items)
     run_all(lambda i: results.__setitem__(i, function(items[i])), len(items), threads)
     return results
+
+
+def map_requests(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """Like `map_all` for calls that each wait for a server."""
+    with _POOL.waiting(max(min(len(items), REQUESTS_A_CALL) - 1, 0)):
+        return map_all(function, items, REQUESTS_A_CALL)
 
 
 def map_lookups(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import torch
 
+from gpuload.reading.core import library
 from tests.simulated import simulate
 
 CORPUS = Path(os.environ.get("GPULOAD_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
@@ -43,6 +44,14 @@ def corpus():
 def machine():
     with simulate() as simulated:
         yield simulated
+
+
+@pytest.fixture(params=["core", "python"])
+def executor(request, monkeypatch):
+    """Run with the C core, and as on a machine that has none."""
+    if request.param == "python":
+        monkeypatch.setattr(library, "load", lambda: None)
+    return request.param
 
 
 def _device(request, kind):

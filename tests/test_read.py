@@ -201,7 +201,7 @@ def test_only_touched_blocks_are_decoded_and_each_once(
     assert_same_bytes(
         read(tmp_path, origins, (2, 8, 10), device="cpu", pad=0), windows(data, origins, (2, 8, 10))
     )
-    assert plans[0].blocks.decoded_nbytes.sum() == expected
+    assert plans[0].decoded_nbytes() == expected
 
 
 def test_output_memory_is_reused_only_when_nothing_refers_to_it(tmp_path):

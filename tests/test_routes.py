@@ -37,9 +37,8 @@ def test_auto_takes_gds_only_where_it_is_real(tmp_path, machine, state, expected
     array = write(tmp_path)
     vars(machine.kvikio).update(state)
     assert re.match(expected, route_of(tmp_path))
-    machine.kvikio.reads.clear()
     assert_same_bytes(read(tmp_path, *WHOLE)[0], array[...])
-    assert bool(machine.kvikio.reads) == (expected == "gds")
+    assert bool(machine.cufile.reads) == (expected == "gds")
     assert "nvcomp Zstd" in machine.log
 
 
@@ -154,7 +153,7 @@ def test_waves_keep_to_the_budget_and_overlap(tmp_path, machine, volume, route, 
     enqueue = machine.enqueue
 
     def watch(stream, label, *args, **kwargs):
-        if label in ("copy", "kvikio read") and stream is not decode_stream:
+        if label in ("copy", "cuFile read") and stream is not decode_stream:
             queued_at_fetch.append(
                 "assemble" in [moment.label for _, moment, _ in decode_stream.queue]
             )
@@ -168,15 +167,34 @@ def test_waves_keep_to_the_budget_and_overlap(tmp_path, machine, volume, route, 
 
 
 @simulated
-def test_gds_reads_are_coalesced_aligned_and_on_several_streams(tmp_path, machine, volume):
+def test_gds_reads_are_coalesced_and_aligned(tmp_path, machine, volume, executor):
+    gl.explain_route(tmp_path)  # probes the file system
+    machine.kvikio.reads.clear()
     read(tmp_path, [(0, 8, 0)], (8, 24, 128), route="gds")
-    reads, size = machine.kvikio.reads, (tmp_path / "c/0/0/0").stat().st_size
+    reads, size = machine.cufile.reads, (tmp_path / "c/0/0/0").stat().st_size
+    if executor == "python":
+        assert not reads and len({stream for _, stream in machine.host_waits}) > 3
+        reads = machine.kvikio.reads
     assert 1 < len(reads) <= 8  # for 24 blocks
     assert sum(nbytes for *_, nbytes in reads) < size * 0.3
+    assert not machine.cufile.handles
     for address, offset, nbytes in reads:
         assert (address % 4096, offset % 4096) == (0, 0)
         assert nbytes % 4096 == 0 or offset + nbytes == size
-    assert len({stream for _, stream in machine.host_waits}) > 2
+
+
+@simulated
+def test_gds_by_name_goes_through_pinned_memory_only_where_kvikio_would(tmp_path, machine):
+    array = write(tmp_path)
+    machine.kvikio.direct_io = False
+    loader = gl.Loader(
+        gl.patches(gl.images(tmp_path, axes="zyx"), SHAPE, gl.grid()), 1, route="gds"
+    )
+    assert_same_bytes(loader.peek()["image"].cpu().numpy()[0, 0], array[...])
+    assert re.search("route: gds.*compatibility mode", str(loader.explain()))
+    machine.kvikio.forced = True  # as KVIKIO_COMPAT_MODE=OFF does
+    with pytest.raises(gl.RouteError, match="cuFile could not read"):
+        read(tmp_path, *WHOLE, route="gds")
 
 
 @gpu_routes

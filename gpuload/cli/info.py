@@ -52,6 +52,6 @@ def info(
         source, reader = random_patches(store, options, patch, _PLANNED), PlanningReader()
         for index in np.arange(_PLANNED)[:, None]:
             source.load(index, random.fold(random.key_of(0), index), reader)
-        ratio = reader.tally.decoded_bytes / reader.tally.delivered_bytes
+        ratio = reader.tally.sums["decoded_bytes"] / reader.tally.sums["delivered_bytes"]
         result |= {"patch": source.size, "amplification": round(ratio, 2)}
     return result

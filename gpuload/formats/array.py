@@ -4,13 +4,13 @@ import functools
 import math
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gpuload.errors import ReadError
-from gpuload.formats.layout import Layout
+from gpuload.formats.layout import Layout, Sharding
 from gpuload.formats.limits import MAX_AXES, MAX_CHUNK_BYTES
 from gpuload.formats.storage.files import Extent
 
@@ -18,6 +18,15 @@ from gpuload.formats.storage.files import Extent
 # stored bytes lie, or None for a chunk that was never written.
 Finder = Callable[[tuple[int, ...], list[int]], list[Extent | None]]
 MISSING = ("fill", "error")
+
+
+class ChunkFiles(NamedTuple):
+    """Local files that are named after their place in the grid, and so can be found at once."""
+
+    pattern: str  # a path, with %d for each axis
+    alternative: str | None  # tried where the first is absent
+    sharding: Sharding | None
+    check: Callable[[], None]  # raises if the array has vanished or was replaced
 
 
 class Array:
@@ -97,6 +106,10 @@ class Array:
 
         If `sparing`, looking for a remote chunk does not download it as well.
         """
+        return None
+
+    def chunk_files(self) -> ChunkFiles | None:
+        """A quicker way to what `finder` finds, if there is one."""
         return None
 
     def file_name(self, index: tuple[int, ...]) -> str:

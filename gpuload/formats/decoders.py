@@ -21,7 +21,6 @@ Decoder = Callable[[np.ndarray, np.ndarray], Decoded]
 FAULTS = (ValueError, RuntimeError, zlib.error, zstandard.ZstdError)
 _FRESH_BYTES = 1 << 20  # up to this, the allocator hands out memory that it has used before
 _THREAD = threading.local()
-_SNAPPY = 2  # blosc's number for it
 
 
 def _wrong_size(nbytes: int | str, target: np.ndarray) -> ValueError:
@@ -96,7 +95,9 @@ def _inflate(source: np.ndarray, target: np.ndarray, window_bits: int) -> Decode
 
 def blosc_frame(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Decode a frame whose header this library wrote, so its sizes are known to fit."""
-    blosc.decompress(_without_snappy(source) if source[2] >> 5 == _SNAPPY else source, target)
+    blosc.decompress(
+        _without_snappy(source) if source[2] >> 5 == framing.SNAPPY else source, target
+    )
     return target
 
 
@@ -107,7 +108,8 @@ def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
     frame = framing.parse_blosc_header(source, len(source), nbytes)
     if frame.count == 0:
         return source[framing.BLOSC_HEADER.size :]
-    framing.parse_block_table(source[framing.BLOSC_HEADER.size :][: 4 * frame.count], len(source))
+    offsets = source[framing.BLOSC_HEADER.size :][: 4 * frame.count]
+    framing.parse_block_tables(offsets, np.array([frame.count]), np.array([len(source)]))
     return blosc_frame(source, np.empty(nbytes, np.uint8))
 
 

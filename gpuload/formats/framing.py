@@ -12,6 +12,7 @@ import numpy as np
 from gpuload.formats.layout import Codec, Sharding
 
 BLOSC_HEADER = struct.Struct("<4B3I")  # two versions, flags, typesize, then three sizes
+SNAPPY = 2  # blosc's number for that codec, in the top three bits of its flags
 SHUFFLE, STORED, BITSHUFFLE, UNSPLIT = 0x01, 0x02, 0x04, 0x10
 _BLOSC_CODECS = {0: Codec.OTHER, 1: Codec.LZ4, 2: Codec.OTHER, 3: Codec.ZLIB, 4: Codec.ZSTD}
 BLOSC_FIRST_READ_BYTES = 16 << 10  # holds the header and table of a frame with 4,092 blocks
@@ -32,24 +33,30 @@ def check_crc32c(data: np.ndarray) -> None:
         raise ValueError("its crc32c checksum does not match")
 
 
-def parse_shard_index(data: np.ndarray, sharding: Sharding, file_size: int) -> np.ndarray:
-    """Return (offset, size) for every chunk of a shard, with -1 for those never written.
+def parse_shard_indexes(data: np.ndarray, sharding: Sharding, file_sizes: np.ndarray) -> np.ndarray:
+    """For each row of `data`, (offset, size) of every chunk of a shard: (shards, chunks, 2).
 
-    All entries are checked, so a truncated shard is refused whichever chunk is wanted.
+    A chunk that was never written has -1. All entries are checked, so a truncated shard is refused
+    whichever chunk is wanted.
     """
+    count, length = data.shape
+    stored = data[:, : length - 4 * sharding.index_checksum]
     if sharding.index_checksum:
-        try:
-            check_crc32c(data)
-        except ValueError:
-            raise ValueError("its shard index has a wrong checksum; it may be truncated") from None
+        stated = data[:, -4:].copy().view("<u4").ravel().tolist()
+        if list(map(google_crc32c.value, stored)) != stated:
+            raise ValueError("its shard index has a wrong checksum; it may be truncated")
     shape, order = (*sharding.grid, 2), sharding.index_order
-    stored = data[: len(data) - 4 * sharding.index_checksum].view(sharding.index_dtype)
-    stored = stored.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
-    entries = np.ascontiguousarray(stored, np.int64).reshape(-1, 2)
-    offset, nbytes = entries[(entries != -1).any(axis=1)].T
-    low, high = (len(data), file_size) if sharding.index_first else (0, file_size - len(data))
-    if ((offset < low) | (offset > high) | (nbytes < 0) | (nbytes > high - offset)).any():
-        raise ValueError(f"its shard index points outside its {file_size} bytes of data")
+    stored = np.ascontiguousarray(stored).view(sharding.index_dtype)
+    stored = stored.reshape(count, *[shape[axis] for axis in order])
+    entries = stored.transpose(0, *np.argsort(order) + 1).astype(np.int64).reshape(count, -1, 2)
+    offset, nbytes = entries[..., 0], entries[..., 1]
+    low = length * sharding.index_first
+    high = file_sizes[:, None] - length + low
+    outside = (offset < low) | (offset > high) | (nbytes < 0) | (nbytes > high - offset)
+    outside &= (offset != -1) | (nbytes != -1)
+    if outside.any():
+        size = file_sizes[outside.any(axis=1).argmax()]
+        raise ValueError(f"its shard index points outside its {size} bytes of data")
     return entries
 
 
@@ -75,18 +82,32 @@ def parse_blosc_header(data: np.ndarray, nbytes: int, decoded_nbytes: int) -> Bl
     return BloscFrame(word, _BLOSC_CODECS[flags >> 5], block, count)
 
 
-def parse_block_table(data: np.ndarray, nbytes: int) -> np.ndarray:
-    """Return (offset, size) for each block of a frame, given the bytes of its offset table.
+class BlockTableError(ValueError):
+    def __init__(self, frame: int) -> None:
+        super().__init__("its blosc block offsets overlap or point outside it")
+        self.frame = frame
+
+
+def parse_block_tables(data: np.ndarray, counts: np.ndarray, nbytes: np.ndarray) -> np.ndarray:
+    """(offset, size) of every block, from the offset tables of several frames laid end to end.
 
     Blosc's threads write blocks in the order in which they finish, so a block ends where the one
     with the next larger offset begins.
+
+    Args:
+        counts, nbytes: The number of blocks in each frame, which is at least 1, and its size.
     """
-    offsets = data.view("<u4").astype(np.int64)
-    order = offsets.argsort(kind="stable")
-    ascending = offsets[order]
-    sizes = np.append(ascending[1:], nbytes) - ascending
-    if ascending[0] != BLOSC_HEADER.size + len(data) or sizes.min() <= 4:
-        raise ValueError("its blosc block offsets overlap or point outside it")
+    offsets, ends = data.view("<u4"), counts.cumsum()
+    frame = np.arange(len(counts)).repeat(counts)
+    order = (frame << 32 | offsets).argsort(kind="stable")
+    ascending = offsets[order].astype(np.int64)
+    following = np.roll(ascending, -1)
+    following[ends - 1] = nbytes
+    sizes = following - ascending
+    wrong = sizes <= 4
+    wrong[ends - counts] |= ascending[ends - counts] != BLOSC_HEADER.size + 4 * counts
+    if wrong.any():
+        raise BlockTableError(int(frame[wrong.argmax()]))
     table = np.empty((len(offsets), 2), np.uint32)
     table[:, 0] = offsets
     table[order, 1] = sizes

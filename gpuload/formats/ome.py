@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from gpuload import threads
 from gpuload.errors import ReadError
 from gpuload.formats.storage.location import Location
-from gpuload.formats.storage.remote import REQUESTS_IN_FLIGHT
 from gpuload.formats.zarr_nodes import members, read_node
 
 _OLDEST_AXES = ("t", "c", "z", "y", "x")  # before 0.3, these were implied
@@ -47,7 +46,7 @@ def find_images(path: Location) -> dict[str, Location]:
     try:
         if "plate" in found:
             wells = [str(well["path"]) for well in found["plate"]["wells"]]
-            workers = REQUESTS_IN_FLIGHT if path.remote else 1
+            workers = threads.REQUESTS_A_CALL if path.remote else 1
             fields = threads.map_all(lambda well: _fields(path, well), wells, workers)
             places = [place for each in fields for place in each]
         elif "well" in found:

@@ -9,7 +9,7 @@ import numpy as np
 from gpuload.errors import ReadError
 from gpuload.formats.array import Array, Finder
 from gpuload.formats.layout import Layout
-from gpuload.formats.storage.files import Extent, File, damaged
+from gpuload.formats.storage.files import Extent, File, damaged, extents_in
 from gpuload.formats.storage.location import Hint, Location
 from gpuload.formats.storage.paths import missing
 
@@ -117,11 +117,10 @@ class PackedArray(Array):
             owners = contents.owners[rows].tolist()
             found = {n: self._neighbour(contents, n) for n in set(owners)}
             homes = [found[n] for n in owners]
-        places = contents.offsets[rows].tolist(), (contents.sizes[rows] * listed).tolist()
-        return [
-            Extent(home.file, home.offset + offset, nbytes, home.name) if nbytes else None
-            for home, offset, nbytes in zip(homes, *places, strict=True)
-        ]
+        files, bases, _, names = zip(*homes, strict=True)
+        offsets = contents.offsets[rows].astype(np.int64) + bases
+        sizes = contents.sizes[rows].astype(np.int64) * listed
+        return extents_in(files, offsets, np.where(sizes > 0, sizes, -1), names)
 
     def _neighbour(self, contents: Contents, number: int) -> Extent:
         location = (self._location.parent() or self._location) / contents.neighbours[number]

@@ -1,6 +1,7 @@
 """Zarr v2 and v3 arrays: which file holds a chunk, and where in that file."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator
@@ -10,11 +11,11 @@ import numpy as np
 
 from gpuload.errors import ReadError
 from gpuload.formats import framing
-from gpuload.formats.array import Array, Finder, bad_chunks
+from gpuload.formats.array import Array, ChunkFiles, Finder, bad_chunks
 from gpuload.formats.layout import Codec, Sharding
 from gpuload.formats.limits import MAX_SHARD_INDEX_BYTES
-from gpuload.formats.storage.files import Extent, File, damaged
-from gpuload.formats.storage.location import Hint, Location
+from gpuload.formats.storage.files import Extent, File, damaged, extents_in
+from gpuload.formats.storage.location import Hint, LocalPath, Location
 from gpuload.formats.zarr_codecs import decode_chunk
 from gpuload.formats.zarr_layout import layout_of, sharding_of
 from gpuload.formats.zarr_metadata import parse_metadata
@@ -103,10 +104,18 @@ class ZarrArray(Array):
             if sharding is None:
                 return [extent]
             file, base, _, name = extent
-            entries = file.parsed(_read_index, *extent[1:], sharding)[slots].tolist()
-            return [None if at < 0 else Extent(file, base + at, n, name) for at, n in entries]
+            offsets, sizes = file.parsed(_read_index, *extent[1:], sharding)[slots].T
+            return extents_in(itertools.repeat(file), base + offsets, sizes, itertools.repeat(name))
 
         return find
+
+    def chunk_files(self) -> ChunkFiles | None:
+        if not isinstance(self._location, LocalPath):
+            return None
+        folder = self._location.name.replace("%", "%%")
+        key = self._metadata.encode_chunk_key(("%d",) * self.ndim)  # type: ignore[arg-type]
+        nested = f"{folder}/{key.replace('.', '/')}" if self._may_nest else None
+        return ChunkFiles(f"{folder}/{key}", nested, self._sharding, self._check_metadata)
 
     def file_name(self, index: tuple[int, ...]) -> str:
         return self._location.child(self._metadata.encode_chunk_key(index)).name
@@ -168,6 +177,6 @@ def _read_index(
         raise damaged(name, f"its {nbytes} bytes are too few for its shard index of {size}")
     data = file.read(offset if sharding.index_first else offset + nbytes - size, size)
     try:
-        return framing.parse_shard_index(data, sharding, nbytes), size
+        return framing.parse_shard_indexes(data[None], sharding, np.array([nbytes]))[0], size
     except ValueError as fault:
         raise damaged(name, fault) from None

@@ -35,7 +35,7 @@ class HeadStart:
             wanted = all(map(np.array_equal, draw, held[0]))  # type: ignore[arg-type]
             if not wanted:
                 held[1].close()
-            threads.wait_for(held[1].thread)  # a source may not be safe for two threads at once
+            threads.wait_for(*held[1].threads)  # a source may not be safe for two threads at once
             return next(held[1]) if wanted else None
         except Exception:
             return None
@@ -45,7 +45,7 @@ class HeadStart:
     def wait(self) -> None:
         """Until no batch is loading. It stays for the pass that it is meant for."""
         if (held := self._held) is not None:
-            threads.wait_for(held[1].thread)
+            threads.wait_for(*held[1].threads)
 
     def close(self) -> None:
         with self._lock:

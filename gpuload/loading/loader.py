@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gpuload import arguments
+from gpuload import arguments, turns
 from gpuload import device as devices
 from gpuload.device import Cuda, DeviceLike, Stream
 from gpuload.loading import habits
@@ -56,7 +56,7 @@ class Loader:
         head_start: Load the next epoch's first batch before this epoch ends. The default is yes,
             unless the dataset has a `set_epoch`. Turn it off if the data changes between epochs.
         route, device_memory: As in `gl.read`.
-        cache: A `gl.Cache` of decoded chunks, or a budget such as "8GB" for one of its own.
+        cache: A `gl.Cache`, or a budget such as "8GB" for one of its own in host memory.
         collate_fn: Makes a batch of a dataset's samples. The default is torch's.
         threads: How many samples of a dataset are fetched at once. It must be safe for that.
     """
@@ -102,6 +102,7 @@ class Loader:
         self.batch_size, self._rule = arguments.whole("batch_size", batch_size), sampler or Rule()
         self._limits = Limits.of(depth, memory, timeout)
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
+        self._announced = False  # whether a cache on the GPU knows the size of the data
         self._attach()
         changing = any(isinstance(s, Items) and s.follows_epoch for s in self._source.walk())
         self._wants_head_start = not changing if head_start is None else head_start
@@ -241,14 +242,17 @@ class Loader:
             if whole and not self._wants_head_start:
                 source.close()  # workers would keep the data as it was when they were forked
             source.start()
+        if self._cache is not None and self._cache.on_gpu is not None and not self._announced:
+            self._cache.on_gpu.expect(each for s in self._source.walk() for each in s.arrays())
+            self._announced = True
         order, stages, head_start = self.sampler.order, self._stages, self._head_start
         keyed = self.transform is not None and takes_keys(self.transform)
         begin = functools.partial(_begin, self._gpu, self._stream, isinstance(self._source, Items))
         draws = itertools.islice(order.draws(start, keyed=keyed), None if whole else 1)
-        first, limits, onward = [True], self._limits, whole and self._wants_head_start
+        first, onward = next(draws), whole and self._wants_head_start
 
         def load(draw: Draw) -> Item:
-            if first and first.pop():
+            if draw is first:
                 if not whole:
                     head_start.wait()
                 elif ready := head_start.take(draw):
@@ -256,8 +260,10 @@ class Loader:
             return stages.load(draw)
 
         def epoch() -> Iterator[Draw]:
+            yield first
             yield from draws
             if onward:
+                turns.await_turn()  # it takes the place of one more batch of this pass
                 draw = next(order.draws(Cursor(start.epoch + 1, 0), keyed=keyed))
                 head_start.begin(
                     draw, functools.partial(begin, _ONE_BATCH, stages.load, ordered=False)
@@ -266,7 +272,8 @@ class Loader:
         transform = (
             None if self.transform is None else functools.partial(stages.transform, self.transform)
         )
-        items = begin(limits, load, epoch(), transform)
+        overlap = whole and any(source.reads_storage for source in self._source.walk())
+        items = begin(self._limits, load, epoch(), transform, overlap=overlap)
         self._running.add(items)
         return items
 
@@ -290,10 +297,9 @@ class Loader:
     def explain(self) -> Report:
         """The route and why it was taken, where the time has gone, and what to change."""
         tally, cache, sources = self._reader.tally, self._reader.cache, list(self._source.walk())
-        totals: dict[str, Any] = vars(tally) | {"routes": list(tally.routes.values())}
         return dataclasses.replace(
             self._report,
-            **totals,
+            **tally.totals(),
             cache_hits=cache.hits if cache else None,
             cache_misses=cache.misses if cache else None,
             failures=sum(len(each.failures) for each in sources if isinstance(each, Map)),
@@ -311,7 +317,7 @@ class Loader:
             reader = PlanningReader()
             for draw in itertools.islice(draws, count):
                 self._source.load(draw.indices, draw.source_keys, reader)
-            decoded.append(reader.tally.decoded_bytes)
+            decoded.append(reader.tally.sums["decoded_bytes"])
         return 1 - decoded[0] / decoded[1] if decoded[1] else 0.0
 
     def close(self) -> None:
@@ -350,7 +356,8 @@ def _begin(
     transform: Stage | None = None,
     *,
     ordered: bool = True,
+    overlap: bool = False,
 ) -> Prefetching:
     if dataset:  # the user's code runs on the default stream, and not on the side one
         return Prefetching(map(load, draws), gpu, stream, limits, None, transform, ordered)
-    return Prefetching(draws, gpu, stream, limits, load, transform, ordered)
+    return Prefetching(draws, gpu, stream, limits, load, transform, ordered, overlap)

@@ -3,20 +3,23 @@
 from dataclasses import dataclass, field
 
 from gpuload.reading.routes import Route
+from gpuload.sizes import spell_bytes
 
 _IDLE_SHARE = 0.05  # a loop that waits less than this is fed
 _WASTEFUL = 2.5  # bytes decoded for each one delivered
+_MANY_WAVES = 1.25  # for each read on the GPU
+_HEADROOM = 1.05  # since batches differ in size
 
 
 @dataclass
 class Report:
-    """Totals since the loader was made. Times are the host's, so they leave out queued GPU work."""
+    """Totals since the loader was made. Times but `gpu_seconds` are the host's."""
 
     device: str
     routes: list[Route] = field(default_factory=list)
     batches: int = 0
     samples: int = 0
-    load_seconds: float = 0.0  # in the background thread; it includes the next two
+    load_seconds: float = 0.0  # summed over batches, which overlap; it includes the next two
     plan_seconds: float = 0.0
     read_seconds: float = 0.0  # fetching and decoding
     transform_seconds: float = 0.0  # without the calls that compiled
@@ -33,11 +36,21 @@ class Report:
     failures: int = 0  # samples that gl.map has replaced
     local_saving: float | None = None  # the share of decoding that gl.sampler(local=) saves
     user_code: bool = False  # a dataset or gl.map makes the samples
+    route_reads: dict[str, int] = field(default_factory=dict)  # how many reads took each route
+    gpu_seconds: float = 0.0  # that the GPU spent decoding, by its own clock
+    gpu_waves: int = 0
+    one_wave_bytes: int = 0  # the device_memory with which each read would be a single wave
 
     @property
     def route(self) -> str | None:
         """The name of the route, with "+" between several. None before anything was read."""
         return "+".join(route.name for route in self.routes) or None
+
+    @property
+    def route_shares(self) -> dict[str, float]:
+        """The fraction of reads that took each route."""
+        total = sum(self.route_reads.values())
+        return {name: count / total for name, count in self.route_reads.items()}
 
     @property
     def amplification(self) -> float | None:
@@ -86,14 +99,42 @@ class Report:
             remedies.append("store chunks about as wide as a patch")
             remedies += ["pass sampler=gl.sampler(local=8)"] * (self.local_saving is None)
         hosted = [route.reason for route in self.routes if route.name == "host"]
-        if hosted and self.device != "cpu":
+        if self._more_memory:
+            remedies.append(self._more_memory)
+        if hosted and self.device != "cpu" and not self.gpu_waves:
             remedies.append(f"decode on the GPU, which is not used since {hosted[0]}")
         if hosted and self.cache_hits is None:
             remedies.append("pass cache='8GB' if the data nearly fits in memory")
         return "; or ".join([*remedies, "use more cores" if hosted else "use faster storage"])
 
+    @property
+    def _gpu_reads(self) -> int:
+        return self.route_reads.get("gds", 0) + self.route_reads.get("staged", 0)
+
+    @property
+    def _more_memory(self) -> str:
+        """Each wave has a fixed latency, so fewer take less of the GPU."""
+        if self.gpu_waves < _MANY_WAVES * self._gpu_reads or not self.gpu_waves:
+            return ""
+        wanted = spell_bytes(self.one_wave_bytes * _HEADROOM)
+        return f"pass device_memory='{wanted}' to decode a read in one wave"
+
+    def _route_lines(self) -> list[str]:
+        shares = self.route_shares
+        lines = [
+            f"route: {route}" + (f", for {shares[route.name]:.0%} of reads" if shares else "")
+            for route in self.routes
+        ]
+        if reads := self._gpu_reads:
+            spent = (
+                f"{1000 * self.gpu_seconds / reads:.1f} ms in {self.gpu_waves / reads:.1f} waves"
+            )
+            remedy = self._more_memory and f"; {self._more_memory}"
+            lines.append(f"GPU decoding: {spent} for each read that it takes{remedy}")
+        return lines
+
     def __repr__(self) -> str:
-        lines = [f"device: {self.device}", *[f"route: {route}" for route in self.routes]]
+        lines = [f"device: {self.device}", *self._route_lines()]
         if self.amplification is not None:
             lines.append(f"read: {self.delivered_bytes / 1e6:,.1f} MB")
             lines.append(f"decoded: {self.amplification:.1f} bytes for each byte read")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate
 
-from gpuload import threads
+from gpuload import threads, turns
 from gpuload.loading.report import Report
 from gpuload.reading.reader import Reader
 from gpuload.sampling.order import Cursor, Draw
@@ -45,7 +45,7 @@ class Stages:
         self._collate, self._threads = collate or default_collate, thread_count
 
     def load(self, draw: Draw) -> Item:
-        began, source = time.perf_counter(), self._source
+        elapsed, source = turns.stopwatch(), self._source
         try:
             with profiled("load"):
                 if isinstance(source, Items):
@@ -54,7 +54,8 @@ class Stages:
                     batch = source.load(draw.indices, draw.source_keys, self._reader)
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the source raised StopIteration at {draw.indices}") from error
-        self._report.load_seconds += time.perf_counter() - began
+        seconds = elapsed()
+        self._report.load_seconds += seconds
         return Item(batch, draw.transform_keys, len(draw.indices), draw.after)
 
     def _fetch(self, dataset: Any, indices: list[int]) -> Any:

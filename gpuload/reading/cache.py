@@ -1,15 +1,22 @@
-"""Decoded chunks, kept in host memory within a budget."""
+"""`gl.Cache`, and its decoded chunks in host memory. `cuda/caching.py` serves a GPU's."""
 
 import functools
+import os
+import threading
+import weakref
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from gpuload import device as devices
 from gpuload.formats.array import Array
 from gpuload.formats.layout import Codec
 from gpuload.formats.storage.files import Extent, LocalFile
 from gpuload.lru import ENTRY_BYTES, Lru
 from gpuload.reading import whole
+from gpuload.reading.cuda.arena import Arena
 from gpuload.sizes import parse_bytes, spell_bytes
 
 # A larger blosc chunk is cheaper to read in part than to decode whole for the cache's sake.
@@ -17,19 +24,28 @@ _REPLACING_BYTES = 4 << 20
 
 
 class Cache:
-    """Decoded chunks in host memory, for `cache=` in `gl.read` and `gl.Loader`.
+    """Chunks in host or GPU memory, for `cache=` in `gl.read` and `gl.Loader`.
 
-    The least recently used go first. A chunk whose file has changed is decoded again.
+    On the host they are decoded, and the least recently used go first. On a GPU they are decoded
+    if the budget holds all the data, and otherwise stay compressed; the first to come stay. A
+    chunk whose file has changed is read again.
 
     Args:
-        budget: Bytes, or text such as "8GB".
+        budget: Bytes, or text such as "8GB". A GPU gives all of it at the first read.
+        device: "cpu", or a CUDA device. Plain "cuda" is the GPU of the first read.
 
     Attributes:
         hits, misses: Counts of chunks, each once per batch.
     """
 
-    def __init__(self, budget: int | str) -> None:
+    on_gpu: Arena | None = None
+
+    def __init__(self, budget: int | str, device: torch.device | str | int = "cpu") -> None:
         self._chunks = Lru(parse_bytes(budget, "cache"))
+        named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if named.type != "cpu":
+            devices.resolve(named)  # raises for a device that is not there
+            self.on_gpu = Arena(self.budget, named.index)
         self.hits = self.misses = 0
 
     @property
@@ -38,15 +54,16 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        return self._chunks.nbytes
+        return (self.on_gpu or self._chunks).nbytes
 
     def clear(self) -> None:
-        self._chunks.clear()
+        (self.on_gpu or self._chunks).clear()
 
     def __repr__(self) -> str:
+        where = " on the GPU" if self.on_gpu else ""
         return (
-            f"<Cache: {spell_bytes(self.nbytes)} of {spell_bytes(self.budget)}, {self.hits:,} "
-            f"hits, {self.misses:,} misses>"
+            f"<Cache{where}: {spell_bytes(self.nbytes)} of {spell_bytes(self.budget)}, "
+            f"{self.hits:,} hits, {self.misses:,} misses>"
         )
 
     def entry(self, array: Array, extent: Extent) -> "Entry | None":
@@ -57,25 +74,42 @@ class Cache:
             return None  # the operating system caches it already
         version, nbytes = extent.file.version, array.chunk_nbytes + ENTRY_BYTES
         key = (version, extent.offset, array.name, array.dtype, array.chunks, layout)
+        task = (os.getpid(), id(self), key)
+        decoding = _UNDER_WAY.get(task)
         if (data := self._chunks.get(key)) is not None:
+            decoding = _Decoding(self._chunks, key, data)
+        if decoding is not None:
             self.hits += 1
-            return Entry(self._chunks, key, data)
+            return Entry(decoding, hit=True)
         self.misses += 1
         costly = layout is not None and (plain or layout.blosc) and nbytes > _REPLACING_BYTES
-        fits = nbytes <= self.budget - self.nbytes * costly
-        return Entry(self._chunks, key, None) if fits and version is not None else None
+        if version is None or nbytes > self.budget - self.nbytes * costly:
+            return None
+        decoding = _UNDER_WAY[task] = _Decoding(self._chunks, key, None)
+        return Entry(decoding, hit=False)
 
 
-class Entry:
+class _Decoding:
+    """Batches that load at once share it, and whichever comes first decodes the chunk."""
+
     def __init__(self, chunks: Lru, key: Hashable, data: np.ndarray | None) -> None:
-        self._chunks, self._key, self.data = chunks, key, data
+        self._chunks, self._key, self._data = chunks, key, data
+        self._lock = threading.Lock()
 
     def load(self, array: Array, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
-        if self.data is not None:
-            return self.data
-        data = whole.decode(array, extent, index)
-        self._chunks.put(self._key, data, array.chunk_nbytes)
-        return data
+        with self._lock:
+            if self._data is None:
+                self._data = whole.decode(array, extent, index)
+                self._chunks.put(self._key, self._data, array.chunk_nbytes)
+            return self._data
+
+
+class Entry(NamedTuple):
+    decoding: _Decoding
+    hit: bool
+
+
+_UNDER_WAY: weakref.WeakValueDictionary[Hashable, _Decoding] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(1)

@@ -14,6 +14,7 @@ from gpuload.formats import decoders, framing
 from gpuload.formats.layout import Codec
 from gpuload.reading.locate import Chunks, Kind
 from gpuload.reading.plan import Plan
+from gpuload.reading.schedule import Schedule
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _FLAGS = framing.BITSHUFFLE | framing.UNSPLIT
@@ -37,17 +38,20 @@ class Cut(NamedTuple):
 
 def plan_cuts(
     plan: Plan,
+    schedule: Schedule,
     chunks: Chunks,
     block_bounds: np.ndarray,
-    position: np.ndarray,
+    decoded: np.ndarray,
     box_run: np.ndarray,
     source: np.ndarray,
 ) -> tuple[list[Cut | None], np.ndarray, np.ndarray]:
     """A `Cut` for each run that allows one, and every box's source and strides within the result.
 
-    `chunks` has a row per run, and `source` is a box's first byte in its run when that is uncut.
+    `chunks` and the `decoded` sizes have a row per run, and `source` is a box's first byte in its
+    run when that is uncut.
     """
-    blocks, boxes, typesize = plan.blocks, plan.boxes, plan.arrays[0].dtype.itemsize
+    boxes, typesize = plan.boxes, plan.arrays[0].dtype.itemsize
+    position, encoded_nbytes = schedule.block_position, schedule.block_nbytes
     block, first, count = chunks.block_nbytes, block_bounds[:-1], np.diff(block_bounds)
     cuts: list[Cut | None] = [None] * len(count)
     fit = (chunks.kind == Kind.BLOCKS) & (chunks.codec == Codec.ZSTD) & (count >= _FEWEST_BLOCKS)
@@ -57,14 +61,12 @@ def plan_cuts(
 
     lengths = [a.chunks[a.layout.order[-1]] if a.layout and a.ndim else 1 for a in plan.arrays]
     box_heads = box_run.searchsorted(np.arange(len(count)))
-    row = typesize * np.array(lengths)[plan.chunk_array[plan.spans.chunk[boxes.span[box_heads]]]]
+    row = typesize * np.array(lengths)[chunks.array]
     unit = 8 * typesize  # the columns that share a byte in each bit plane
-    apart = np.append(False, position[1:] != (position + blocks.nbytes)[:-1])
+    apart = np.append(False, position[1:] != (position + encoded_nbytes)[:-1])
     apart[first] = False
     fit &= (row % unit == 0) & (block % row == 0) & (block >= 256)
-    fit &= ~np.logical_or.reduceat(apart, first) & (
-        blocks.decoded_nbytes[first + count - 1] == block
-    )
+    fit &= ~np.logical_or.reduceat(apart, first) & (decoded % block == 0)
 
     line, column = np.divmod(source, row[box_run])
     end = column + (boxes.extent[:, -1] - 1) * boxes.source_stride[:, -1] + typesize
@@ -76,17 +78,18 @@ def plan_cuts(
     strides[moved, :-1] = (strides[:, :-1] // row[box_run, None] * narrow[:, None])[moved]
 
     # zstd states a size below 64 KiB + 256 in two bytes, less 256, and a larger one in four.
-    heads, small = np.empty(len(blocks), _HEAD), blocks.decoded_nbytes < 65792
-    heads["length"], heads["magic"] = blocks.nbytes - 4, _MAGIC
+    stated = block.repeat(count)
+    heads, small = np.empty(len(position), _HEAD), stated < 65792
+    heads["length"], heads["magic"] = encoded_nbytes - 4, _MAGIC
     heads["descriptor"] = np.where(small, 0x60, 0xA0)
-    heads["size"] = blocks.decoded_nbytes - 256 * small
-    table = heads.view(np.uint8).reshape(len(blocks), -1)
+    heads["size"] = stated - 256 * small
+    table = heads.view(np.uint8).reshape(len(position), -1)
     rows = np.column_stack(
         [
             np.arange(len(fit)),
             first,
             count,
-            np.add.reduceat(blocks.nbytes, first),
+            np.add.reduceat(encoded_nbytes, first),
             block,
             block // row,
             low,

@@ -34,13 +34,17 @@ def execute(plan: Plan, out: np.ndarray) -> None:
         array, chunk = plan.arrays[owners[group]], chunks[group]
         lead = len(lows[group]) - array.ndim
         corner = lows[group][lead:]
-        if (stored := plan.extents[chunk]) is None:
+        if (stored := plan.found.extent(chunk)) is None:
             data = array.read_region(tuple(map(slice, corner, highs[group][lead:])))
         else:
             index = tuple(low // n for low, n in zip(corner, array.chunks, strict=True))
             corner = [i * n for i, n in zip(index, array.chunks, strict=True)]
             entry = plan.entries.get(chunk)
-            data = entry.load(array, stored, index) if entry else array.read_chunk(stored, index)
+            data = (
+                entry.decoding.load(array, stored, index)
+                if entry
+                else array.read_chunk(stored, index)
+            )
         for origin, extent, written, target, stride in rows[slice(*bounds[group])]:
             box = zip(origin[lead:], corner, extent[lead:], strict=True)
             part = data[tuple([slice(at - low, at - low + n) for at, low, n in box])]

@@ -1,4 +1,4 @@
-"""The planner: a batch of windows becomes tables that either executor can run.
+"""The planner: a batch of windows becomes tables that every executor can run.
 
 Windows are cut at chunk borders, then into boxes so thin that no box skips a whole block. The
 decoded bytes under a box are then one run of blocks, and runs that overlap join into a *span*.
@@ -6,20 +6,22 @@ Each span is fetched and decoded once, and each box is one strided copy out of i
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from gpuload.formats.array import Array
-from gpuload.formats.framing import BLOSC_HEADER
-from gpuload.formats.storage.files import Extent, File
-from gpuload.formats.storage.remote import download_all
 from gpuload.reading.cache import Cache, Entry
-from gpuload.reading.locate import Chunks, Kind, Located, locate
-from gpuload.reading.tables import Table, c_strides, changes, expand, merge, round_up
-from gpuload.reading.windows import Fills, Pad, Regions, Windows, confine, stacked
+from gpuload.reading.core.jobs import Struct
+from gpuload.reading.described import Described
+from gpuload.reading.files import Files
+from gpuload.reading.finding import Found
+from gpuload.reading.locate import Chunks, Kind, locate
+from gpuload.reading.pieces import Cut, Pieces, cut_windows
+from gpuload.reading.tables import Table, changes, expand, round_up, starts
+from gpuload.reading.windows import Fills, Pad, Windows
 
 # In uncompressed data, a shorter gap between rows costs less to read through than to skip.
 _PLAIN_GAP_BYTES = 16 << 10
@@ -27,8 +29,6 @@ _PLAIN_GAP_BYTES = 16 << 10
 _BOX_BYTES = 2 << 20
 # A longer chain of overlapping boxes is cut to bound memory. The blocks at a cut decode twice.
 _SPAN_BYTES = 16 << 20
-
-R = TypeVar("R", bound=Regions)
 
 
 @dataclass
@@ -38,17 +38,6 @@ class Spans(Table):
     chunk: np.ndarray
     start: np.ndarray  # in the decoded chunk
     nbytes: np.ndarray
-
-
-@dataclass
-class Blocks(Table):
-    """The stored bytes that decode to the spans, in the same order."""
-
-    span: np.ndarray
-    offset: np.ndarray  # in the file
-    nbytes: np.ndarray
-    start: np.ndarray  # in the decoded span
-    decoded_nbytes: np.ndarray
 
 
 @dataclass
@@ -64,60 +53,45 @@ class Boxes(Table):
 
 
 @dataclass
-class Pieces(Regions):
-    """Regions that each lie within one chunk, sorted by chunk."""
-
-    chunk: np.ndarray
-
-
-@dataclass
 class Plan:
     """Everything that one read does. Executors never change it."""
 
     arrays: Sequence[Array]
-    files: list[File]
+    found: Found
     chunks: Chunks
-    extents: list[Extent | None]  # by chunk
-    entries: dict[int, Entry]  # the chunks that go through the cache
-    chunk_array: np.ndarray  # each chunk's position in `arrays`
+    block_table: np.ndarray  # (n, 2) offset within the chunk, and size, of blosc blocks
+    entries: dict[int, Entry]  # the chunks that go through a cache on the host
     spans: Spans
-    blocks: Blocks
     boxes: Boxes
     fills: Fills
-    delegated: Pieces  # what the arrays or the cache must supply
+    delegated: Pieces  # what the arrays or that cache must supply
+
+    @property
+    def files(self) -> Files:
+        return self.found.files
+
+    @functools.cached_property
+    def structs(self) -> dict[str, Struct]:
+        """The tables that several of the core's jobs take."""
+        return {"chunks": Struct.of("Chunks", self.chunks), "spans": Struct.of("Spans", self.spans)}
 
     def decoded_nbytes(self) -> int:
         """How much is decoded, or for uncompressed data read, to serve the windows."""
-        chunked = np.array([array.chunked for array in self.arrays])
-        whole = (self.chunks.kind == Kind.GENERAL) & chunked[self.chunk_array]
-        whole[[chunk for chunk, entry in self.entries.items() if entry.data is not None]] = False
-        sliced = self.delegated.extent[~chunked[self.delegated.array]].prod(axis=1).sum()
-        others = self.chunks.decoded_nbytes[whole].sum() + sliced * self.arrays[0].dtype.itemsize
-        return int(self.spans.nbytes.sum() + others)
-
-    def download(self) -> None:
-        """Bring all that is remote at once, so that the executors find it in memory."""
-        chunk = self.spans.chunk[self.blocks.span]
-        parts = self.blocks[self.chunks.checksum[chunk] == 0]
-        files = [self.files[i] for i in self.chunks.file[self.spans.chunk[parts.span]].tolist()]
-        whole = np.flatnonzero(self.chunks.checksum | (self.chunks.kind == Kind.GENERAL)).tolist()
-        hits = {chunk for chunk, entry in self.entries.items() if entry.data is not None}
-        extents = filter(None, (self.extents[chunk] for chunk in whole if chunk not in hits))
-        blocks = zip(files, parts.offset.tolist(), parts.nbytes.tolist(), strict=True)
-        download_all([*blocks, *[extent[:3] for extent in extents]])
+        nbytes, pieces = self.spans.nbytes.sum(), self.delegated
+        if len(pieces):
+            chunked = np.array([array.chunked for array in self.arrays])[pieces.array]
+            hits = [chunk for chunk, entry in self.entries.items() if entry.hit]
+            nbytes += self.chunks.decoded_nbytes[np.setdiff1d(pieces.chunk[chunked], hits)].sum()
+            nbytes += pieces.extent[~chunked].prod(axis=1).sum() * self.arrays[0].dtype.itemsize
+        return int(nbytes)
 
     def only(self, box: int) -> "Plan":
         """The part of this plan that writes one box."""
-        span = self.boxes.span[box]
-        blocks, boxes = self.blocks[self.blocks.span == span], self.boxes[[box]]
-        blocks.span[:] = boxes.span[:] = 0
+        boxes = self.boxes[[box]]
+        spans = self.spans[boxes.span]
+        boxes.span[:] = 0
         return dataclasses.replace(
-            self,
-            spans=self.spans[[span]],
-            blocks=blocks,
-            boxes=boxes,
-            fills=self.fills[:0],
-            delegated=self.delegated[:0],
+            self, spans=spans, boxes=boxes, fills=self.fills[:0], delegated=self.delegated[:0]
         )
 
 
@@ -128,146 +102,86 @@ def make_plan(
     cache: Cache | None = None,
 ) -> Plan:
     """Plan a read of non-empty windows from arrays of one dtype."""
-    regions, padding = confine(arrays, windows, pad)
-    ndim = windows.origin.shape[1]
-    shapes = stacked([array.chunks for array in arrays], ndim)
-    pieces = regions
-    for axis in range(ndim):
-        pieces = _cut(pieces, axis, shapes[pieces.array, axis], aligned=True)
-    pieces, chunk, located = _locate(arrays, pieces, shapes, cache)
-    chunks = located.chunks
-    kind = chunks.kind[chunk]
+    return plan_pieces(cut_windows(arrays, windows, pad, sparing=bool(cache)), cache)
 
-    absent = pieces[kind == Kind.ABSENT]
-    values = np.array([array.fill_value for array in arrays])[absent.array]
-    unwritten = Fills(values, absent.target, absent.extent * absent.repeat, absent.stride)
 
-    by_chunk = Pieces(**vars(pieces), chunk=chunk)
-    stored = by_chunk[(kind != Kind.ABSENT) & (kind != Kind.GENERAL)]
-    spans, boxes = _spans(arrays, stored, chunks, shapes)
-    return Plan(
-        arrays=arrays,
-        files=located.files,
-        chunks=chunks,
-        extents=located.extents,
-        entries=located.entries,
-        chunk_array=pieces.array[changes(chunk)],
-        spans=spans,
-        blocks=_blocks(spans, located),
-        boxes=boxes,
-        fills=Fills.join([padding, unwritten]),
-        delegated=by_chunk[kind == Kind.GENERAL],
+def plan_pieces(cut: Cut, cache: Cache | None = None, skipped: np.ndarray | None = None) -> Plan:
+    """`skipped` marks the chunks whose pieces are left out."""
+    arrays, pieces, fills = cut.arrays, cut.pieces, cut.padding
+    chunks, block_table, entries = locate(
+        arrays, cut.described, cut.chunk_array, cut.found, cache, skipped
     )
-
-
-def _cut(regions: R, axis: int, step: np.ndarray, *, aligned: bool) -> R:
-    """Cut regions along an axis: at multiples of `step`, or every `step` from their own start."""
-    low = regions.origin[:, axis]
-    high = low + regions.extent[:, axis]
-    base = low - low % step if aligned else low
-    counts = -(-(high - base) // step)
-    if (counts == 1).all():
-        return regions
-    rows, number = expand(counts)
-    begin = base[rows] + number * step[rows]
-    parts = regions[rows]
-    parts.origin[:, axis] = np.maximum(begin, low[rows])
-    parts.extent[:, axis] = np.minimum(begin + step[rows], high[rows]) - parts.origin[:, axis]
-    parts.target += (parts.origin[:, axis] - low[rows]) * parts.stride[:, axis]
-    return parts
-
-
-def _locate(
-    arrays: Sequence[Array], pieces: Regions, shapes: np.ndarray, cache: Cache | None
-) -> tuple[Regions, np.ndarray, Located]:
-    """Sort pieces by file and chunk, number the distinct chunks, and look each up once."""
-    ndim = shapes.shape[1]
-    grids = stacked([array.grid for array in arrays], ndim)
-    file_index, inner = np.divmod(pieces.origin // shapes[pieces.array], grids[pieces.array])
-    slot = (inner * c_strides(grids)[pieces.array]).sum(axis=1)
-    order = np.lexsort((slot, *file_index.T[::-1], pieces.array))
-    pieces, file_index, slot = pieces[order], file_index[order], slot[order]
-    new_file = changes(pieces.array, *file_index.T)
-    new_chunk = new_file | changes(slot)
-    slots = slot[new_chunk].tolist()
-    bounds = [*np.flatnonzero(new_file[new_chunk]).tolist(), len(slots)]
-    owners = [arrays[i] for i in pieces.array[new_file].tolist()]
-    wanted = [
-        (array, tuple(index[ndim - array.ndim :]), slots[bounds[i] : bounds[i + 1]])
-        for i, (array, index) in enumerate(zip(owners, file_index[new_file].tolist(), strict=True))
-    ]
-    return pieces, np.cumsum(new_chunk) - 1, locate(wanted, cache)
-
-
-def _spans(
-    arrays: Sequence[Array], pieces: Pieces, chunks: Chunks, shapes: np.ndarray
-) -> tuple[Spans, Boxes]:
+    if skipped is not None:
+        pieces = pieces[~skipped[pieces.chunk]]
+    kind = chunks.kind[pieces.chunk]
+    absent, general = kind == Kind.ABSENT.value, kind == Kind.GENERAL.value
+    delegated = pieces[:0]
+    if (others := absent | general).any():
+        delegated, unwritten, pieces = pieces[general], pieces[absent], pieces[~others]
+        values = np.array([array.fill_value for array in arrays])[unwritten.array]
+        extent = unwritten.extent * unwritten.repeat
+        fills = Fills.join([fills, Fills(values, unwritten.target, extent, unwritten.stride)])
     itemsize = arrays[0].dtype.itemsize
-    pieces, strides = _in_stored_order(arrays, pieces, shapes)
-    strides *= itemsize
-    for axis in range(shapes.shape[1]):
-        stride, block = strides[pieces.array], chunks.block_nbytes[pieces.chunk]
-        layer = ((pieces.extent - 1) * stride)[:, axis + 1 :].sum(axis=1) + itemsize
-        gap = np.where(chunks.kind[pieces.chunk] == Kind.PLAIN, _PLAIN_GAP_BYTES, block)
-        step = np.maximum(np.maximum(block, _BOX_BYTES) // stride[:, axis], 1)
-        step[stride[:, axis] - layer >= gap] = 1
-        pieces = _cut(pieces, axis, step, aligned=False)
+    boxes = _thin(_in_chunks(pieces, cut.described), chunks, itemsize)
+    spans, boxes = _join(boxes, chunks, itemsize)
+    return Plan(arrays, cut.found, chunks, block_table, entries, spans, boxes, fills, delegated)
 
-    first = (pieces.origin * strides[pieces.array]).sum(axis=1)
-    order = np.lexsort((first, pieces.chunk))
-    pieces, first = pieces[order], first[order]
-    stride, block = strides[pieces.array], chunks.block_nbytes[pieces.chunk]
-    end = first + ((pieces.extent - 1) * stride).sum(axis=1) + itemsize
+
+def _in_chunks(pieces: Pieces, described: Described) -> Boxes:
+    """Pieces as boxes whose `span` is a whole chunk, with the axes in the chunk's own order."""
+    origin = pieces.origin % described.chunk_shape.take(pieces.array, 0)
+    columns = [origin, pieces.extent, pieces.stride, pieces.repeat]
+    if (described.order != np.arange(origin.shape[1])).any():
+        order = described.order.take(pieces.array, 0)
+        columns = [np.take_along_axis(column, order, 1) for column in columns]
+    origin, extent, stride, repeat = columns
+    source_stride = described.byte_stride.take(pieces.array, 0)
+    source = np.vecdot(origin, source_stride)
+    source_stride *= repeat == 1
+    return Boxes(pieces.chunk, source, source_stride, extent * repeat, pieces.target, stride)
+
+
+def _thin(boxes: Boxes, chunks: Chunks, itemsize: int) -> Boxes:
+    """Cut boxes along the axes on which they would skip a block, or grow too large."""
+    block = chunks.block_nbytes[boxes.span]
+    plain = chunks.kind[boxes.span] == Kind.PLAIN.value
+    gap, limit = np.where(plain, _PLAIN_GAP_BYTES, block), np.maximum(block, _BOX_BYTES)
+    stride, reach = boxes.source_stride, (boxes.extent - 1) * boxes.source_stride
+    layer = reach[:, ::-1].cumsum(axis=1)[:, ::-1] - reach + itemsize  # under one step of an axis
+    skips = stride - layer >= gap[:, None]
+    too_thick = (skips | (reach + stride > limit[:, None])) & (reach > 0)
+    rows = np.arange(len(boxes))
+    for axis in too_thick.any(axis=0).nonzero()[0].tolist():
+        step = np.where(skips[:, axis], 1, np.maximum(limit // np.maximum(stride[:, axis], 1), 1))
+        step = np.where(too_thick[:, axis][rows], step[rows], boxes.extent[:, axis])
+        parents, number = expand(-(-boxes.extent[:, axis] // step))
+        boxes, rows, step = boxes[parents], rows[parents], step[parents]
+        skip = number * step
+        boxes.extent[:, axis] = np.minimum(boxes.extent[:, axis] - skip, step)
+        boxes.source += skip * boxes.source_stride[:, axis]
+        boxes.target += skip * boxes.stride[:, axis]
+    return boxes
+
+
+def _join(boxes: Boxes, chunks: Chunks, itemsize: int) -> tuple[Spans, Boxes]:
+    """Widen each box to whole blocks, and make one span of those that overlap."""
+    # With all chunks laid end to end, one sort and one running maximum serve them all.
+    base = starts(chunks.decoded_nbytes * (chunks.kind != Kind.GENERAL.value))
+    place = base[boxes.span] + boxes.source
+    if (place[1:] < place[:-1]).any():
+        boxes = boxes[place.argsort(kind="stable")]
+    chunk, first = boxes.span, boxes.source
+    block, shift = chunks.block_nbytes[chunk], base[chunk]
+    end = first + np.vecdot(boxes.extent - 1, boxes.source_stride) + itemsize
     low = first - first % block
-    high = np.minimum(round_up(end, block), chunks.decoded_nbytes[pieces.chunk])
-    span, heads, _ = merge(changes(pieces.chunk), low, high, gap=-1)
-    span, heads, ends = merge(changes(span, (low - low[heads][span]) // _SPAN_BYTES), low, high, -1)
-    boxes = Boxes(
-        span=span,
-        source=first - low[heads][span],
-        source_stride=np.where(pieces.repeat > 1, 0, stride),
-        extent=pieces.extent * pieces.repeat,
-        target=pieces.target,
-        stride=pieces.stride,
-    )
-    return Spans(pieces.chunk[heads], low[heads], ends - low[heads]), boxes
-
-
-def _in_stored_order(
-    arrays: Sequence[Array], pieces: Pieces, shapes: np.ndarray
-) -> tuple[Pieces, np.ndarray]:
-    """Make origins relative to the chunk, and list axes as the file does. Also gives strides."""
-    ndim = shapes.shape[1]
-    orders = np.tile(np.arange(ndim), (len(arrays), 1))
-    for order, array in zip(orders, arrays, strict=True):
-        if array.layout is not None and array.ndim > 1:
-            order[-array.ndim :] = [axis + ndim - array.ndim for axis in array.layout.order]
-    rows, axes = np.arange(len(pieces))[:, None], orders[pieces.array]
-    permuted = dataclasses.replace(
-        pieces,
-        origin=(pieces.origin % shapes[pieces.array])[rows, axes],
-        extent=pieces.extent[rows, axes],
-        stride=pieces.stride[rows, axes],
-        repeat=pieces.repeat[rows, axes],
-    )
-    return permuted, c_strides(np.take_along_axis(shapes, orders, axis=1))
-
-
-def _blocks(spans: Spans, located: Located) -> Blocks:
-    """One row per blosc block, and one for each span of any other kind."""
-    chunks = located.chunks[spans.chunk]
-    unit = np.where(chunks.kind == Kind.BLOCKS, chunks.block_nbytes, spans.nbytes)
-    span, number = expand(-(-spans.nbytes // unit))
-    start = number * unit[span]
-    decoded = np.minimum(unit[span], spans.nbytes[span] - start)
-
-    plain = chunks.kind == Kind.PLAIN
-    header = BLOSC_HEADER.size * (chunks.blosc_word != 0)
-    offset = (chunks.offset + plain * (header + spans.start))[span]
-    nbytes = np.where(plain, spans.nbytes, chunks.nbytes - 4 * chunks.checksum)[span]
-    blosc = (chunks.kind == Kind.BLOCKS)[span]
-    rows = (chunks.first_block + spans.start // unit)[span] + number
-    table = located.block_table[rows[blosc]]
-    offset[blosc] += table[:, 0]
-    nbytes[blosc] = table[:, 1]
-    return Blocks(span, offset, nbytes, start, decoded)
+    high = np.minimum(round_up(end, block), chunks.decoded_nbytes[chunk])
+    opens = np.ones(len(boxes), bool)
+    opens[1:] = (low + shift)[1:] >= np.maximum.accumulate(high + shift)[:-1]
+    span, heads = opens.cumsum() - 1, opens.nonzero()[0]
+    if ((ahead := low - low[heads][span]) >= _SPAN_BYTES).any():
+        opens = changes(span, ahead // _SPAN_BYTES)
+        span, heads = opens.cumsum() - 1, opens.nonzero()[0]
+    start = low[heads]
+    spans = Spans(chunk[heads], start, np.maximum.reduceat(high, heads) - start)
+    source = first - start[span]
+    return spans, Boxes(span, source, boxes.source_stride, boxes.extent, boxes.target, boxes.stride)

@@ -48,7 +48,7 @@ def read(
         route: "auto", "gds", "staged" or "host". `explain_route` tells what "auto" picks.
         out: A contiguous tensor to fill. After an error, its content is undefined.
         device_memory: How much the GPU routes may use beside the result.
-        cache: A `Cache` of decoded chunks, or a budget such as "8GB" for one that calls share.
+        cache: A `Cache`, or a budget such as "8GB" for one on the host that calls share.
         missing: As in `open_array`. None leaves it to each array.
 
     Returns:
@@ -90,7 +90,7 @@ def read(
 def explain_route(
     array: Any, device: DeviceLike = None, *, device_memory: int | str = DEVICE_MEMORY
 ) -> Route:
-    """The route that `read` takes for this array, or list of arrays, with `route="auto"`."""
+    """The route that `route="auto"` last took for such arrays, or else will take first."""
     return Reader(devices.resolve(device), "auto", device_memory).choose(_open_all(array)[0])
 
 

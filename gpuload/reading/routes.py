@@ -1,4 +1,4 @@
-"""Choose how bytes travel to the device, and say why."""
+"""The ways that bytes can travel to the device, and why the others cannot."""
 
 import math
 import warnings
@@ -11,14 +11,15 @@ from gpuload.formats.array import Array
 from gpuload.formats.layout import Codec
 from gpuload.formats.memory import DeviceArray
 from gpuload.reading.cuda.engine import Engine, StartError, engine_of
-from gpuload.reading.cuda.executor import FETCH_SHARE
 from gpuload.reading.cuda.nvcomp import MAX_STREAM_BYTES
+from gpuload.reading.cuda.waves import CHUNK_SHARE
 
 ROUTES = ("auto", "gds", "staged", "host")
+_HOST_CACHE = "cache= keeps chunks that the host decodes, unless it is a gl.Cache on the GPU"
 
 
 class Route(NamedTuple):
-    """The way that a read takes: "gds", "staged", "host", or "resident" for arrays on a GPU."""
+    """The way that a read takes: "gds", "staged", "host", or "resident" for data on a GPU."""
 
     name: str
     reason: str
@@ -27,31 +28,40 @@ class Route(NamedTuple):
         return f"{self.name} ({self.reason})"
 
 
-def choose(
+def possible(
     arrays: Sequence[Array], gpu: Cuda | None, wanted: str, budget: int, *, cached: bool = False
-) -> Route:
-    """The route for one read. A batch takes one route, so its slowest array decides."""
+) -> dict[str, str]:
+    """The routes that one read may take, the preferred one first, each with a remark.
+
+    A read takes one route, so its slowest array decides. `cached` is for a cache on the host.
+    """
     if wanted == "host":
-        return Route("host", "it was asked for by name")
+        return {"host": "it was asked for by name"}
     if wanted != "auto" and cached:
-        raise RouteError(f"route {wanted!r} cannot run: cache= keeps chunks that the host decodes")
+        raise RouteError(f"route {wanted!r} cannot run: {_HOST_CACHE}")
     if wanted != "auto":
         obstacle = "the device is the CPU, and it needs a CUDA device"
         if gpu is None or (obstacle := _obstacle(arrays, engine_of(gpu), wanted, budget)):
             raise RouteError(f"route {wanted!r} cannot run: {obstacle}")
-        return Route(wanted, "it was asked for by name")
+        if wanted == "gds" and engine_of(gpu).in_compatibility_mode(arrays):
+            return {"gds": "it was asked for by name, and runs in kvikio's compatibility mode"}
+        return {wanted: "it was asked for by name"}
     if gpu is None:
-        return Route("host", "the device is the CPU")
+        return {"host": "the device is the CPU"}
     if all(isinstance(array, DeviceArray) for array in arrays):
-        return Route("resident", "the data is on a GPU already")
+        return {"resident": "the data is on a GPU already"}
     if cached:
-        return Route("host", "cache= keeps chunks that the host decodes")
+        return {"host": _HOST_CACHE}
     engine = engine_of(gpu)
     if reason := _unsafe(arrays) or _obstacle(arrays, engine, "staged", budget, warn=True):
-        return Route("host", reason)
+        return {"host": reason}
     if reason := _obstacle(arrays, engine, "gds", budget, warn=True) or _indirect(arrays, engine):
-        return Route("staged", f"no GPUDirect Storage: {reason}")
-    return Route("gds", "GPUDirect Storage serves this file system")
+        return {"staged": f"no GPUDirect Storage: {reason}", "host": ""}
+    return {"gds": "GPUDirect Storage serves this file system", "staged": "", "host": ""}
+
+
+def explained(name: str, *reasons: str) -> Route:
+    return Route(name, "; ".join(filter(None, reasons)))
 
 
 def _obstacle(
@@ -70,10 +80,10 @@ def _obstacle(
         # Blosc blocks and plain rows can be shared among waves; a stream or a checksum cannot.
         indivisible = layout.checksum or not (layout.blosc or layout.codec == Codec.RAW)
         nbytes = array.chunk_nbytes
-        if indivisible and nbytes > min(budget * FETCH_SHARE, MAX_STREAM_BYTES):
+        if indivisible and nbytes > min(budget * CHUNK_SHARE, MAX_STREAM_BYTES):
             return (
                 f"{array.name} has chunks of {nbytes:,} bytes, which must be under 2 GiB and need "
-                f"device_memory={math.ceil(nbytes / FETCH_SHARE):_}, not {budget:_}"
+                f"device_memory={math.ceil(nbytes / CHUNK_SHARE):_}, not {budget:_}"
             )
         if failure := engine.failed.get((route, layout)):
             return failure

@@ -1,164 +1,144 @@
-"""Cut a plan into waves of bounded size, and lay out each wave's two buffers.
+"""Cut a plan into waves, and lay out each wave's fetch buffer.
 
-A wave *fetches* byte ranges of files into one buffer and *decodes* into another. On the host a
-wave is one thread's task; on a GPU it is one batch for the decoder.
+A wave *fetches* byte ranges of files into one buffer, and decodes its spans from there. On the host
+a wave is one thread's task; on a GPU it is one batch for the decoder.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpuload.formats.framing import BLOSC_HEADER
+from gpuload.formats.storage.remote import download_all
+from gpuload.reading.core import library
+from gpuload.reading.core.jobs import Job, Struct
+from gpuload.reading.files import Ranges
 from gpuload.reading.locate import Kind
 from gpuload.reading.plan import Plan
-from gpuload.reading.tables import Table, changes, expand, merge, round_up, starts
+from gpuload.reading.tables import changes, expand, heads_of, round_up, starts
 
 MAX_GAP_BYTES = 8 << 10  # ranges nearer than this become one
-_RANGE_BYTES = 8 << 20  # longer ranges are split, so that several threads can share them
-_DECODED_ALIGNMENT = 16
-
-
-@dataclass
-class Ranges(Table):
-    """Bytes to fetch, sorted by wave, file and offset."""
-
-    wave: np.ndarray
-    file: np.ndarray
-    offset: np.ndarray
-    nbytes: np.ndarray
-    position: np.ndarray  # in the wave's fetch buffer
-
-
-@dataclass
-class Checks(Table):
-    """Fetched chunks that end with a crc32c."""
-
-    wave: np.ndarray
-    chunk: np.ndarray
-    position: np.ndarray
-    nbytes: np.ndarray
 
 
 @dataclass
 class Schedule:
-    """Wave w owns rows `bounds[w]` to `bounds[w + 1]` of each table."""
+    """Item i owns rows `bounds[i]` to `bounds[i + 1]`. Positions are in a wave's fetch buffer."""
 
-    ranges: Ranges
-    checks: Checks
-    block_position: np.ndarray  # in the fetch buffer
-    span_position: np.ndarray  # in the decode buffer; in the fetch buffer for plain spans
-    # True where a span starts a run: spans of one chunk whose blocks decode end to end.
-    opens_run: np.ndarray
+    span_bounds: np.ndarray  # by wave
     span_wave: np.ndarray
-    span_bounds: list[int]
-    block_bounds: list[int]
-    box_bounds: list[int]
-    range_bounds: list[int]
-    check_bounds: list[int]
-    fetched_nbytes: list[int]
-    decoded_nbytes: list[int]
+    block_bounds: np.ndarray  # by span: one block for each of blosc's, or else just one
+    block_position: np.ndarray
+    block_nbytes: np.ndarray
+    chunk_position: np.ndarray  # by span, for a chunk with a checksum, which is fetched whole
+    ranges: Ranges
+    fetched_nbytes: np.ndarray  # by wave
 
     def __len__(self) -> int:
         return len(self.fetched_nbytes)
 
-
-def span_sizes(plan: Plan, alignment: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """For each span, at most how many bytes it adds to the fetch and to the decode buffer."""
-    blocks, chunks = plan.blocks, plan.chunks[plan.spans.chunk]
-    apart = changes(blocks.span)
-    heads = np.flatnonzero(apart)
-    apart[1:] |= blocks.offset[1:] != (blocks.offset + blocks.nbytes)[:-1]
-    slack = MAX_GAP_BYTES + 2 * alignment
-    fetched = np.add.reduceat(blocks.nbytes + apart * slack, heads)
-    whole = (chunks.nbytes + slack) * changes(plan.spans.chunk)
-    decoded = (plan.spans.nbytes + _DECODED_ALIGNMENT) * (chunks.kind != Kind.PLAIN)
-    return np.where(chunks.checksum, whole, fetched), decoded
+    def range_bounds(self) -> np.ndarray:
+        return self.ranges.wave.searchsorted(np.arange(len(self) + 1))
 
 
-def make_schedule(plan: Plan, cost: np.ndarray, budget: int, alignment: int = 1) -> Schedule:
-    """Group spans so that their `cost` adds up to at most `budget`, or one span stands alone.
+def may_start_wave(plan: Plan) -> np.ndarray:
+    """For each span. Those of a chunk with a checksum stay together, so it is verified once."""
+    return changes(plan.spans.chunk) | (plan.chunks.checksum[plan.spans.chunk] == 0)
 
-    Ranges start on multiples of `alignment`, in the file and in the buffer.
-    """
-    spans, chunks = plan.spans, plan.chunks[plan.spans.chunk]
-    span_bounds = _wave_bounds(cost, budget, changes(spans.chunk) | (chunks.checksum == 0))
-    waves = np.arange(len(span_bounds))
-    wave = np.repeat(waves[:-1], np.diff(span_bounds))
-    ranges, block_position, fetched = _ranges(plan, wave, alignment)
 
-    first_block = np.flatnonzero(changes(plan.blocks.span))
-    checked = (chunks.checksum != 0) & changes(spans.chunk)
-    chunk_position = (block_position - plan.blocks.offset)[first_block] + chunks.offset
-    checks = Checks(wave, spans.chunk, chunk_position, chunks.nbytes)[checked]
+def even_waves(plan: Plan, nbytes: int) -> np.ndarray:
+    """Span bounds for waves that each decode about `nbytes`."""
+    spans = plan.spans
+    cost = spans.nbytes + MAX_GAP_BYTES  # a range costs about as much as copying that many bytes
+    if not plan.chunks.checksum.any():
+        return heads_of(changes(starts(cost) // nbytes))
+    whole = plan.chunks.checksum * plan.chunks.nbytes
+    cost += whole[spans.chunk] * changes(spans.chunk)
+    candidates = heads_of(may_start_wave(plan))
+    return candidates[heads_of(changes(starts(cost)[candidates[:-1]] // nbytes))]
 
-    plain = chunks.kind == Kind.PLAIN
-    opens_run = changes(wave, spans.chunk)
-    opens_run[1:] |= (spans.nbytes % chunks.block_nbytes != 0)[:-1]  # only a last block is short
-    nbytes = spans.nbytes * ~plain
-    run_heads = np.flatnonzero(opens_run)
-    run_nbytes = np.add.reduceat(nbytes, run_heads)
-    nbytes[np.roll(opens_run, -1)] += -run_nbytes % _DECODED_ALIGNMENT
-    decoded_position, decoded = _lay_out(wave, nbytes)
 
-    return Schedule(
-        ranges=ranges,
-        checks=checks,
-        block_position=block_position,
-        span_position=np.where(plain, block_position[first_block], decoded_position),
-        opens_run=opens_run,
-        span_wave=wave,
+def make_schedule(plan: Plan, span_bounds: np.ndarray, alignment: int = 1) -> Schedule:
+    """Ranges start on multiples of `alignment`, a power of two, in the file and in the buffer."""
+    spans, chunks = plan.spans, plan.chunks
+    in_blocks = chunks.kind[spans.chunk] == Kind.BLOCKS.value
+    block_bounds = np.zeros(len(spans) + 1, np.int64)
+    counts = np.where(in_blocks, -(-spans.nbytes // chunks.block_nbytes[spans.chunk]), 1)
+    counts.cumsum(out=block_bounds[1:])
+    waves = len(span_bounds) - 1
+    position, nbytes, *range_columns = np.empty((7, block_bounds[-1]), np.int64)
+    schedule = Schedule(
         span_bounds=span_bounds,
-        block_bounds=plan.blocks.span.searchsorted(span_bounds).tolist(),
-        box_bounds=plan.boxes.span.searchsorted(span_bounds).tolist(),
-        range_bounds=ranges.wave.searchsorted(waves).tolist(),
-        check_bounds=checks.wave.searchsorted(waves).tolist(),
-        fetched_nbytes=fetched,
-        decoded_nbytes=decoded,
+        span_wave=np.arange(waves).repeat(span_bounds[1:] - span_bounds[:-1]),
+        block_bounds=block_bounds,
+        block_position=position,
+        block_nbytes=nbytes,
+        chunk_position=np.empty(len(spans), np.int64),
+        ranges=Ranges(*range_columns),
+        fetched_nbytes=np.zeros(waves, np.int64),
     )
+    (_lay_out_in_core if library.load() else _lay_out)(plan, schedule, alignment)
+    if alignment > 1:
+        ranges = schedule.ranges
+        ranges.nbytes = np.minimum(ranges.nbytes, plan.files.sizes[ranges.file] - ranges.offset)
+    return schedule
 
 
-def _wave_bounds(cost: np.ndarray, budget: int, may_start: np.ndarray) -> list[int]:
-    candidates = np.append(np.flatnonzero(may_start), len(cost))
-    spent = np.append(0, np.cumsum(cost))[candidates]
-    furthest = (spent.searchsorted(spent + budget, side="right") - 1).tolist()
-    chosen = [0]
-    while chosen[-1] < len(candidates) - 1:
-        chosen.append(max(furthest[chosen[-1]], chosen[-1] + 1))
-    return candidates[chosen].tolist()
+def download(plan: Plan) -> None:
+    """Bring all that is remote at once, so that the executors find it in memory."""
+    wanted = []
+    if len(plan.spans):
+        ranges = make_schedule(plan, np.array([0, len(plan.spans)])).ranges
+        wanted = [(plan.files[row[0]], row[1], row[3]) for row in ranges.rows()]
+    hits = {chunk for chunk, entry in plan.entries.items() if entry.hit}
+    extents = map(plan.found.extent, set(plan.delegated.chunk.tolist()) - hits)
+    download_all([*wanted, *[extent[:3] for extent in extents if extent]])
 
 
-def _lay_out(wave: np.ndarray, nbytes: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """Place items end to end within each wave. Returns their positions and the waves' sizes."""
-    heads = np.flatnonzero(changes(wave))
-    position = starts(nbytes)
-    return position - position[heads][wave], np.add.reduceat(nbytes, heads).tolist()
+def _lay_out_in_core(plan: Plan, schedule: Schedule, alignment: int) -> None:
+    ranges = Struct.of("Ranges", schedule.ranges)
+    layout = Struct(
+        "Layout",
+        **vars(schedule) | {"ranges": ranges},
+        **plan.structs,
+        block_table=plan.block_table,
+        table_rows=len(plan.block_table),
+        alignment=alignment,
+        gap=MAX_GAP_BYTES,
+    )
+    if not Job("lay_out", layout, 1, urgent=True).run():
+        raise RuntimeError(f"the C core could not lay out a read of {plan.arrays[0].name}")
+    schedule.ranges = schedule.ranges[: ranges["count"]]
 
 
-def _ranges(
-    plan: Plan, span_wave: np.ndarray, alignment: int
-) -> tuple[Ranges, np.ndarray, list[int]]:
-    blocks, chunks = plan.blocks, plan.chunks
-    chunk = plan.spans.chunk[blocks.span]
-    wave, file = span_wave[blocks.span], chunks.file[chunk]
-    # A checksum covers its whole chunk, so all of that is fetched, though not all is decoded.
-    whole = chunks.checksum[chunk] != 0
-    low = np.where(whole, chunks.offset[chunk], blocks.offset)
-    high = round_up(low + np.where(whole, chunks.nbytes[chunk], blocks.nbytes), alignment)
+def _lay_out(plan: Plan, schedule: Schedule, alignment: int) -> None:
+    """What the core's `lay_out` does, with a row for every block."""
+    span, number = expand(np.diff(schedule.block_bounds))
+    chunks, spans = plan.chunks[plan.spans.chunk[span]], plan.spans[span]
+    plain, blosc = chunks.kind == Kind.PLAIN, chunks.kind == Kind.BLOCKS
+    header = BLOSC_HEADER.size * (chunks.blosc_word != 0)
+    offset = chunks.offset + plain * (header + spans.start)
+    nbytes = np.where(plain, spans.nbytes, chunks.nbytes - 4 * chunks.checksum)
+    entry = chunks.first_block + spans.start // chunks.block_nbytes + number
+    table = plan.block_table[entry[blosc]]
+    offset[blosc] += table[:, 0]
+    nbytes[blosc] = table[:, 1]
+
+    order = np.lexsort((offset, span))  # rows move only within their span
+    whole = chunks.checksum != 0
+    low = np.where(whole, chunks.offset, offset)[order]
+    high = round_up(low + np.where(whole, chunks.nbytes, nbytes)[order], alignment)
     low -= low % alignment
+    wave = schedule.span_wave[span]
+    opens = changes(wave, chunks.file)
+    opens[1:] |= (low[1:] < low[:-1]) | (low[1:] > high[:-1] + MAX_GAP_BYTES)
+    heads = np.flatnonzero(opens)
+    sizes = np.maximum.reduceat(high, heads) - low[heads]
+    wave_heads = np.flatnonzero(changes(wave[heads]))
+    position = starts(sizes) - starts(sizes)[wave_heads][wave[heads]]
 
-    new_file = changes(wave, file)
-    order = np.lexsort((low, np.cumsum(new_file)))  # rows move only within their wave and file
-    joined, heads, ends = merge(new_file, low[order], high[order], MAX_GAP_BYTES)
-    offset = low[order][heads]
-    position, fetched = _lay_out(wave[heads], ends - offset)
-    block_position = blocks.offset.copy()
-    block_position[order] += (position - offset)[joined]
-
-    sizes = np.array([plan.files[i].size for i in file[heads].tolist()], np.int64)
-    nbytes = np.minimum(ends, sizes) - offset
-    ranges = Ranges(wave[heads], file[heads], offset, nbytes, position)
-    rows, number = expand(-(-nbytes // _RANGE_BYTES))
-    ranges, skip = ranges[rows], number * _RANGE_BYTES
-    ranges.offset += skip
-    ranges.position += skip
-    ranges.nbytes = np.minimum(ranges.nbytes - skip, _RANGE_BYTES)
-    return ranges, block_position, fetched
+    shift = np.empty_like(offset)
+    shift[order] = (position - low[heads])[opens.cumsum() - 1]
+    schedule.block_position, schedule.block_nbytes = offset + shift, nbytes
+    schedule.chunk_position = (whole * (chunks.offset + shift))[schedule.block_bounds[:-1]]
+    schedule.ranges = Ranges(wave[heads], chunks.file[heads], low[heads], sizes, position)
+    schedule.fetched_nbytes = np.add.reduceat(sizes, wave_heads)

@@ -15,7 +15,11 @@ class Table:
         return len(next(iter(vars(self).values())))
 
     def __getitem__(self, rows: Any) -> Self:
-        return type(self)(*[column[rows] for column in vars(self).values()])
+        columns = vars(self).values()
+        if isinstance(rows, np.ndarray):  # `take` is several times faster than indexing
+            rows = rows.nonzero()[0] if rows.dtype == bool else rows
+            return type(self)(*[column.take(rows, 0) for column in columns])
+        return type(self)(*[column[rows] for column in columns])
 
     @classmethod
     def join(cls, tables: Sequence[Self]) -> Self:
@@ -25,12 +29,12 @@ class Table:
 
 def starts(counts: np.ndarray) -> np.ndarray:
     """Where each item begins when items of these sizes are laid end to end."""
-    return np.cumsum(counts) - counts
+    return counts.cumsum() - counts
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Repeat row i `counts[i]` times. Returns each copy's row and its number within that row."""
-    rows = np.repeat(np.arange(len(counts)), counts)
+    rows = np.arange(len(counts)).repeat(counts)
     return rows, np.arange(len(rows)) - starts(counts)[rows]
 
 
@@ -43,22 +47,11 @@ def changes(*columns: np.ndarray) -> np.ndarray:
     return result
 
 
-def merge(
-    first: np.ndarray, low: np.ndarray, high: np.ndarray, gap: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Join intervals [low, high) that are at most `gap` apart; -1 joins only those that overlap.
-
-    Rows come in groups, each starting where `first` is true and sorted by `low`. Returns the
-    joined interval that each row falls in, and for each of those its first row and its end.
-    """
-    # Move each group past the end of the one before, so that one running maximum serves them all.
-    ends = np.maximum.reduceat(high, np.flatnonzero(first))
-    shift = starts(ends + gap + 1)[np.cumsum(first) - 1]
-    reach = np.maximum.accumulate(high + shift)
-    opens = first.copy()
-    opens[1:] |= (low + shift)[1:] > reach[:-1] + gap
-    heads = np.flatnonzero(opens)
-    return np.cumsum(opens) - 1, heads, np.maximum.reduceat(high, heads)
+def heads_of(opens: np.ndarray) -> np.ndarray:
+    """The rows at which `opens` is true, and then the number of rows."""
+    marks = np.ones(len(opens) + 1, bool)
+    marks[:-1] = opens
+    return marks.nonzero()[0]
 
 
 def as_tuples(column: np.ndarray) -> list[Any]:

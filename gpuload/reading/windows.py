@@ -47,24 +47,21 @@ class Fills(Table):
     stride: np.ndarray
 
 
-def stacked(rows: Sequence[tuple[int, ...]], ndim: int) -> np.ndarray:
-    """Shapes as an (n, ndim) table, with leading ones where a shape is shorter."""
-    return np.array([(1,) * (ndim - len(row)) + row for row in rows], np.int64)
-
-
 def confine(
-    arrays: Sequence[Array], windows: Windows, pad: Pad | list[Pad]
+    arrays: Sequence[Array], shapes: np.ndarray, windows: Windows, pad: Pad | list[Pad]
 ) -> tuple[Regions, Fills]:
     """Split windows into the parts that come from their arrays and the parts that are constant.
 
-    A list gives each window its own padding.
+    `shapes` has a row for each array. A list gives each window its own padding.
     """
     mode, value = padding(None if isinstance(pad, list) else pad, arrays[0].dtype)
-    shapes = stacked([array.shape for array in arrays], windows.origin.shape[1])[windows.array]
+    shapes = shapes.take(windows.array, 0)
     outside = ((windows.origin < 0) | (windows.origin > shapes - windows.extent)).any(axis=1)
-    inside = windows[~outside]
-    regions = [Regions(**vars(inside), repeat=np.ones_like(inside.extent))]
+    inside = windows[~outside] if outside.any() else windows
+    regions = [Regions(**vars(inside), repeat=np.ones(inside.extent.shape, np.int64))]
     fills = [Fills(value[:0], inside.target[:0], inside.extent[:0], inside.stride[:0])]
+    if inside is windows:
+        return regions[0], fills[0]
     for row in np.flatnonzero(outside):
         window, array = windows[row], arrays[windows.array[row]]
         if isinstance(pad, list):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuload import arguments, random, threads
+from gpuload import arguments, random, threads, turns
 from gpuload.cores import thread_count
 from gpuload.reading.reader import PlanningReader, Reader
 from gpuload.sources.indexing import Indexed
@@ -111,6 +111,7 @@ class Map(Source):
         else:
             items = self._source.samples(indices, keys, reader)
         seeds = random.below(random.fold(keys, _SEEDING), 2**32).tolist()
+        turns.await_turn()
 
         gpu = reader.gpu
         stream = gpu and gpu.current_stream()

@@ -1,7 +1,7 @@
 """`gl.patches`: aligned boxes from one or more collections of images."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,8 @@ from gpuload.tables.column import Column, joint_groups
 
 class Patches(Source):
     """See `gl.patches`."""
+
+    reads_storage = True
 
     def __init__(self, scene: Scene, places: Places, pads: dict[str, Pad]) -> None:
         self.scene, self.places, self._pads = scene, places, pads
@@ -76,6 +78,17 @@ class Patches(Source):
             )
             found |= {f"{name}_{each}": row for each, row in zip(names, values, strict=True)}
         return found
+
+    def arrays(self) -> Iterator[tuple[Array, float]]:
+        for field in self.fields.values():
+            for image in map(field.__getitem__, range(len(field))):
+                array, fraction = image.array, 1.0
+                if "c" in image.axes:
+                    axis = image.axes.index("c")
+                    count, step = array.shape[axis], array.chunks[axis]
+                    used = {channel // step for channel in image.channels}
+                    fraction = sum(min(step, count - i * step) for i in used) / count
+                yield array, fraction
 
     def column(self, name: str) -> Column:
         if name == "image":

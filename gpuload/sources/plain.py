@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpuload import turns
 from gpuload.hashing import digest
 from gpuload.reading.reader import Reader
 from gpuload.sources.parts import Parts
@@ -80,6 +81,7 @@ class Items(Source):
         return {"": Results(self.samples(indices, keys, reader))}
 
     def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+        turns.await_turn()
         if getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices.tolist())
         return [self.dataset[index] for index in indices.tolist()]

@@ -66,6 +66,12 @@ class Rows(Source):
         }
         return {"kind": "rows", "counts": digest(self._counts), "fields": fields}
 
+    @property
+    def reads_storage(self) -> bool:  # type: ignore[override]
+        return not self._preloading and any(
+            array.chunked or array.remote for f in self._fields.values() for array in f.arrays
+        )
+
     def _units(self, reader: Reader) -> dict[str, Any]:
         gpu = reader.gpu
         if gpu not in self._held:
@@ -93,7 +99,7 @@ class Rows(Source):
                     gpu.keep(units)
                     route = _ON_GPU
                 found[name] = self._fields[name].select(units, files, rows, gpu)
-            reader.tally.routes[route.name] = route
+            reader.tally.add(route)
         if self._widths is not None:
             lengths = self._widths[files]
             found = {

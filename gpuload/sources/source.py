@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuload import random
+from gpuload.formats.array import Array
 from gpuload.reading.reader import Reader
 from gpuload.sources import parts
 from gpuload.sources.parts import Parts
@@ -22,13 +23,17 @@ class Source:
 
     members: Sequence["Source"] = ()  # the sources that it is built on
     entangled = False  # a sample reads other samples' data
+    reads_storage = False  # so that the loading of successive batches is worth overlapping
     in_periods = False  # it is split into consecutive parts, not random ones
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
-        """These samples, as a pure function of their numbers and keys. The caller owns them."""
+        """These samples, as a pure function of their numbers and keys. The caller owns them.
+
+        It may run for several batches at once. The user's code must follow `turns.await_turn`.
+        """
         raise NotImplementedError
 
     def identity(self) -> dict[str, Any]:
@@ -61,6 +66,10 @@ class Source:
     def table_entries(self) -> Mapping[str, Column]:
         """The entries of a batch that come from a table."""
         return {}
+
+    def arrays(self) -> Iterator[tuple[Array, float]]:
+        """The arrays that it reads itself, each with the fraction of its chunks that it uses."""
+        return iter(())
 
     def start(self) -> None:
         """Called from the loop's thread before a pass."""

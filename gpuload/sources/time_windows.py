@@ -31,7 +31,7 @@ class TimeWindows(Source):
         times: The whole time axis, which the batch's `t` indexes.
     """
 
-    entangled = in_periods = True
+    entangled = in_periods = reads_storage = True
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """A simulated CUDA machine, on which the real prefetcher, executor and kernel source run.
 
-It replaces `gpuload.device.Cuda` and the three libraries, and nothing above them. It shows that
+It replaces `gpuload.device.Cuda` and NVIDIA's libraries, and nothing above them. It shows that
 the logic and the ordering are right. It says nothing about speed, or about real hardware.
 """
 
@@ -11,6 +11,7 @@ import pytest
 
 from gpuload import device
 from gpuload.reading.cuda import engine, libraries
+from tests.simulated.cufile import FakeCufile
 from tests.simulated.cupy import FakeCupy
 from tests.simulated.gpu import SimulatedCuda
 from tests.simulated.kvikio import FakeKvikio
@@ -24,7 +25,7 @@ def simulate(gpus=2):
     pytest.importorskip("nvidia.libnvcomp", reason="the simulation needs the cu13 extra's headers")
     machine = Machine()
     machine.cupy, machine.kvikio = FakeCupy(machine), FakeKvikio(machine)
-    machine.nvcomp = FakeNvcomp(machine)
+    machine.nvcomp, machine.cufile = FakeNvcomp(machine), FakeCufile(machine)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(device, "count", lambda: gpus)
         patch.setattr(device, "current_index", lambda: machine.thread.gpu)
@@ -32,5 +33,6 @@ def simulate(gpus=2):
         patch.setattr(engine, "_ENGINES", {})
         for name in ("cupy", "nvcomp", "kvikio"):
             patch.setattr(libraries, name, lambda name=name: getattr(machine, name))
+        patch.setattr(libraries, "cufile", lambda: (machine.cufile, machine.cufile))
         yield machine
     machine.finish()

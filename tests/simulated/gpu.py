@@ -22,7 +22,17 @@ _NO_DATA = {
         "numel",
     ),
     *("size", "stride", "storage_offset", "untyped_storage", "is_floating_point", "is_complex"),
-    *("as_strided", "detach", "split", "unbind", "unsqueeze", "view", "__getitem__", "__hash__"),
+    *(
+        "as_strided",
+        "detach",
+        "split",
+        "split_with_sizes",
+        "unbind",
+        "unsqueeze",
+        "view",
+        "__getitem__",
+        "__hash__",
+    ),
 }
 _TO_HOST = {"cpu", "item", "tolist", "equal", "__bool__", "__int__", "__float__", "__repr__"}
 
@@ -62,8 +72,16 @@ class SimulatedCuda(Cuda):
     def handle(self):
         return self.current_stream().handle
 
-    def record(self):
-        return self.machine.enqueue(self.current_stream(), "record")
+    def record(self, *, timed=False):
+        return self.machine.enqueue(self.current_stream(), "timed record" if timed else "record")
+
+    def seconds_between(self, first, last):
+        for event in (first, last):
+            if event.label != "timed record" or not self.machine.has_seen(event):
+                raise self.machine.violation(
+                    "an event is read that is not timed, or has not passed"
+                )
+        return last.time - first.time
 
     def wait(self, event):
         self.machine.enqueue(self.current_stream(), "wait", after=event)
@@ -97,7 +115,9 @@ class SimulatedCuda(Cuda):
         def run(_, alive=on_host):  # torch keeps pinned memory until its copy ends, but not device
             ctypes.memmove(*arguments)
 
-        moment = self.machine.enqueue(self.current_stream(), "copy", run)
+        moment = self.machine.enqueue(
+            self.current_stream(), "copy", run, cost=("copy", source.nbytes)
+        )
         self._touch(moment, [source], write=False)
         self._touch(moment, [target], write=True)
 

@@ -13,12 +13,14 @@ class FakeKvikio:
     def __init__(self, machine):
         self.machine = machine
         self.compat_mode = False
-        self.driver_loaded = False
+        self.driver_loaded = True
         self.direct_io = True  # whether the file system can do it
         self.reads = []  # (device address, file offset, size)
         self.forced = False
         self.defaults = types.SimpleNamespace(
-            is_compat_mode_preferred=lambda: self.compat_mode, set=self._set
+            is_compat_mode_preferred=lambda: self.compat_mode,
+            set=self._set,
+            get=lambda name: {"compat_mode": "off" if self.forced else "auto"}[name],
         )
         self.cufile_driver = types.SimpleNamespace(
             get=lambda name: {"is_gds_available": self.driver_loaded}[name]

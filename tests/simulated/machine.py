@@ -39,6 +39,7 @@ class Stream:
         )  # for each stream, how much of it precedes this one's end
         self.queue = collections.deque()
         self.done = 0
+        self.time = 0.0  # when its last work ends, under a virtual clock
 
 
 class Moment(NamedTuple):
@@ -47,6 +48,7 @@ class Moment(NamedTuple):
     stream: Stream
     clock: collections.Counter
     label: str = "event"
+    time: float = 0.0
 
     def precedes(self, other):
         return self.clock[self.stream] <= other.clock[self.stream]
@@ -85,6 +87,7 @@ class Machine:
         self.host_waits = []  # (thread, stream)
         self.log = []  # the label of all work, in the order in which it was queued
         self.live_bytes = self.peak_bytes = 0
+        self.timing = None  # a `Timing`, if work takes virtual time
         self._handles = itertools.count(0x1000, 0x10)
         self._defaults = {}
         self._addresses, self._allocations = [], {}
@@ -116,9 +119,11 @@ class Machine:
             raise self.violation(f"stream {handle} is not of the context {self.thread.context}")
         return stream
 
-    def enqueue(self, stream, label, run=None, after=None):
+    def enqueue(self, stream, label, run=None, after=None, cost=None):
         with self.lock:
             self._collect()
+            if self.timing:
+                stream.time = self.timing.end_of(cost, stream.time, after.time if after else 0.0)
             return self._append(stream, label, run, after)
 
     def _append(self, stream, label, run, after=None):
@@ -126,7 +131,7 @@ class Machine:
         if after is not None:
             stream.clock |= after.clock
         stream.clock[stream] += 1
-        moment = Moment(stream, stream.clock.copy(), label)
+        moment = Moment(stream, stream.clock.copy(), label, stream.time)
         stream.queue.append((run, moment, after))
         self.log.append(label)
         return moment
@@ -142,7 +147,13 @@ class Machine:
                 if run is not None:
                     run(own)
 
+    def has_seen(self, moment):
+        """Whether the host has waited for it."""
+        return moment.clock[moment.stream] <= self.host_clock[moment.stream]
+
     def block(self, moment):
+        if self.timing:
+            self.timing.clock.sleep_until(moment.time)
         with self.lock:
             self.run_until(moment)
             self.host_clock |= moment.clock

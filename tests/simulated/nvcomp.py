@@ -7,6 +7,7 @@ queries that need no driver go to the real library.
 import ctypes
 import functools
 import re
+import threading
 import zlib
 from pathlib import Path
 
@@ -64,6 +65,7 @@ class FakeNvcomp:
     def __init__(self, machine):
         self.machine = machine
         self.real = package().load_library()
+        self._asked = threading.local()
         self.corrupt_streams = 0  # each would be undefined behaviour on a GPU
         self.tamper = lambda decoded: decoded  # lets a test make the decoder wrong
 
@@ -73,7 +75,16 @@ class FakeNvcomp:
             return _Function(name, functools.partial(self._decompress, family))
         if "CRC32" in name:
             return _Function(name, self._crc if name.endswith("Async") else self._configure_crc)
+        if name.endswith("GetTempSize"):
+            return _Function(name, functools.partial(self._scratch_size, name))
         return self.real[name]
+
+    def _scratch_size(self, name, **arguments):
+        """The real query. A batch's sizes reach the host only here, so they are noted too."""
+        sizes = arguments["max_uncompressed_chunk_bytes"], arguments["max_total_uncompressed_bytes"]
+        self._asked.sizes = sizes
+        values = [ctypes.c_size_t(v) if isinstance(v, int) else v for v in arguments.values()]
+        return self.real[name](*values)
 
     def _table(self, moment, address, count, dtype=np.int64, write=False):
         self.machine.access(moment, address, count * np.dtype(dtype).itemsize, write)
@@ -131,7 +142,8 @@ class FakeNvcomp:
                     self.corrupt_streams += 1
                     actual[i], statuses[i] = 0, CANNOT_DECOMPRESS
 
-        self.machine.enqueue(self.machine.stream_for_library(stream), f"nvcomp {family}", run)
+        own = self.machine.stream_for_library(stream)
+        self.machine.enqueue(own, f"nvcomp {family}", run, cost=("decode", *self._asked.sizes))
 
     def _check_requirements(self, family, options, sources, targets, temp_bytes):
         prefix, size = f"nvcompBatched{family}Decompress", ctypes.c_size_t

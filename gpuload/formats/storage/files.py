@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import sys
 import time
@@ -60,6 +61,10 @@ class File:
         self.read_ranges([(0, offset, 0, nbytes)], buffer.data)
         return buffer
 
+    def bytes_at(self, offset: int, nbytes: int) -> np.ndarray:
+        """Like `read`, but the result may be the file's own memory, and must not be changed."""
+        return self.read(offset, nbytes)
+
     def peek(self, offset: int, nbytes: int) -> bytes:
         """At most `nbytes` of a header."""
         return self.read(offset, min(nbytes, self.size - offset)).tobytes()
@@ -70,9 +75,6 @@ class File:
 
     def changed(self) -> FileChangedError:
         return FileChangedError(f"{self.name} changed while it was being read")
-
-    def is_parsed(self, parse: Callable[..., Any], *arguments: Hashable) -> bool:
-        return TABLES.get((self.version, parse, arguments)) is not None
 
     def parsed(self, parse: Callable[..., tuple[T, int]], *arguments: Hashable) -> T:
         """The first result of `parse(self, *arguments)`, cached. The second is its size."""
@@ -105,18 +107,51 @@ def damaged(name: str, fault: Exception | str) -> ReadError:
     return ReadError(f"{name} is damaged: {fault}")
 
 
-class LocalFile(File):
-    __slots__ = ("_changed_ns", "_stamp")
+def extents_in(
+    files: Iterable[File], offsets: np.ndarray, sizes: np.ndarray, names: Iterable[str]
+) -> list[Extent | None]:
+    """Many extents, with no Python call for each. A negative size gives None."""
+    rows = zip(files, offsets.tolist(), sizes.tolist(), names, strict=False)
+    extents: Iterable[Any] = map(tuple.__new__, itertools.repeat(Extent), rows)
+    return [each if each[2] >= 0 else None for each in extents]
 
-    def __init__(self, path: str, status: os.stat_result) -> None:
-        self.name, self.size = path, status.st_size
-        self._stamp = status.st_size, status.st_ino, status.st_mtime_ns
-        self._changed_ns = max(status.st_ctime_ns, status.st_mtime_ns * (os.name == "nt"))
+
+class Stamp(NamedTuple):
+    """What tells one version of a local file from another. Each number fits in an int64."""
+
+    size: int
+    inode: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Stamp":
+        changed = max(status.st_ctime_ns, status.st_mtime_ns * (os.name == "nt"))
+        return cls(status.st_size, _signed(status.st_ino), _signed(status.st_mtime_ns), changed)
+
+
+def _signed(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
+
+
+class LocalFile(File):
+    __slots__ = ("stamp",)
+
+    def __init__(self, path: str, stamp: Stamp) -> None:
+        self.name, self.size, self.stamp = path, stamp.size, stamp
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        slots = state[1]
+        self.name, self.size = slots["name"], slots["size"]
+        # The first release pickled the stamp in two parts.
+        self.stamp = slots.get("stamp") or Stamp(
+            *map(_signed, (*slots["_stamp"], slots["_changed_ns"]))
+        )
 
     @property
     def version(self) -> Hashable | None:
-        settled = time.time_ns() - self._changed_ns > SETTLING_NS
-        return (self.name, self._stamp, self._changed_ns) if settled else None
+        settled = time.time_ns() - self.stamp.changed_ns > SETTLING_NS
+        return (self.name, *self.stamp) if settled else None
 
     def announce(self, rows: Iterable[Sequence[int]]) -> None:
         with contextlib.suppress(OSError), io.FileIO(self.name) as file:  # the read will report it
@@ -125,8 +160,7 @@ class LocalFile(File):
 
     def verify(self, descriptor: int) -> None:
         """Raise unless the open file is still this version."""
-        status = os.fstat(descriptor)
-        if (status.st_size, status.st_ino, status.st_mtime_ns) != self._stamp:
+        if Stamp.of(os.fstat(descriptor))[:3] != self.stamp[:3]:
             raise self.changed()
 
     def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:

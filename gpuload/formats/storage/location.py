@@ -5,7 +5,7 @@ import stat
 from typing import NamedTuple
 
 from gpuload.errors import ReadError
-from gpuload.formats.storage.files import Extent, LocalFile
+from gpuload.formats.storage.files import Extent, LocalFile, Stamp
 
 
 class Hint(NamedTuple):
@@ -86,7 +86,7 @@ class LocalPath(Location):
             raise ReadError(f"{path} cannot be read: {error.strerror}") from error
         if not stat.S_ISREG(status.st_mode):
             raise ReadError(f"{path} should be a regular file, but is not")
-        return Extent(LocalFile(path, status), 0, status.st_size, path)
+        return Extent(LocalFile(path, Stamp.of(status)), 0, status.st_size, path)
 
     def children(self) -> list[str] | None:
         try:

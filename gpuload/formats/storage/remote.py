@@ -13,7 +13,6 @@ from gpuload.errors import ReadError
 from gpuload.formats.storage.files import Extent, File
 from gpuload.formats.storage.location import Hint, Location
 
-REQUESTS_IN_FLIGHT = 64
 _GAP_BYTES = 256 << 10  # a shorter gap costs less to download than another request would
 _REQUEST_BYTES = 8 << 20
 
@@ -107,6 +106,10 @@ class RemoteFile(File):
                 after = [p for p in self._held if p.offset + len(p.data) > end]
                 self._held = [*before, reply, *after]
 
+    def bytes_at(self, offset: int, nbytes: int) -> np.ndarray:
+        held = self.held_from(offset)
+        return held[:nbytes] if len(held) >= nbytes else self.read(offset, nbytes)
+
     def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:
         target = np.frombuffer(buffer, np.uint8)
         for _, offset, position, nbytes in rows:
@@ -137,4 +140,4 @@ def download_all(wanted: Iterable[tuple[File, int, int]]) -> None:
             for low, high in joined
             for offset in range(low, high, _REQUEST_BYTES)
         ]
-    threads.map_all(lambda request: RemoteFile.download(*request), requests, REQUESTS_IN_FLIGHT)
+    threads.map_requests(lambda request: RemoteFile.download(*request), requests)

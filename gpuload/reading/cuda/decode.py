@@ -14,11 +14,10 @@ from gpuload.formats.layout import Codec
 from gpuload.reading.cuda import nvcomp, source, tables
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.cuda.fetch import SLACK_BYTES
-from gpuload.reading.plan import Plan
-from gpuload.reading.schedule import Schedule
-from gpuload.reading.windows import Fills
+from gpuload.reading.files import Ranges
 
 _PART_BYTES = 64 << 10  # of a stream, for each thread block that moves or sums it
+_RANGE_BYTES = 1 << 20  # ranges are split, so that the longest does not size the whole launch
 DEFLATED = (Codec.ZLIB, Codec.GZIP)
 
 
@@ -27,36 +26,26 @@ class _Buffers(NamedTuple):
     decoded: Tensor
 
 
-def decode_wave(
-    engine: Engine,
-    plan: Plan,
-    schedule: Schedule,
-    counts: np.ndarray,
-    wave: int,
-    fetched: Tensor,
-    out: Tensor,
-) -> Tensor:
+def decode_wave(engine: Engine, wave: tables.Wave, fetched: Tensor, out: Tensor) -> Tensor:
     """Returns the wave's `Report` in pinned memory, valid once the stream has got this far."""
-    gpu = engine.gpu
-    blocks, batches = tables.block_table(plan, schedule, counts, wave)
-    gather = tables.box_table(plan, schedule, wave)
-    checks = schedule.checks[slice(*schedule.check_bounds[wave : wave + 2])]
-    covered = checks.nbytes - 4
+    gpu, covered = engine.gpu, wave.checked_nbytes - 4
     sent = _upload(
         gpu,
         report=np.zeros(len(source.fields("Report")), np.int64),
         placeholders=tables.PLACEHOLDERS,
-        blocks=blocks,
-        boxes=gather.boxes,
-        axes=gather.axes,
-        crc_sources=fetched.data_ptr() + checks.position,
+        spans=wave.spans,
+        positions=wave.block_position,
+        sizes=wave.block_nbytes,
+        boxes=wave.gather.boxes,
+        axes=wave.gather.axes,
+        crc_sources=fetched.data_ptr() + wave.checked_position,
         crc_nbytes=covered,
-        crc_ends=checks.position + covered,
+        crc_ends=wave.checked_position + covered,
     )
-    decoded = gpu.empty((schedule.decoded_nbytes[wave] + SLACK_BYTES,), torch.uint8)
+    decoded = gpu.empty((wave.decoded_nbytes + SLACK_BYTES,), torch.uint8)
     buffers = _Buffers(fetched, decoded)
-    if len(checks):
-        crcs = gpu.empty((len(checks),), torch.int32)
+    if len(covered):
+        crcs = gpu.empty((len(covered),), torch.int32)
         engine.nvcomp.crc(
             nvcomp.CRC32C,
             gpu.handle(),
@@ -67,42 +56,52 @@ def decode_wave(
         )
         engine.kernels.launch_each(
             "compare_crcs",
-            len(checks),
+            len(covered),
             fetched=fetched,
             ends=sent["crc_ends"],
             crcs=crcs,
             report=sent["report"],
         )
-    if batches:
-        _decode(engine, sent, len(blocks), batches, buffers)
-    _assemble(engine, gather, sent, buffers, out)
+    if wave.batches:
+        _decode(engine, sent, wave, buffers)
+    _assemble(engine, wave.gather, sent, buffers, out)
     report = gpu.pinned((len(sent["report"]),), torch.int64)
     gpu.copy(sent["report"], report)
     return report
 
 
-def fill(engine: Engine, fills: Fills, out: Tensor) -> None:
-    gather = tables.fill_table(fills)
-    sent = _upload(engine.gpu, boxes=gather.boxes, axes=gather.axes)
-    unused = sent["boxes"].view(torch.uint8)
-    _assemble(engine, gather, sent, _Buffers(unused, unused), out)
+def gather(engine: Engine, table: tables.Gather, values: Tensor | None, out: Tensor) -> None:
+    """Copy boxes out of plain `values`, or with none, fill them."""
+    sent = _upload(engine.gpu, boxes=table.boxes, axes=table.axes)
+    values = sent["boxes"].view(torch.uint8) if values is None else values
+    _assemble(engine, table, sent, _Buffers(values, values), out)
+
+
+def copy_ranges(engine: Engine, ranges: Ranges, cached: Tensor, fetched: Tensor) -> None:
+    ranges = ranges.split(_RANGE_BYTES)
+    sent = _upload(
+        engine.gpu, offsets=ranges.offset, positions=ranges.position, sizes=ranges.nbytes
+    )
+    parts = -(-int(ranges.nbytes.max()) // _PART_BYTES)
+    engine.kernels.launch(
+        "copy_ranges", len(ranges) * parts, parts=parts, cached=cached, fetched=fetched, **sent
+    )
 
 
 def _upload(gpu: Cuda, **arrays: np.ndarray) -> dict[str, Tensor]:
     """Send int64 tables in one copy."""
-    joined = gpu.upload(torch.from_numpy(np.concatenate([a.ravel() for a in arrays.values()])))
-    return dict(zip(arrays, joined.split([a.size for a in arrays.values()]), strict=True))
+    sizes = [array.size for array in arrays.values()]
+    pinned = gpu.pinned((sum(sizes),), torch.int64)
+    np.concatenate([array.ravel() for array in arrays.values()], out=pinned.numpy())
+    joined = gpu.empty((len(pinned),), torch.int64)
+    gpu.copy(pinned, joined)
+    return dict(zip(arrays, joined.split_with_sizes(sizes), strict=True))
 
 
-def _decode(
-    engine: Engine,
-    sent: dict[str, Tensor],
-    block_count: int,
-    batches: list[tables.Batch],
-    buffers: _Buffers,
-) -> None:
+def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers: _Buffers) -> None:
     gpu, kernels = engine.gpu, engine.kernels
     fetched, decoded = buffers
+    batches = wave.batches
     count = batches[-1].rows.stop
     deflated = any(batch.codec in DEFLATED for batch in batches)
     aligned = gpu.empty((len(fetched) if deflated else 1,), torch.uint8)
@@ -113,8 +112,11 @@ def _decode(
     statuses, crcs = gpu.empty((2, count), torch.int32)
     kernels.launch_each(
         "parse_streams",
-        block_count,
-        blocks=sent["blocks"],
+        len(wave.block_position),
+        spans=sent["spans"],
+        span_count=len(wave.spans),
+        positions=sent["positions"],
+        sizes=sent["sizes"],
         fetched=fetched,
         aligned=aligned,
         decoded=decoded,

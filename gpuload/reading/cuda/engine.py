@@ -1,15 +1,20 @@
 """What the GPU routes keep per GPU: streams, libraries, and what they have learnt."""
 
+import ctypes
+import functools
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuload.device import Cuda
 from gpuload.errors import RouteError
 from gpuload.formats.array import Array
 from gpuload.formats.layout import Layout
+from gpuload.reading.choosing import Chooser
+from gpuload.reading.core import library
 from gpuload.reading.cuda import libraries
 from gpuload.reading.cuda.launch import Kernels
 from gpuload.reading.cuda.nvcomp import Nvcomp
@@ -38,6 +43,7 @@ class Engine:
         self.decode_stream = gpu.new_stream(urgent=True)
         self.lanes = [gpu.new_stream(urgent=True) for _ in range(READ_LANES)]
         self.launching = threading.Lock()
+        self.chooser = Chooser()
         self.verified: set[tuple[str, Layout]] = set()
         self.failed: dict[tuple[str, Layout], str] = {}
         self._known: dict[Hashable, RouteError | None] = {}
@@ -51,6 +57,20 @@ class Engine:
     def gds_obstacle(self, array: Array) -> RouteError | None:
         """Why kvikio would copy this array through the host and wait for the default stream."""
         return self._once(("gds", array.filesystem), lambda: self._probe_gds(array.anchor or ""))
+
+    def in_compatibility_mode(self, arrays: Sequence[Array]) -> bool:
+        """Whether kvikio would read any of these through the host, as it does unless forbidden."""
+        forbidden = self.kvikio.defaults.get("compat_mode") == self.kvikio.CompatMode.OFF
+        return not forbidden and any(map(self.gds_obstacle, arrays))
+
+    @functools.cached_property
+    def cufile(self) -> np.ndarray:
+        """A `struct CuFile`, through which the core's threads read into this GPU's memory."""
+        (driver, cufile), context = libraries.cufile(), ctypes.c_void_p()
+        with self.gpu.use(self.copy_stream):
+            if driver.cuCtxGetCurrent(ctypes.pointer(context)) or not context.value:
+                raise RuntimeError("CUDA has no current context to lend to cuFile")
+        return library.addresses("CuFile", driver, cufile, context=context.value)
 
     def usable(self) -> bool:
         """False once a kernel has faulted, since every later CUDA call then fails."""

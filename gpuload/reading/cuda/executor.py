@@ -1,111 +1,158 @@
-"""The CUDA executor: while one wave decodes, the next is read and uploaded."""
+"""The CUDA executor: while one wave decodes, the next is uploaded and a third is read.
 
-import collections
+Those waves may belong to different batches, which several threads run at once.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from gpuload import turns
 from gpuload.device import Event
-from gpuload.formats.layout import Codec
-from gpuload.reading.cuda import decode, nvcomp, source, tables
+from gpuload.reading.cuda import decode, source, tables
+from gpuload.reading.cuda.arena import Lease
 from gpuload.reading.cuda.engine import Engine
-from gpuload.reading.cuda.fetch import TRANSPORTS
+from gpuload.reading.cuda.fetch import SLACK_BYTES, Transport, transport_of
+from gpuload.reading.cuda.memory import Claim, DeviceMemory
+from gpuload.reading.cuda.waves import cut_waves
 from gpuload.reading.plan import Plan
-from gpuload.reading.schedule import make_schedule, span_sizes
-from gpuload.reading.tables import changes
-
-_WAVES_IN_FLIGHT = 2
-# Each of the two fetch buffers may take this share of the budget, and decoding takes the rest.
-FETCH_SHARE = 1 / 6
-_TABLE_ROW_BYTES = 256  # bounds what a stream or a box takes in the kernels' tables
+from gpuload.reading.speeds import Spent
 
 
-class _Wave(NamedTuple):
-    done: Event
+class _Queued(NamedTuple):
+    began: Event
+    claim: Claim
     report: Tensor
-    fetched: Tensor  # belongs to the copy stream, so it must outlive the decode stream's use
 
 
-def execute(
-    engine: Engine, route: str, plan: Plan, budget: int, shape: tuple[int, ...], out: Tensor | None
-) -> Tensor:
-    """Run a plan, and return once the result is complete and verified.
+class Execution:
+    """One read. Leaving it waits until nothing of it runs, and frees its device memory.
 
     Only the calling thread waits, and only for the engine's own streams, unless `out` is given:
     then work that the caller has queued on it comes first.
     """
-    gpu = engine.gpu
-    earlier = None if out is None else gpu.record()
-    with gpu.use(engine.decode_stream):
-        if out is None:
-            out = gpu.empty(shape, plan.arrays[0].torch_dtype)
-        else:
-            gpu.wait(earlier)
-        in_flight: collections.deque[_Wave] = collections.deque()
-        try:
-            if len(plan.fills):
-                decode.fill(engine, plan.fills, out)
-            if len(plan.spans):
-                _run_waves(engine, route, plan, budget, out, in_flight)
-        finally:
-            gpu.block(gpu.record())
-        for wave in in_flight:
-            _inspect(wave.report)
-    gpu.keep(out)
-    return out
+
+    def __init__(self, engine: Engine, memory: DeviceMemory) -> None:
+        self.engine, self._gpu, self._memory = engine, engine.gpu, memory
+        self._claims: list[Claim] = []
+        self._last: Event = None
+        self._stack = contextlib.ExitStack()
+
+    def __enter__(self) -> "Execution":
+        self._stack.enter_context(self._gpu.use(self.engine.decode_stream))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            if self._last is not None:
+                self._stack.callback(self._gpu.block, self._last)
+            for claim in reversed(self._claims):
+                self._stack.callback(self._memory.release, self._gpu, claim)
+
+    @contextlib.contextmanager
+    def launching(self, claim: Claim | None = None) -> Iterator[None]:
+        """Queue work on the decode stream, with no other thread's in between."""
+        with self.engine.launching:
+            try:
+                yield
+            finally:
+                self._last = self._gpu.record(timed=True)
+                if claim is not None:
+                    self._memory.queued(claim, self._last)
+
+    def fetch(
+        self, transport: Transport | None, nbytes: int, work_nbytes: int
+    ) -> tuple[Claim, Event]:
+        """Claim a wave's memory. Its `buffer` is filled once the event has passed."""
+        gpu, alignment = self._gpu, transport.alignment if transport else 1
+        nbytes += SLACK_BYTES + alignment
+        self._claims.append(claim := self._memory.claim(gpu, nbytes, work_nbytes))
+        with gpu.use(self.engine.copy_stream):
+            buffer = gpu.empty((nbytes,), torch.uint8)
+            claim.buffer = buffer[-buffer.data_ptr() % alignment :]
+            if transport is not None:
+                transport.fill(claim.buffer)
+            return claim, gpu.record()
 
 
-def _run_waves(
+def execute(
     engine: Engine,
     route: str,
     plan: Plan,
+    memory: DeviceMemory,
+    shape: tuple[int, ...],
+    out: Tensor | None,
+    lease: Lease | None = None,
+) -> tuple[Tensor, Spent]:
+    """Run a plan, and return once the result is complete and verified.
+
+    The chunks whose file is `lease.file` are copied from a cache on the GPU.
+    """
+    gpu = engine.gpu
+    earlier = None if out is None else gpu.record()
+    made: list[Tensor] = []
+    spent, queued = Spent(), list[_Queued]()
+
+    def output() -> Tensor:
+        """It is made as late as can be, so that a batch may fetch before there is room for it."""
+        if not made:
+            turns.await_room()
+            made.append(gpu.empty(shape, plan.arrays[0].torch_dtype) if out is None else out)
+            with execution.launching():
+                if earlier is not None:
+                    gpu.wait(earlier)
+                if len(plan.fills):
+                    decode.gather(engine, tables.fill_table(plan.fills), None, made[0])
+        return made[0]
+
+    with Execution(engine, memory) as execution:
+        if len(plan.spans):
+            spent, queued = _run_waves(execution, route, plan, memory.budget, output, lease)
+        result = output()
+    for wave in queued:
+        _inspect(wave.report)
+    gpu.keep(result)
+    card = sum(gpu.seconds_between(wave.began, wave.claim.done) for wave in queued)
+    return result, spent._replace(card=card)
+
+
+def _run_waves(
+    execution: Execution,
+    route: str,
+    plan: Plan,
     budget: int,
-    out: Tensor,
-    in_flight: collections.deque[_Wave],
-) -> None:
-    gpu, transport = engine.gpu, TRANSPORTS[route]
-    counts = tables.stream_counts(plan)
-    cost = _costs(engine, plan, counts, transport.alignment)
-    schedule = make_schedule(plan, cost, budget, transport.alignment)
-    for wave in range(len(schedule)):
-        if len(in_flight) == _WAVES_IN_FLIGHT:
-            gpu.block(in_flight[0].done)
-            _inspect(in_flight.popleft().report)
-        ranges = schedule.ranges[slice(*schedule.range_bounds[wave : wave + 2])]
-        fetched, ready = transport.fetch(engine, plan, ranges, schedule.fetched_nbytes[wave])
-        with engine.launching:
+    output: Callable[[], Tensor],
+    lease: Lease | None,
+) -> tuple[Spent, list[_Queued]]:
+    engine, gpu = execution.engine, execution.engine.gpu
+    kind = transport_of(engine, route, plan.arrays)
+    waves = cut_waves(engine, plan, budget, kind.alignment)
+    bounds = waves.schedule.range_bounds().tolist()
+    fetched_nbytes = waves.schedule.fetched_nbytes.tolist()
+    queued, seconds = [], 0.0
+    for number, wave in enumerate(waves.tables):
+        ranges = waves.schedule.ranges[bounds[number] : bounds[number + 1]]
+        cached = None
+        if lease is not None:
+            cached, ranges = ranges[ranges.file == lease.file], ranges[ranges.file != lease.file]
+        transport = kind(engine, plan.files, ranges) if len(ranges) else None
+        out = output()
+        claim, ready = execution.fetch(transport, fetched_nbytes[number], waves.work_nbytes[number])
+        seconds += transport.seconds if transport else 0.0
+        del transport  # and its pinned memory
+        with execution.launching(claim):
+            assert claim.buffer is not None
             gpu.wait(ready)
-            try:
-                report = decode.decode_wave(engine, plan, schedule, counts, wave, fetched, out)
-            except BaseException:
-                gpu.keep(fetched)
-                raise
-            in_flight.append(_Wave(gpu.record(), report, fetched))
-        del fetched
-
-
-def _costs(engine: Engine, plan: Plan, counts: np.ndarray, alignment: int) -> np.ndarray:
-    """The part of the budget that each span uses up."""
-    fetched, decoded = span_sizes(plan, alignment)
-    codec = plan.chunks.codec[plan.spans.chunk]
-    streams = np.add.reduceat(counts, np.flatnonzero(changes(plan.blocks.span)))
-    work = decoded + _TABLE_ROW_BYTES * (streams + np.bincount(plan.boxes.span) * 2.0)
-    if np.isin(codec, decode.DEFLATED).any():
-        work += fetched
-    largest = int(plan.blocks.decoded_nbytes.max())
-    for number in np.unique(codec[streams > 0]).tolist():
-        if number not in nvcomp.FAMILIES:
-            raise RuntimeError("a blosc frame uses another codec than its array's metadata names")
-        # nvCOMP's scratch is a fixed amount per stream, and a multiple of the decoded size.
-        mine = codec == number
-        count, total = int(streams[mine].sum()), int(decoded[mine].sum())
-        each, whole = (
-            engine.nvcomp.scratch_nbytes(Codec(number), *sizes, engine.gpu.handle())
-            for sizes in ((1, 1, 1), (count, min(largest, total), total))
-        )
-        work += mine * (each * streams + max(whole - each * count, 0) / total * decoded)
-    return np.maximum(fetched / FETCH_SHARE, work / (1 - _WAVES_IN_FLIGHT * FETCH_SHARE))
+            began = gpu.record(timed=True)
+            if lease is not None and cached:
+                decode.copy_ranges(engine, cached, lease.memory(), claim.buffer)
+            queued.append(
+                _Queued(began, claim, decode.decode_wave(engine, wave, claim.buffer, out))
+            )
+    return Spent(seconds, 0.0, len(queued), waves.one_wave_nbytes), queued
 
 
 def _inspect(report: Tensor) -> None:

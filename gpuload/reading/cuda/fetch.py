@@ -1,97 +1,114 @@
 """Bring a wave's compressed bytes to the GPU. The two GPU routes differ only here.
 
-Both return a buffer of the copy stream, and an event after which it is filled.
+A transport is made for one wave, and does then what needs no device memory. Later it is given a
+buffer of the copy stream, and fills that in the stream's order.
 """
 
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import time
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpuload import threads
-from gpuload.device import Event
+from gpuload.formats.array import Array
 from gpuload.formats.storage.files import File, LocalFile
-from gpuload.reading import host
+from gpuload.reading.core import library
+from gpuload.reading.core.jobs import Job
 from gpuload.reading.cuda.engine import Engine
-from gpuload.reading.plan import Plan
-from gpuload.reading.schedule import Ranges
-from gpuload.reading.tables import changes, starts
+from gpuload.reading.files import Files, Ranges, Row
 
 GDS_ALIGNMENT = 4096
 SLACK_BYTES = 64  # decoders read whole words, which may pass the end of the last stream
-_UPLOAD_BYTES = 2 << 20
+_GDS_TASK_BYTES = 4 << 20
 _OPEN_FILES_PER_LANE = 8  # kvikio holds two descriptors for each
 _QUEUED_PER_LANE = 8  # cuFile is reported to fail with much over a hundred reads queued
 
 
-class Fetched(NamedTuple):
-    buffer: Tensor
-    ready: Event
+class Transport:
+    alignment = 1  # of ranges, in the file and in device memory
+
+    def __init__(self, engine: Engine, files: Files, ranges: Ranges) -> None:
+        self.engine, self.files, self.ranges = engine, files, ranges
+        self.nbytes = int(ranges.position[-1] + ranges.nbytes[-1])
+        self.seconds = 0.0  # of work on the host
+
+    def fill(self, buffer: Tensor) -> None:
+        raise NotImplementedError
 
 
-class Transport(NamedTuple):
-    fetch: Callable[[Engine, Plan, Ranges, int], Fetched]
-    alignment: int
+class Staged(Transport):
+    """Threads read into pinned memory, which is then uploaded in one copy."""
+
+    def __init__(self, engine: Engine, files: Files, ranges: Ranges) -> None:
+        super().__init__(engine, files, ranges)
+        self._pinned = engine.gpu.pinned((self.nbytes,), torch.uint8)
+        self.seconds = files.fetch(ranges, self._pinned.numpy())
+
+    def fill(self, buffer: Tensor) -> None:
+        self.engine.gpu.copy(self._pinned, buffer[: self.nbytes])
 
 
-def _shares(ranges: Ranges, nbytes: int) -> list[list[host.Row]]:
-    """Ranges in consecutive groups of about `nbytes`."""
-    rows = host.range_rows(ranges)
-    heads = np.flatnonzero(changes(starts(ranges.nbytes) // nbytes)).tolist()
-    return [rows[low:high] for low, high in itertools.pairwise([*heads, len(rows)])]
+class Direct(Transport):
+    """The core's threads call cuFile, which is in no stream's order and so waits for none."""
+
+    alignment = GDS_ALIGNMENT
+
+    def fill(self, buffer: Tensor) -> None:
+        gpu, files = self.engine.gpu, self.files
+        gpu.block(gpu.record())  # earlier work may still be using that memory
+        request = files.request(
+            self.ranges, buffer.data_ptr(), len(buffer), _GDS_TASK_BYTES, self.engine.cufile
+        )
+        count = -(-self.nbytes // _GDS_TASK_BYTES)
+        job = Job("fetch_part", request, count, urgent=True, reading=files.being_read)
+        began = time.perf_counter()
+        if not job.run(waits=True):
+            raise RuntimeError("cuFile could not read a range")
+        self.seconds = time.perf_counter() - began
 
 
-def _staged(engine: Engine, plan: Plan, ranges: Ranges, nbytes: int) -> Fetched:
-    """Threads read into pinned memory, and each part is uploaded while the next is read."""
-    gpu = engine.gpu
-    pinned = gpu.pinned((nbytes,), torch.uint8)
-    memory = pinned.numpy().data
-    shares = _shares(ranges, _UPLOAD_BYTES)
-
-    def task(number: int) -> None:
-        rows = shares[number]
-        host.fetch(plan, rows, memory)
-        part = slice(rows[0][2], rows[-1][2] + rows[-1][3])
-        with gpu.use(engine.copy_stream):
-            gpu.copy(pinned[part], buffer[part])
-
-    with gpu.use(engine.copy_stream):
-        buffer = gpu.empty((nbytes + SLACK_BYTES,), torch.uint8)
-        threads.run_all(task, len(shares))
-        return Fetched(buffer, gpu.record())
-
-
-def _gds(engine: Engine, plan: Plan, ranges: Ranges, nbytes: int) -> Fetched:
-    """kvikio reads into device memory, on several streams at once.
+class ThroughKvikio(Transport):
+    """Stands in for `Direct` without the core: kvikio reads on several streams at once.
 
     Its `pread` would wait for the default stream, where training runs. `raw_read_async` does not.
-    Every read has ended when this returns, so a short one is found before anything is decoded.
+    Every read has ended when `fill` returns, so a short one is found before anything is decoded.
     """
-    gpu = engine.gpu
-    shares = _shares(ranges, int(ranges.nbytes.sum()) // len(engine.lanes) + 1)
 
-    def task(lane: int) -> None:
-        groups = itertools.groupby(shares[lane], operator.itemgetter(0))
-        by_file = [(plan.files[file], list(rows)) for file, rows in groups]
-        with gpu.use(engine.lanes[lane]):
-            gpu.wait(allocated)
-            for first in range(0, len(by_file), _OPEN_FILES_PER_LANE):
-                _read_files(engine, by_file[first : first + _OPEN_FILES_PER_LANE], buffer)
+    alignment = GDS_ALIGNMENT
 
-    with gpu.use(engine.copy_stream):
-        memory = gpu.empty((nbytes + SLACK_BYTES + GDS_ALIGNMENT,), torch.uint8)
-        buffer = memory[-memory.data_ptr() % GDS_ALIGNMENT :]
+    def fill(self, buffer: Tensor) -> None:
+        engine, gpu, began = self.engine, self.engine.gpu, time.perf_counter()
+        ranges = self.ranges.split(2 * _GDS_TASK_BYTES)
+        shares = ranges.shares(int(ranges.nbytes.sum()) // len(engine.lanes) + 1)
         allocated = gpu.record()
+
+        def task(lane: int) -> None:
+            groups = itertools.groupby(shares[lane], operator.itemgetter(0))
+            by_file = [(self.files[file], list(rows)) for file, rows in groups]
+            with gpu.use(engine.lanes[lane]):
+                gpu.wait(allocated)
+                for first in range(0, len(by_file), _OPEN_FILES_PER_LANE):
+                    _read_files(engine, by_file[first : first + _OPEN_FILES_PER_LANE], buffer)
+
         threads.run_all(task, len(shares), threads=len(shares))
-        return Fetched(buffer, allocated)
+        self.seconds = time.perf_counter() - began
 
 
-def _read_files(engine: Engine, by_file: list[tuple[File, list[host.Row]]], buffer: Tensor) -> None:
+def transport_of(engine: Engine, route: str, arrays: Sequence[Array]) -> type[Transport]:
+    if route == "staged":
+        return Staged
+    if library.load() is None:
+        return ThroughKvikio
+    # kvikio's compatibility mode is a read into pinned memory and a copy. So is `Staged`.
+    return Staged if engine.in_compatibility_mode(arrays) else Direct
+
+
+def _read_files(engine: Engine, by_file: list[tuple[File, list[Row]]], buffer: Tensor) -> None:
     gpu = engine.gpu
     pending: list[tuple[Any, int, File]] = []
 
@@ -118,6 +135,3 @@ def _read_files(engine: Engine, by_file: list[tuple[File, list[host.Row]]], buff
                     pending.append((future, nbytes, file))
         finally:
             drain()  # a read keeps neither its file nor its buffer alive
-
-
-TRANSPORTS = {"staged": Transport(_staged, 1), "gds": Transport(_gds, GDS_ALIGNMENT)}

@@ -8,6 +8,7 @@ from torch import Tensor
 from gpuload.reading import host
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.plan import Plan
+from gpuload.reading.schedule import make_schedule
 
 
 def verify(engine: Engine, route: str, plan: Plan, out: Tensor) -> None:
@@ -16,12 +17,13 @@ def verify(engine: Engine, route: str, plan: Plan, out: Tensor) -> None:
     for layout in set(layouts):
         if layout is None or (route, layout) in engine.verified:
             continue
-        box_array = plan.chunk_array[plan.spans.chunk[plan.boxes.span]]
+        box_array = plan.chunks.array[plan.spans.chunk[plan.boxes.span]]
         mine = np.array([other == layout for other in layouts])[box_array]
         if not mine.any():
             continue  # all fill values so far
         # The largest box shows the most, and the one that compressed least is surely not blank.
-        stored = np.bincount(plan.blocks.span, plan.blocks.nbytes)[plan.boxes.span]
+        schedule = make_schedule(plan, np.array([0, len(plan.spans)]))
+        stored = np.add.reduceat(schedule.block_nbytes, schedule.block_bounds[:-1])[plan.boxes.span]
         sizes = plan.boxes.extent.prod(axis=1)
         for box in {int(np.argmax(mine * sizes)), int(np.argmax(mine * stored))}:
             if not _agrees(plan.only(box), out):

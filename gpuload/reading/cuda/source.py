@@ -1,18 +1,19 @@
-"""The kernels' source, and the structs, enums and signatures that it declares.
-
-Python takes these from the source instead of repeating them, so the two cannot drift apart.
-"""
+"""The kernels' source, their signatures, and tables of their structs."""
 
 import functools
 import re
-from importlib import resources
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from gpuload.reading.declarations import Declarations
+
 OPTIONS = ("--std=c++17",)
-_FILES = ("common.cu", "parse.cu", "verify.cu", "assemble.cu")
+KERNELS = Declarations(
+    "gpuload.reading.cuda", "kernels", ("common.cu", "parse.cu", "verify.cu", "assemble.cu")
+)
+fields, enum = KERNELS.fields, KERNELS.enum
 _DTYPES = {"u8": torch.uint8, "int": torch.int32}  # anything else is i64, or a struct of them
 
 
@@ -22,33 +23,13 @@ class Parameter(NamedTuple):
     pointer: bool
 
 
-@functools.cache
 def text() -> str:
-    folder = resources.files(__package__) / "kernels"
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in _FILES)
-
-
-def _declared(pattern: str) -> str:
-    match = re.search(pattern, re.sub(r"//.*", "", text()), re.DOTALL)
-    if match is None:
-        raise LookupError(f"the kernel source declares nothing like {pattern}")
-    return match[1]
-
-
-@functools.cache
-def fields(struct: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"i64 (\w+);", _declared(rf"struct {struct} {{(.*?)}}")))
-
-
-@functools.cache
-def enum(name: str) -> dict[str, int]:
-    pairs = re.findall(r"(\w+) = (\d+)", _declared(rf"enum {name} {{(.*?)}}"))
-    return {key: int(value) for key, value in pairs}
+    return KERNELS.text
 
 
 @functools.cache
 def signature(kernel: str) -> tuple[Parameter, ...]:
-    found = re.findall(r"(\w+)(\*?) (\w+)(?:,|$)", _declared(rf"void {kernel}\((.*?)\)"))
+    found = re.findall(r"(\w+)(\*?) (\w+)(?:,|$)", KERNELS.find(rf"void {kernel}\((.*?)\)"))
     return tuple(
         Parameter(name, _DTYPES.get(c, torch.int64), bool(star)) for c, star, name in found
     )
@@ -56,7 +37,10 @@ def signature(kernel: str) -> tuple[Parameter, ...]:
 
 def rows(struct: str, **columns: Any) -> np.ndarray:
     """An array of a struct, as int64 with the fields along the last axis."""
-    if columns.keys() != set(fields(struct)):
-        raise TypeError(f"{struct} has the fields {fields(struct)}, not {tuple(columns)}")
-    ordered = np.broadcast_arrays(*[columns[name] for name in fields(struct)])
-    return np.stack(ordered, axis=-1, dtype=np.int64)
+    names = fields(struct)
+    if columns.keys() != set(names):
+        raise TypeError(f"{struct} has the fields {names}, not {tuple(columns)}")
+    table = np.empty((*np.broadcast(*columns.values()).shape, len(names)), np.int64)
+    for number, name in enumerate(names):
+        table[..., number] = columns[name]
+    return table

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuload import arguments, random
+from gpuload import arguments, random, turns
 from gpuload.hashing import digest
 from gpuload.lru import Lru
 from gpuload.sources.placements.base import Placement, Places, Spots
@@ -131,6 +131,8 @@ class _Foreground(Drawn):
 
     def _sample(self, mask: Mask, number: int) -> np.ndarray:
         """Flat positions of foreground: all, or as many as are kept, each equally likely."""
+        if self._voxels.get(number) is None:
+            turns.await_turn()  # an earlier batch may be scanning this very mask
         if (voxels := self._voxels.get(number)) is not None:
             return voxels
         voxels, rate, own = np.empty(0, np.int64), 1.0, mask.lengths(number)[0]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuload import turns
 from gpuload.sources import boxes
 from gpuload.sources.images import Image, Images, images
 from gpuload.sources.scene import Scene
@@ -60,6 +61,7 @@ class Mask:
             found = values != 0
             found = found & (values == values) if values.dtype.kind == "f" else found
         else:
+            turns.await_turn()
             found = np.asarray(self._test(values))
         if found.dtype != bool or found.shape not in (values.shape, values.shape[1:]):
             raise TypeError(

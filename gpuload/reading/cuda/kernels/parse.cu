@@ -4,15 +4,15 @@
 // host. So a stream that it must not see (damaged, or stored uncompressed) is replaced by a
 // placeholder: a valid stream that decodes to one byte.
 
-struct Block {
-    i64 position;  // in the fetch buffer
-    i64 nbytes;
+struct Span {
+    i64 first_block;
+    i64 first_stream;
     i64 decoded_position;
     i64 decoded_nbytes;
+    i64 block_nbytes;
+    i64 splits;  // streams in a whole block; 0 for a span that is not compressed
     i64 codec;
-    i64 in_blosc;  // each stream has a four-byte length in front
-    i64 streams;
-    i64 first_stream;
+    i64 in_blosc;     // each stream has a four-byte length in front
     i64 placeholder;  // in `placeholders`
     i64 placeholder_nbytes;
 };
@@ -69,13 +69,13 @@ __device__ inline bool gzip_payload(const u8* data, i64 nbytes, i64 decoded, Pay
 }
 
 __device__ inline bool find_payload(
-    const Block& block, const u8* data, i64 nbytes, i64 decoded, Payload& payload) {
-    if (block.codec == ZSTD) return zstd_payload(data, nbytes, decoded, payload);
-    if (block.codec == ZLIB) return zlib_payload(data, nbytes, payload);
-    if (block.codec == GZIP) return gzip_payload(data, nbytes, decoded, payload);
-    const i64 skip = block.in_blosc ? 0 : 4;  // numcodecs puts the decoded size first
+    const Span& span, const u8* data, i64 nbytes, i64 decoded, Payload& payload) {
+    if (span.codec == ZSTD) return zstd_payload(data, nbytes, decoded, payload);
+    if (span.codec == ZLIB) return zlib_payload(data, nbytes, payload);
+    if (span.codec == GZIP) return gzip_payload(data, nbytes, decoded, payload);
+    const i64 skip = span.in_blosc ? 0 : 4;  // numcodecs puts the decoded size first
     payload = {skip, nbytes - skip, NO_DIGEST, 0};
-    return nbytes > skip && (block.in_blosc || load(data, 4) == (u64)decoded);
+    return nbytes > skip && (span.in_blosc || load(data, 4) == (u64)decoded);
 }
 
 // One thread per chunk. `ends` gives where each stored crc32c lies.
@@ -85,37 +85,50 @@ extern "C" __global__ void compare_crcs(
     if (i < count && (u32)crcs[i] != load(fetched + ends[i], 4)) report->crc_fault = BAD_CRC32C;
 }
 
-// One thread per block.
+// One thread per block. `positions` and `sizes` give each block's place in the fetch buffer.
 extern "C" __global__ void parse_streams(
-    const Block* blocks, i64 count, const u8* fetched, const u8* aligned, const u8* decoded,
-    const u8* placeholders, Stream* streams, i64* sources, i64* source_nbytes, i64* targets,
-    i64* target_nbytes, Report* report) {
-    if (thread_number() >= count) return;
-    const Block block = blocks[thread_number()];
-    const i64 each = block.decoded_nbytes / block.streams, end = block.position + block.nbytes;
-    bool sound = !report->crc_fault && each * block.streams == block.decoded_nbytes;
-    i64 at = block.position;
-    for (i64 number = 0; number < block.streams; ++number) {
-        const i64 i = block.first_stream + number, to = block.decoded_position + number * each;
+    const Span* spans, i64 span_count, const i64* positions, const i64* sizes, i64 count,
+    const u8* fetched, const u8* aligned, const u8* decoded, const u8* placeholders,
+    Stream* streams, i64* sources, i64* source_nbytes, i64* targets, i64* target_nbytes,
+    Report* report) {
+    const i64 block = thread_number();
+    if (block >= count) return;
+    i64 owner = 0;
+    for (i64 high = span_count; high - owner > 1;) {
+        const i64 middle = (owner + high) / 2;
+        if (spans[middle].first_block <= block) owner = middle; else high = middle;
+    }
+    const Span span = spans[owner];
+    if (span.splits == 0) return;
+    // Blosc never splits a short last block.
+    const i64 before = block - span.first_block, left = span.decoded_nbytes - before * span.block_nbytes;
+    const i64 decoded_nbytes = left < span.block_nbytes ? left : span.block_nbytes;
+    const i64 splits = left < span.block_nbytes ? 1 : span.splits;
+    const i64 each = decoded_nbytes / splits, end = positions[block] + sizes[block];
+    bool sound = !report->crc_fault && each * splits == decoded_nbytes;
+    i64 at = positions[block];
+    for (i64 number = 0; number < splits; ++number) {
+        const i64 i = span.first_stream + before * span.splits + number;
+        const i64 to = span.decoded_position + before * span.block_nbytes + number * each;
         Stream stream = {};
-        sources[i] = (i64)(placeholders + block.placeholder);
-        source_nbytes[i] = block.placeholder_nbytes;
+        sources[i] = (i64)(placeholders + span.placeholder);
+        source_nbytes[i] = span.placeholder_nbytes;
         targets[i] = (i64)&streams[i].sink;
         target_nbytes[i] = 1;
 
-        i64 nbytes = block.nbytes;
-        if (sound && block.in_blosc) {
+        i64 nbytes = sizes[block];
+        if (sound && span.in_blosc) {
             nbytes = at + 4 <= end ? (i64)load(fetched + at, 4) : 0;
             at += 4;
             sound = nbytes > 0 && nbytes <= end - at;
         }
         Payload payload;
-        if (sound && block.in_blosc && nbytes == each) {  // it did not compress
+        if (sound && span.in_blosc && nbytes == each) {  // it did not compress
             stream = {at, to, nbytes};
-        } else if (sound && (sound = find_payload(block, fetched + at, nbytes, each, payload))) {
+        } else if (sound && (sound = find_payload(span, fetched + at, nbytes, each, payload))) {
             const i64 from = at + payload.skip;
             sources[i] = (i64)(fetched + from);
-            if (block.codec == ZLIB || block.codec == GZIP) {
+            if (span.codec == ZLIB || span.codec == GZIP) {
                 // Deflate wants four-byte alignment. A header and a trailer lie between any two
                 // payloads, so moving each back by up to three bytes makes none overlap.
                 stream = {from, from & ~3LL, payload.nbytes, 1};
@@ -140,5 +153,14 @@ extern "C" __global__ void move_streams(
     const i64 nbytes = stream.move_nbytes, step = parts * blockDim.x;
     const u8* from = fetched + stream.move_from;
     u8* to = (stream.realign ? aligned : decoded) + stream.move_to;
+    for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += step) to[i] = from[i];
+}
+
+// `parts` thread blocks per range. It stands in for a fetch where a cache on the GPU has the bytes.
+extern "C" __global__ void copy_ranges(
+    const i64* offsets, const i64* positions, const i64* sizes, i64 parts, const u8* cached, u8* fetched) {
+    const i64 range = blockIdx.x / parts, nbytes = sizes[range], step = parts * blockDim.x;
+    const u8* from = cached + offsets[range];
+    u8* to = fetched + positions[range];
     for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += step) to[i] = from[i];
 }

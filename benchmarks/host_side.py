@@ -1,0 +1,137 @@
+"""The host's part in a `staged` read, with a device that does nothing. It needs no GPU.
+
+Planning and tables run in Python between the core's calls, so no GPU makes a batch cost less.
+"""
+
+import contextlib
+import math
+import statistics
+import time
+from unittest import mock
+
+import numpy as np
+import torch
+
+import gpuload as gl
+from benchmarks import reading
+from gpuload import device as devices
+from gpuload.reading import reader
+from gpuload.reading.cuda import engine, fetch, libraries, self_check
+
+WORKLOADS = ("plate", "sharded", "volume", "half-blank-slide")
+
+
+def nothing(*arguments, **options):
+    return None
+
+
+class IdleGpu(devices.Cuda):
+    """Every allocation is a view of the same host memory."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.memory = torch.zeros(1 << 30, dtype=torch.uint8)
+
+    def empty(self, shape, dtype):
+        return self.memory[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+    def pinned(self, shape, dtype):
+        """A wave's report must read as no fault."""
+        return torch.zeros(shape, dtype=dtype) if shape == (2,) else self.empty(shape, dtype)
+
+    def use(self, stream):
+        return contextlib.nullcontext()
+
+    def holds(self, tensor):
+        return True
+
+    def handle(self):
+        return 0
+
+    def seconds_between(self, first, last):
+        return 0.0
+
+    new_stream = record = wait = block = copy = keep = nothing
+
+
+class IdleCupy:
+    """Arguments are checked and converted as for a real launch."""
+
+    class cuda:
+        class Stream:
+            from_external = staticmethod(contextlib.nullcontext)
+
+    def __init__(self, **_):
+        self.RawModule, self.compile = IdleCupy, nothing
+
+    def get_function(self, name):
+        return nothing
+
+
+class IdleNvcomp:
+    """Its scratch queries are real, so the waves are those of a real read."""
+
+    def __init__(self):
+        self.real = libraries.nvcomp()
+
+    def __getitem__(self, name):
+        idle = name.endswith("Async") or "CRC32" in name
+        return (lambda *_: 0) if idle else self.real[name]
+
+
+@contextlib.contextmanager
+def idle_device():
+    gpu, nvcomp = IdleGpu(), IdleNvcomp()
+    with (
+        mock.patch.multiple(devices, count=lambda: 1, cuda=lambda index: gpu),
+        mock.patch.multiple(libraries, cupy=IdleCupy, nvcomp=lambda: nvcomp),
+        mock.patch.object(engine, "_ENGINES", {}),
+        mock.patch.object(self_check, "verify", nothing),
+    ):
+        yield
+
+
+def stages(read, windows):
+    """Seconds for planning, for tables and launches, and for fetching; and the number of waves."""
+    plans, fetches = [], []
+
+    def timed(function, spent):
+        def call(*arguments):
+            began = time.perf_counter()
+            result = function(*arguments)
+            spent.append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    with (
+        mock.patch.object(reader, "make_plan", timed(reader.make_plan, plans)),
+        mock.patch.object(fetch.Staged, "__init__", timed(fetch.Staged.__init__, fetches)),
+    ):
+        began = time.perf_counter()
+        read(windows)
+        whole = time.perf_counter() - began
+    return sum(plans), whole - sum(plans) - sum(fetches), sum(fetches), len(fetches)
+
+
+def host_side(device, rounds):
+    results, rng = {}, np.random.default_rng()
+    with idle_device():
+        for name in WORKLOADS:
+            make, window, batch = reading.WORKLOADS[name]
+            arrays = [gl.open_array(path) for path in make()]
+            read = reading.with_gpuload(make(), "cuda:0", "staged")
+            batches = [
+                reading.random_windows(rng, arrays, window, 4 * batch)
+                for _ in range(8 + 3 * rounds)
+            ]
+            rows = [stages(read, windows) for windows in batches][8:]
+            plan, tables, fetching, waves = map(statistics.median, zip(*rows, strict=True))
+            results[name] = {
+                "windows": 4 * batch,
+                "plan_ms": round(1000 * plan, 1),
+                "tables_ms": round(1000 * tables, 1),
+                "fetch_ms": round(1000 * fetching, 1),
+                "waves": waves,
+            }
+    return results

@@ -1,0 +1,81 @@
+// Decode streams and blosc blocks, through the libraries that numcodecs and google-crc32c bring.
+
+enum { BLOSC_SHUFFLE = 1, BLOSC_BITSHUFFLE = 4, BLOSC_UNSPLIT = 16, ZSTD_BLOCK_BYTES = 128 << 10 };
+
+struct ZstdBuffer { const void *memory; size_t nbytes, position; };
+struct ZlibStream {
+    const u8 *next_in; u32 avail_in; unsigned long total_in;
+    u8 *next_out; u32 avail_out; unsigned long total_out;
+    void *unused[5]; int data_type; unsigned long adler, reserved;
+};
+
+struct Codecs {
+    void *(*ZSTD_createDCtx)(void);
+    size_t (*ZSTD_DCtx_reset)(void *context, int directive);
+    size_t (*ZSTD_decompressDCtx)(void *context, void *target, size_t room, const void *source, size_t nbytes);
+    size_t (*ZSTD_decompressStream)(void *context, struct ZstdBuffer *target, struct ZstdBuffer *source);
+    u64 (*ZSTD_getFrameContentSize)(const void *source, size_t nbytes);
+    size_t (*ZSTD_findFrameCompressedSize)(const void *source, size_t nbytes);
+    int (*LZ4_decompress_safe)(const void *source, void *target, int nbytes, int room);
+    int (*blosclz_decompress)(const void *source, int nbytes, void *target, int room);
+    int (*inflateInit2_)(struct ZlibStream *stream, int window_bits, const char *version, int nbytes);
+    int (*inflate)(struct ZlibStream *stream, int flush);
+    int (*inflateReset)(struct ZlibStream *stream);
+    int (*inflateEnd)(struct ZlibStream *stream);
+    u32 (*crc32c_extend)(u32 crc, const void *data, size_t nbytes);
+};
+
+// Compressed bytes, and the exact room that they must fill. Only its first `needed` bytes are used.
+struct Stream { const u8 *source; i64 nbytes; u8 *target; i64 decoded, needed; };
+
+static bool decode_zstd(const struct Codecs *codecs, struct Stream s, struct Scratch *scratch) {
+    if (!scratch->zstd && !(scratch->zstd = codecs->ZSTD_createDCtx())) return false;
+    // A whole frame of the right size and with no checksum need not be decoded to its end.
+    // zstd keeps a window for that, which must stay small.
+    if (s.needed <= s.decoded - ZSTD_BLOCK_BYTES && s.nbytes > 5 && !(s.source[4] & 4)
+        && (s.source[4] & 32 ? s.decoded <= 8 << 20 : s.source[5] >> 3 <= 13)
+        && codecs->ZSTD_getFrameContentSize(s.source, s.nbytes) == (u64)s.decoded
+        && codecs->ZSTD_findFrameCompressedSize(s.source, s.nbytes) == (size_t)s.nbytes) {
+        struct ZstdBuffer source = {s.source, s.nbytes}, target = {s.target, s.needed};
+        codecs->ZSTD_DCtx_reset(scratch->zstd, 1);
+        const i64 status = codecs->ZSTD_decompressStream(scratch->zstd, &target, &source);
+        return status >= 0 && target.position == target.nbytes;
+    }
+    return codecs->ZSTD_decompressDCtx(scratch->zstd, s.target, s.decoded, s.source, s.nbytes) == (size_t)s.decoded;
+}
+
+// A gzip file may hold several members, with zeros between them.
+static bool decode_deflate(const struct Codecs *codecs, struct Stream s, int window_bits) {
+    enum { FINISH = 4, STREAM_END = 1 };
+    struct ZlibStream z = {.next_in = s.source, .avail_in = s.nbytes, .next_out = s.target, .avail_out = s.decoded};
+    if (codecs->inflateInit2_(&z, window_bits, "1", sizeof z)) return false;
+    bool sound = true;
+    while (sound && z.avail_in) {
+        sound = codecs->inflate(&z, FINISH) == STREAM_END && !codecs->inflateReset(&z);
+        while (z.avail_in && !*z.next_in) ++z.next_in, --z.avail_in;
+    }
+    codecs->inflateEnd(&z);
+    return sound && z.avail_out == 0;
+}
+
+static bool decode_stream(const struct Codecs *codecs, i64 codec, struct Stream s, struct Scratch *scratch) {
+    if (codec == ZSTD) return decode_zstd(codecs, s, scratch);
+    if (s.nbytes > INT_MAX || s.decoded > INT_MAX) return false;
+    if (codec == ZLIB || codec == GZIP) return decode_deflate(codecs, s, codec == GZIP ? 31 : 15);
+    if (codec == LZ4) return codecs->LZ4_decompress_safe(s.source, s.target, s.nbytes, s.decoded) == s.decoded;
+    return codecs->blosclz_decompress(s.source, s.nbytes, s.target, s.decoded) == s.decoded;
+}
+
+// A block is `splits` streams, each after its length. It stays shuffled.
+static bool decode_block(const struct Codecs *codecs, i64 codec, struct Stream block, i64 splits, struct Scratch *scratch) {
+    const i64 each = block.decoded / splits;
+    for (i64 i = 0, at = 0; i < splits; ++i) {
+        if (!within(at, 4, block.nbytes)) return false;
+        const struct Stream s = {block.source + at + 4, little_u32(block.source + at), block.target + i * each, each, each};
+        if (!within(at + 4, s.nbytes, block.nbytes)) return false;
+        if (s.nbytes == each) memcpy(s.target, s.source, each);  // it did not compress
+        else if (!decode_stream(codecs, codec, s, scratch)) return false;
+        at += 4 + s.nbytes;
+    }
+    return each * splits == block.decoded;
+}

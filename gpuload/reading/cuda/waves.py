@@ -1,0 +1,92 @@
+"""Cut a plan into as few waves as `device_memory` allows, since each has a fixed latency."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuload.formats.layout import Codec
+from gpuload.reading.cuda import decode, nvcomp, tables
+from gpuload.reading.cuda.engine import Engine
+from gpuload.reading.plan import Plan
+from gpuload.reading.schedule import (
+    MAX_GAP_BYTES,
+    Schedule,
+    make_schedule,
+    may_start_wave,
+)
+from gpuload.reading.tables import heads_of
+
+# A chunk that cannot be divided may take this share of the budget: it is fetched twice over, and
+# decoded once, with three times that as zstd's scratch.
+CHUNK_SHARE = 1 / 6
+_FETCH_BUFFERS = 2  # one wave is uploaded while another decodes
+_TABLE_ROW_BYTES = 256  # bounds what a stream or a box takes in the kernels' tables
+
+
+class Waves(NamedTuple):
+    schedule: Schedule
+    tables: list[tables.Wave]
+    work_nbytes: list[int]  # what each takes while it decodes, beside its fetch buffer
+    one_wave_nbytes: int  # the budget with which there would be just one
+
+
+def cut_waves(engine: Engine, plan: Plan, budget: int, alignment: int) -> Waves:
+    streams = tables.streams_of(plan)
+    work = _work_nbytes(engine, plan, streams)
+    deflated = any(bool((streams.codec == codec.value).any()) for codec in decode.DEFLATED)
+    copies = _FETCH_BUFFERS + deflated  # deflate's input is moved, to align it
+
+    schedule = make_schedule(plan, np.array([0, len(plan.spans)]), alignment)
+    needed = int(copies * (schedule.fetched_nbytes[0] + alignment) + work.sum()) + 1
+    if needed > budget:
+        candidates = heads_of(may_start_wave(plan))
+        # Joined to its neighbour, a span adds at most a gap to what it would fetch alone.
+        fetched = _fetched_nbytes(plan, schedule, candidates) + MAX_GAP_BYTES + 2 * alignment
+        cost = copies * fetched + np.add.reduceat(work, candidates[:-1])
+        schedule = make_schedule(plan, candidates[_balanced(cost, budget)], alignment)
+    works = np.add.reduceat(work, schedule.span_bounds[:-1]) + deflated * schedule.fetched_nbytes
+    wave_tables = tables.wave_tables(plan, schedule, streams)
+    return Waves(schedule, wave_tables, works.astype(np.int64).tolist(), needed)
+
+
+def _fetched_nbytes(plan: Plan, schedule: Schedule, bounds: np.ndarray) -> np.ndarray:
+    """What each run of spans covers in the fetch buffer of a schedule that has one wave."""
+    heads, position = schedule.block_bounds[bounds[:-1]], schedule.block_position
+    low = np.minimum.reduceat(position, heads)
+    high = np.maximum.reduceat(position + schedule.block_nbytes, heads)
+    chunk = plan.spans.chunk[bounds[:-1]]
+    return np.where(plan.chunks.checksum[chunk], plan.chunks.nbytes[chunk], high - low)
+
+
+def _work_nbytes(engine: Engine, plan: Plan, streams: tables.Streams) -> np.ndarray:
+    """For each span: its decoded bytes, its rows in the tables, and its part of the scratch."""
+    rows = streams.counts + 2.0 * np.bincount(plan.boxes.span)
+    work = streams.decoded_nbytes + tables.DECODED_ALIGNMENT + _TABLE_ROW_BYTES * rows
+    for number in np.bincount(streams.codec[streams.counts > 0]).nonzero()[0].tolist():
+        if number not in nvcomp.FAMILIES:
+            raise RuntimeError("a blosc frame uses another codec than its array's metadata names")
+        # nvCOMP's scratch is a fixed amount per stream, and a multiple of the decoded size.
+        mine = streams.codec == number
+        counts, decoded = streams.counts * mine, streams.decoded_nbytes * mine
+        count, total = int(counts.sum()), int(decoded.sum())
+        each, whole = (
+            engine.nvcomp.scratch_nbytes(Codec(number), *sizes, engine.gpu.handle())
+            for sizes in ((1, 1, 1), (count, int((streams.largest * mine).max()), total))
+        )
+        work += each * counts + max(whole - each * count, 0) / total * decoded
+    return work
+
+
+def _balanced(cost: np.ndarray, budget: int) -> list[int]:
+    """Bounds of the fewest groups within `budget`, and equal ones. One item may exceed it."""
+    spent = np.append(0, cost.cumsum())
+
+    def bounds(limit: float) -> list[int]:
+        chosen = [0]
+        while chosen[-1] < len(cost):
+            furthest = int(spent.searchsorted(spent[chosen[-1]] + limit, "right")) - 1
+            chosen.append(max(furthest, chosen[-1] + 1))
+        return chosen
+
+    fewest = bounds(budget)
+    return bounds(min(budget, spent[-1] / (len(fewest) - 1) + cost.max()))

@@ -1,0 +1,214 @@
+"""The files of one read as a table, and the fetching of their ranges."""
+
+import functools
+import itertools
+import operator
+import os
+import time
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuload import threads
+from gpuload.errors import FallbackWarning
+from gpuload.formats.storage import files as storage
+from gpuload.formats.storage.files import File, LocalFile, Stamp
+from gpuload.formats.storage.remote import download_all
+from gpuload.reading.core import library
+from gpuload.reading.core.jobs import Job, Struct
+from gpuload.reading.tables import Table, as_tuples, changes, expand, starts
+
+_TASK_BYTES = 1 << 20
+_TASK_RANGES = 16  # at most, on average, so that many small ranges are shared among threads too
+_PYTHON_TASK_BYTES = 2 << 20
+Row = tuple[int, ...]
+
+
+@dataclass
+class Ranges(Table):
+    """Bytes to fetch, sorted by wave and by position."""
+
+    wave: np.ndarray
+    file: np.ndarray
+    offset: np.ndarray
+    nbytes: np.ndarray
+    position: np.ndarray  # in the wave's fetch buffer
+
+    @classmethod
+    def packed(cls, file: np.ndarray, offset: np.ndarray, nbytes: np.ndarray) -> "Ranges":
+        """One wave, with the ranges end to end."""
+        return cls(np.zeros_like(file), file, offset, nbytes, starts(nbytes))
+
+    def split(self, limit: int) -> "Ranges":
+        """The same bytes, in ranges of at most `limit`."""
+        rows, number = expand(-(-self.nbytes // limit))
+        parts, skip = self[rows], number * limit
+        parts.offset += skip
+        parts.position += skip
+        parts.nbytes = np.minimum(parts.nbytes - skip, limit)
+        return parts
+
+    def rows(self) -> list[Row]:
+        """The form that `File.read_ranges` takes."""
+        return as_tuples(np.column_stack([self.file, self.offset, self.position, self.nbytes]))
+
+    def shares(self, nbytes: int) -> list[list[Row]]:
+        """`rows`, in consecutive groups of about `nbytes`."""
+        rows = self.rows()
+        heads = np.flatnonzero(changes(starts(self.nbytes) // nbytes)).tolist()
+        return [rows[low:high] for low, high in itertools.pairwise([*heads, len(rows)])]
+
+
+class Files:
+    """Versions of files. A local one becomes a Python object only if somebody asks for it.
+
+    Attributes:
+        stamps: (n, 4), the fields of `Stamp`. Of a file that is not local, only the size is set.
+    """
+
+    def __init__(
+        self, names: list[str], stamps: np.ndarray, objects: Sequence[File] | None = None
+    ) -> None:
+        self.names, self.stamps, self._objects = names, stamps, objects
+        self._readers = np.zeros(len(names), np.int64)
+        self._others = np.array([not isinstance(each, LocalFile) for each in objects or ()], bool)
+
+    @classmethod
+    def of(cls, objects: Sequence[File]) -> "Files":
+        stamps = [f.stamp if isinstance(f, LocalFile) else (f.size, 0, 0, 0) for f in objects]
+        return cls([f.name for f in objects], np.array(stamps, np.int64).reshape(-1, 4), objects)
+
+    @classmethod
+    def look_up(cls, paths: list[str]) -> "Files | None":
+        """Local files as they are now, through the core. An absent one has a size of -1.
+
+        None if any is neither a regular file nor plainly absent.
+        """
+        files = cls(paths, np.empty((len(paths), 4), np.int64))
+        job = Job("stamp_file", files.struct, len(paths), urgent=True, reading=files.being_read)
+        return files if job.run(waits=True) else None
+
+    def followed_by(self, file: File) -> "Files":
+        """With one more, which is only a name and a size, and is never fetched."""
+        stamps = np.vstack([self.stamps, [file.size, 0, 0, 0]])
+        objects = None if self._objects is None else [*self._objects, file]
+        return Files([*self.names, file.name], stamps, objects)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, number: int) -> File:
+        if self._objects is not None:
+            return self._objects[number]
+        return LocalFile(self.names[number], Stamp(*self.stamps[number].tolist()))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.stamps[:, 0]
+
+    @functools.cached_property
+    def versions(self) -> list[Hashable | None]:
+        """`File.version` of each."""
+        if self._objects is not None:
+            return [each.version for each in self._objects]
+        settled = (self.stamps[:, 3] < time.time_ns() - storage.SETTLING_NS).tolist()
+        versions = zip(self.names, *self.stamps.T.tolist(), strict=True)
+        return [each if old else None for each, old in zip(versions, settled, strict=True)]
+
+    @functools.cached_property
+    def struct(self) -> Struct:
+        paths = np.frombuffer(os.fsencode("\0".join(["", *self.names, ""])), np.uint8)
+        begins = (paths == 0).nonzero()[0][:-1] + 1
+        if len(begins) != len(self):
+            raise ValueError(f"a path holds a null character: one of {self.names}")
+        return Struct(
+            "Files",
+            count=len(self),
+            paths=paths,
+            path=begins,
+            stamps=self.stamps,
+            readers=self._readers,
+        )
+
+    def being_read(self) -> list[str]:
+        return [self.names[number] for number in self._readers.nonzero()[0].tolist()]
+
+    def download(self, file: np.ndarray, offset: np.ndarray, nbytes: np.ndarray) -> None:
+        """Bring those of these ranges that are remote, all at once."""
+        if self._others.any():
+            objects = map(self.__getitem__, file.tolist())
+            download_all(zip(objects, offset.tolist(), nbytes.tolist(), strict=True))
+
+    def request(
+        self,
+        ranges: Ranges,
+        address: int = 0,
+        nbytes: int = 0,
+        task_nbytes: int = 0,
+        cufile: np.ndarray | None = None,
+    ) -> Struct:
+        """A `struct Fetch`. The core copies from memory what does not lie in a local file."""
+        memory, held = None, []
+        if self._others.any():
+            rows = self._others[ranges.file].nonzero()[0]
+            held = threads.map_lookups(
+                lambda row: self[row[0]].bytes_at(row[1], row[3]), ranges[rows].rows()
+            )
+            memory = np.zeros(len(ranges), np.int64)
+            memory[rows] = [each.ctypes.data for each in held]
+        request = Struct(
+            "Fetch",
+            files=self.struct,
+            ranges=Struct.of("Ranges", ranges),
+            memory=memory,
+            cufile=cufile,
+            buffer=address,
+            nbytes=nbytes,
+            task_nbytes=task_nbytes,
+            announced=0,
+        )
+        request.keep(held)
+        return request
+
+    def read_rows(self, rows: list[Row], buffer: memoryview) -> None:
+        """Fetch in Python, on the calling thread."""
+        for file, group in itertools.groupby(rows, operator.itemgetter(0)):
+            self[file].read_ranges(group, buffer)
+
+    def fetch(self, ranges: Ranges, buffer: np.ndarray) -> float:
+        """Read one wave's ranges into `buffer`, on all threads. Returns the seconds of work."""
+        if not len(ranges):
+            return 0.0
+        if native := library.load():
+            nbytes = len(buffer)
+            each = min(_TASK_BYTES, nbytes * _TASK_RANGES // len(ranges) + 1)
+            request = self.request(ranges, buffer.ctypes.data, nbytes, each)
+            count = -(-nbytes // each)
+            job = Job("fetch_part", request, count, urgent=True, reading=self.being_read)
+            if job.run(waits=each < _TASK_BYTES // 4):
+                return job.seconds
+        began = time.perf_counter()
+        shares = ranges.split(_PYTHON_TASK_BYTES).shares(_PYTHON_TASK_BYTES)
+        threads.run_all(lambda number: self.read_rows(shares[number], buffer.data), len(shares))
+        if native:
+            warn_of_core_failure(self.names[ranges.file[0]])
+        return time.perf_counter() - began
+
+    def read(self, file: np.ndarray, offset: np.ndarray, nbytes: np.ndarray) -> np.ndarray:
+        """These ranges, end to end."""
+        self.download(file, offset, nbytes)
+        buffer = np.empty(nbytes.sum(), np.uint8)
+        self.fetch(Ranges.packed(file, offset, nbytes), buffer)
+        return buffer
+
+
+def warn_of_core_failure(name: str) -> None:
+    """The core only says that something is wrong. Python has tried again, and found no fault."""
+    warnings.warn(
+        f"the C core failed on a read of {name}, which Python has then done. If this repeats, the "
+        "storage is unreliable or memory is short",
+        FallbackWarning,
+        stacklevel=1,
+    )

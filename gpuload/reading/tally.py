@@ -1,0 +1,38 @@
+"""What a reader has done, for `loader.explain()`."""
+
+import collections
+import threading
+from typing import Any
+
+from gpuload.reading.routes import Route
+from gpuload.reading.speeds import Spent
+
+
+class Tally:
+    """The threads of several batches add to it at once. Its names are those of `Report`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._routes: dict[str, Route] = {}  # each with its latest reason
+        self._reads: collections.Counter[str] = collections.Counter()
+        self._one_wave_nbytes = 0
+        self.sums: dict[str, Any] = collections.Counter()
+
+    def add(self, route: Route | None = None, spent: Spent | None = None, **amounts: float) -> None:
+        with self._lock:
+            self.sums.update(amounts)
+            if route is not None:
+                self._routes[route.name] = route
+                self._reads[route.name] += 1
+            if spent is not None:
+                self.sums.update(gpu_seconds=spent.card, gpu_waves=spent.waves)
+                self._one_wave_nbytes = max(self._one_wave_nbytes, spent.one_wave_nbytes)
+
+    def totals(self) -> dict[str, Any]:
+        with self._lock:
+            return {
+                **self.sums,
+                "routes": list(self._routes.values()),
+                "route_reads": dict(self._reads),
+                "one_wave_bytes": self._one_wave_nbytes,
+            }
