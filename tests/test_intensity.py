@@ -16,7 +16,7 @@ Q = [0, 1, 33.3, 33.4, 50, 99.9, 100]
 
 @pytest.fixture(params=["by_partition", "by_histogram"])
 def method(request, monkeypatch):
-    """The CPU's method, and the GPU's run on the CPU."""
+    """The CPU's method, and the one for any device."""
     monkeypatch.setattr(selection, "by_partition", getattr(selection, request.param))
 
 

@@ -33,7 +33,7 @@ def waves(coords: Sequence[Tensor], wave_vectors: Tensor, phases: Tensor) -> Ten
         wave_vectors: (B, K, len(coords)), in radians per voxel.
         phases: (B, K).
     """
-    shape = (len(phases), *[1] * (coords[0].ndim - 1), -1)
+    shape = (phases.shape[0], *[1] * (coords[0].ndim - 1), -1)
     angle = phases.reshape(shape)
     for axis, c in enumerate(coords):
         angle = angle + wave_vectors[..., axis].reshape(shape) * c.unsqueeze(-1)

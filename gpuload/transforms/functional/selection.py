@@ -1,10 +1,11 @@
-"""Exact order statistics without sorting: one method for GPUs and one for CPUs.
+"""Exact order statistics without sorting: one method for CPUs, and one for any device.
 
-Both take rows (B, C, n) of a dtype in `KEY_BITS`, percentiles (K,) as float64, and optionally
-which elements count; NaN never does. Both return the two values around each percentile as float32,
-(B, C, K, 2), and how many elements counted, (B, C).
+NVIDIA GPUs have a third, in `bracketing.py`. All take rows (B, C, n) of a dtype in `KEY_BITS`,
+percentiles (K,) as float64, and optionally which elements count; NaN never does. All return the
+two values around each percentile as float32, (B, C, K, 2), and how many elements counted, (B, C).
 """
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +17,9 @@ from gpuload.fusion import stored
 KEY_BITS = {torch.uint8: 8, torch.int8: 8, torch.uint16: 16, torch.int16: 16, torch.float32: 32}
 # From this length on, a row repays a histogram of 65,536 bins.
 _LONG_ROW = 1 << 19
-_DIGITS = {8: ((8,), (8,)), 16: ((8, 8), (16,)), 32: ((12, 10, 10), (16, 16))}
+# For keys of so many bits, the bits that each pass fixes.
+_SHORT_ROW_DIGITS = {8: (8,), 16: (8, 8), 32: (12, 10, 10)}
+_LONG_ROW_DIGITS = {8: (8,), 16: (16,), 32: (16, 16)}
 _THREADED_ELEMENTS = 1 << 20
 _SAMPLE_STEP = 97  # a prime, which seldom falls in step with an image's rows
 _FEWEST_SAMPLED, _TAIL = 512, 0.06
@@ -24,22 +27,50 @@ _FEWEST_SAMPLED, _TAIL = 512, 0.06
 
 def position(q: Tensor, count: Tensor) -> Tensor:
     """Where percentiles fall among `count` sorted values: float64, (B, C, K)."""
-    return q / 100 * (count.unsqueeze(-1) - 1).clamp(min=0)
+    return q / 100 * _last_rank(count)
+
+
+def _last_rank(count: Tensor) -> Tensor:
+    return (count.unsqueeze(-1) - 1).clamp(min=0)
+
+
+def empty_results(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+    pairs = rows.new_empty((*rows.shape[:2], q.shape[0], 2), dtype=torch.float32)
+    return pairs, rows.new_empty(rows.shape[:2], dtype=torch.int64)
+
+
+def define_operator(schema: str, method: Callable[..., object], devices: list[str]) -> None:
+    """Make a method an operator in `torch.ops.gpuload`, which compilers call but never look into.
+
+    `torch.library.custom_op` does the same, but adds several layers of Python to every call.
+    """
+    name, bracket, signature = schema.partition("(")
+    name = f"gpuload::{name}"
+    torch.library.define(name, bracket + signature, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, devices, torch._disable_dynamo(method))
+    torch.library.register_fake(name, empty_results)
 
 
 def by_histogram(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
     """Radix selection: each pass fixes the next digit of every wanted value's bit pattern."""
+    return fractions_by_histogram(rows, q / 100, counted)
+
+
+def fractions_by_histogram(
+    rows: Tensor, fractions: Tensor, counted: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """`by_histogram`, for percentiles that are given from 0 to 1."""
     length, bits = rows.shape[-1], KEY_BITS[rows.dtype]
     keys = _to_keys(rows)
     if counted is None:
         counted = ~rows.float().isnan()
-    first, *others = _DIGITS[bits][length >= _LONG_ROW]
+    first, *others = _LONG_ROW_DIGITS[bits] if length >= _LONG_ROW else _SHORT_ROW_DIGITS[bits]
     bits -= first
     half = 1 << (first - 1)  # the first digit holds the sign
     totals = _running_totals((keys >> bits) + half, counted, 1, 2 * half)
     count = totals[..., 0, -1].long()
-    below = position(q, count).floor().long()
-    above = torch.minimum(below + 1, (count.unsqueeze(-1) - 1).clamp(min=0))
+    below = (fractions * _last_rank(count)).floor().long()
+    above = torch.minimum(below + 1, _last_rank(count))
     rank = torch.stack([below, above], -1).flatten(-2)
     prefix, rank = _descend(totals, torch.zeros_like(rank), rank)
     prefix = prefix - half
@@ -102,9 +133,12 @@ def _offset(dtype: torch.dtype) -> int:
     return {torch.uint8: 128, torch.uint16: 32768}.get(dtype, 0)
 
 
-@torch.library.custom_op("gpuload::by_partition", mutates_args=(), device_types="cpu")
 def by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
     """NumPy's vectorized quickselect, which on a CPU is several times faster than scattering."""
+    return torch.ops.gpuload.by_partition.default(rows, q, counted)
+
+
+def _by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
     values, fractions = rows.numpy(), q.numpy() / 100
     masks = None if counted is None else counted.numpy()
     pairs = np.zeros((*rows.shape[:2], len(q), 2), np.float32)
@@ -133,10 +167,11 @@ def by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tenso
     return torch.from_numpy(pairs), torch.from_numpy(counts)
 
 
-@by_partition.register_fake
-def _(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
-    pairs = rows.new_empty((*rows.shape[:2], q.shape[0], 2), dtype=torch.float32)
-    return pairs, rows.new_empty(rows.shape[:2], dtype=torch.int64)
+define_operator(
+    "by_partition(Tensor rows, Tensor q, Tensor? counted) -> (Tensor, Tensor)",
+    _by_partition,
+    ["cpu"],
+)
 
 
 def _in_tails(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]] | None:

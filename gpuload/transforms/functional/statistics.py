@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpuload.fusion import stored
-from gpuload.transforms.functional import selection
+from gpuload.transforms.functional import bracketing, selection
 
 
 def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor:
@@ -21,7 +21,12 @@ def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor
     rows = image.flatten(2)
     if rows.dtype not in selection.KEY_BITS:
         rows = rows.float()
-    select = selection.by_partition if rows.device.type == "cpu" else selection.by_histogram
+    if rows.device.type == "cpu":
+        select = selection.by_partition
+    elif rows.device.type == "cuda" and torch.version.hip is None:
+        select = bracketing.by_bracket
+    else:
+        select = selection.by_histogram
     pairs, count = select(
         rows.detach(), q.double(), None if where is None else _counted(rows, where)
     )
