@@ -1,6 +1,7 @@
-"""What compiling `cells3d` costs, and where its time goes afterwards."""
+"""What compiling `cells3d` costs, what a call costs the host, and where the kernels' time goes."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,7 @@ import time
 
 import torch
 
+import gpuload as gl
 from benchmarks import timing, transforms
 from gpuload import transforms as T
 
@@ -28,6 +30,41 @@ def compile_time(device, rounds):
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
         seconds = [float(subprocess.check_output(command, env=environment)) for _ in range(2)]
     return {"cold_seconds": round(seconds[0], 1), "cached_seconds": round(seconds[1], 1)}
+
+
+def call_overhead(device, rounds):
+    """Microseconds for a call on a batch so small that its kernels take next to no time."""
+    steps = [
+        T.random_affine(degrees=180, scale=(0.9, 1.1)),
+        T.random_flip(),
+        T.center_crop((4, 4)),
+        T.random_gain(),
+        T.standardize(),
+    ]
+    pipelines = {
+        "own_steps": T.compose(*steps, masks=["mask"]),
+        "with_a_function": T.compose(*steps, T.apply(torch.tanh), masks=["mask"]),
+    }
+    batch = {
+        "image": torch.rand(2, 1, 6, 6, device=device),
+        "mask": torch.ones(2, 6, 6, dtype=torch.uint8, device=device),
+        "index": torch.arange(2, device=device),
+    }
+    keys, calls = gl.random.keys(2, 0), 1000
+
+    def microseconds(augment):
+        began = time.perf_counter()
+        for _ in range(calls):
+            augment(batch, keys)
+        timing.finish(device)
+        return 1e6 * (time.perf_counter() - began) / calls
+
+    results = {}
+    for name, pipeline in pipelines.items():
+        augment = T.compile(pipeline)
+        _, *warm = [microseconds(augment) for _ in range(rounds + 1)]  # the first round compiles
+        results[name] = round(statistics.median(warm))
+    return {"microseconds": results}
 
 
 def profile(device, rounds):

@@ -1,7 +1,4 @@
-"""The code that Inductor generates for CUDA, obtained with no GPU.
-
-It drives private parts of Inductor, and skips its graph passes, so counts are approximate.
-"""
+"""The code that `T.compile` generates for CUDA, obtained with no GPU."""
 
 import ast
 import math
@@ -12,11 +9,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from gpuload.transforms.compiler import INDUCTOR_OPTIONS
+from gpuload.transforms.compiling.common import Input
+from gpuload.transforms.compiling.program import Program
 
 CARD = {
     "name": "H100",
@@ -36,16 +31,20 @@ CARD = {
 
 
 class Generated(NamedTuple):
-    source: str
+    program: Program
+    batch_size: int
+
+    @property
+    def source(self):
+        return self.program.source
 
     @property
     def calls(self):
-        body = self.source.partition("def call(")[2].partition("def get_args")[0]
-        return re.sub(r"#.*", "", body.partition("def benchmark_compiled_module")[0])
+        return re.sub(r"#.*", "", self.source.partition("def call(")[2])
 
     @property
     def external(self):
-        """Operations that were left to torch's own kernels."""
+        """Operations that were left to kernels that Inductor did not write."""
         return re.findall(r"(?:torch\.ops\.\w+|extern_kernels|aten)\.(\w+)", self.calls)
 
     @property
@@ -56,7 +55,8 @@ class Generated(NamedTuple):
     def allocated(self):
         found = re.findall(r"empty_strided_cuda\(\((.*?)\), \(.*?\), torch\.(\w+)\)", self.calls)
         return sum(
-            math.prod(map(int, re.findall(r"\d+", shape))) * getattr(torch, dtype).itemsize
+            math.prod(eval(re.sub(r"\bs\d+", str(self.batch_size), f"[{shape}]")))
+            * getattr(torch, dtype).itemsize
             for shape, dtype in found
         )
 
@@ -68,18 +68,24 @@ class Generated(NamedTuple):
         kernels = re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)'''", self.source, re.DOTALL)
         for name, text in kernels:
             types_ = ast.literal_eval(re.search(r"'signature': (\{.*?\})", text)[1])
-            # Inductor's own decorator and its choice of driver need a GPU.
-            text = re.sub(r"@triton_heuristics.*?(?=@triton\.jit)", "", text, flags=re.DOTALL)
-            path = folder / f"{name[-40:]}.py"
-            path.write_text(text.replace("triton_helpers.set_driver_to_gpu()", ""))
             blocks = {key: 128 for key, kind in types_.items() if kind == "constexpr"}
-            source = triton.compiler.ASTSource(runpy.run_path(path)[name], types_, blocks)
+            source = triton.compiler.ASTSource(bare_kernel(name, text, folder), types_, blocks)
             yield triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+
+def bare_kernel(name, text, folder):
+    """Without Inductor's own decorator and its choice of driver, which need a GPU."""
+    text = re.sub(r"@triton_heuristics.*?(?=@triton\.jit)", "", text, flags=re.DOTALL)
+    path = folder / f"{name[-40:]}.py"
+    path.write_text(text.replace("triton_helpers.set_driver_to_gpu()", ""))
+    return runpy.run_path(path)[name]
 
 
 def _pretend_to_have_a_card(patch):
     from torch._dynamo.device_interface import CudaInterface
 
+    # This pass computes on the device. It is the only one that is left out.
+    patch.setattr("torch._inductor.fx_passes.joint_graph.constant_fold_uniform_value", lambda _: 0)
     card = types.SimpleNamespace(**CARD)
     for owner in (CudaInterface, CudaInterface.Worker):
         patch.setattr(owner, "get_device_properties", staticmethod(lambda *_, **__: card))
@@ -98,27 +104,12 @@ def generate(transform, batch):
     """`batch` maps names to tensors, of which only the shapes and dtypes are used."""
     if not torch.version.cuda:
         pytest.skip("generating CUDA code needs a CUDA build of torch")
-    from torch._inductor import config, debug, decomposition, graph, virtualized
+    from gpuload.transforms.compiling import generating
 
-    def flat(keys, numbers, *entries):
-        return tuple(transform.run(dict(zip(batch, entries, strict=True)), keys, numbers).values())
-
-    fake = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
-    examples = [
-        torch.empty(len(batch["image"]), dtype=torch.int64),
-        transform.numbers,
-        *batch.values(),
-    ]
-    V = virtualized.V
-    with pytest.MonkeyPatch.context() as patch, config.patch(INDUCTOR_OPTIONS):
-        _pretend_to_have_a_card(patch)
-        with fake:
-            inputs = [torch.empty(x.shape, dtype=x.dtype, device="cuda:0") for x in examples]
-            table = decomposition.select_decomp_table()
-            traced = make_fx(torch.func.functionalize(flat), table)(*inputs)
-        traced.graph.eliminate_dead_code()
-        with V.set_fake_mode(fake), V.set_debug_handler(debug.DebugContext()):
-            lowering = graph.GraphLowering(traced, inputs, fake.shape_env, is_inference=True)
-            with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
-                lowering.run(*inputs)
-                return Generated(lowering.codegen()[0].value)
+    device = torch.device("cuda", 0)
+    inputs = [Input(name, True, tuple(x.shape[1:]), x.dtype, device) for name, x in batch.items()]
+    size = len(batch["image"])
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        if not torch.cuda.is_available():
+            _pretend_to_have_a_card(patch)
+        return Generated(generating.generate(transform, inputs, size, device), size)

@@ -101,6 +101,7 @@ RANDOM = {
 }
 STEPS = FIXED | RANDOM
 VOLUMES_ONLY = ("project_z", "random_affine full")
+WITH_FUNCTIONS = ("apply", "views")  # they hold a user's function, so only Dynamo compiles them
 SPATIAL = {2: (12, 15), 3: (5, 12, 15)}
 
 

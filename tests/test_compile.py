@@ -13,8 +13,9 @@ import gpuload as gl
 from benchmarks.transforms import cells3d_recipe
 from gpuload import transforms as T
 from gpuload.transforms.functional import selection
+from tests import interpreted
 from tests.cuda_codegen import generate
-from tests.steps import STEPS, CountingBackend, make, make_batch
+from tests.steps import STEPS, WITH_FUNCTIONS, CountingBackend, make, make_batch
 
 KEYS = gl.random.keys(4, 0)
 
@@ -49,10 +50,12 @@ def test_inductor_matches_eager_with_one_graph(real_device):
 @pytest.mark.exhaustive
 @pytest.mark.inductor
 @pytest.mark.parametrize("half", [0, 1])
-def test_inductor_matches_eager_for_every_step(half, real_device, monkeypatch):
+@pytest.mark.parametrize("through_dynamo", [False, True])
+def test_inductor_matches_eager_for_every_step(half, through_dynamo, real_device, monkeypatch):
     """Each step is a view of the same input, so that an error in one cannot hide in the next."""
-    monkeypatch.setattr(selection, "by_partition", selection.by_histogram)  # the GPU's method
-    names = [name for name in STEPS if name != "views"][half::2]
+    monkeypatch.setattr(selection, "by_partition", selection.by_histogram)  # the GPU's fallback
+    names = [name for name in STEPS if name not in WITH_FUNCTIONS][half::2]
+    names += ["apply"] * through_dynamo
     every = T.views(**{name.replace(" ", "_"): make(name) for name in names})
     batch = make_batch(dtype=torch.float32 if half else torch.uint8, device=real_device)
     actual, expected = T.compile(every)(batch, KEYS), every(batch, KEYS)
@@ -62,19 +65,48 @@ def test_inductor_matches_eager_for_every_step(half, real_device, monkeypatch):
         assert wrong.float().mean() < 0.002, name  # a tie may round either way
 
 
+def readme_recipe():
+    return T.compose(
+        T.percentile_normalize(1, 99),
+        T.random_affine(degrees=180, scale=(0.9, 1.1)),
+        T.random_flip(axes=(-2, -1)),
+        T.center_crop((8, 96, 96)),
+        T.random_noise(std=(0.0, 0.1), p=0.5),
+    )
+
+
 @pytest.mark.inductor
-@pytest.mark.parametrize("dtype", [torch.float32, torch.uint16])
-def test_cuda_code_for_cells3d_is_a_few_launches_and_little_memory(dtype, tmp_path):
-    image = torch.empty(8, 2, 15, 256, 256, dtype=dtype, device="meta")
-    code, output = generate(cells3d_recipe(), {"image": image}), 8 * 2 * 15 * 192 * 192 * 4
+@pytest.mark.parametrize(
+    ("make_recipe", "shape", "dtype"),
+    [
+        (cells3d_recipe, (8, 2, 15, 256, 256), torch.float32),
+        (readme_recipe, (8, 2, 8, 128, 128), torch.uint16),
+    ],
+)
+def test_cuda_code_is_a_few_launches_and_little_memory(make_recipe, shape, dtype, tmp_path):
+    image = torch.empty(shape, dtype=dtype, device="meta")
+    code, output = generate(make_recipe(), {"image": image}), make_recipe()(image).nbytes
     print(f"{dtype}: {code.launches} launches, {code.allocated / output:.1f} times the output")
-    assert code.external == []
+    assert code.external == ["bracket_select"]
     assert "sort" not in code.source
-    assert 3 < code.launches <= 24
-    assert output <= code.allocated <= 3 * output
+    assert 3 < code.launches <= 12
+    assert output <= code.allocated <= 1.5 * output
+    # It indexes with 32 bits, so a batch of 2**31 values must get other code.
+    assert all(map(code.program.accepts, [2, 3, 8, 500]))
+    assert not code.program.accepts(2**31 // image[0].numel() + 1)
     assert [cubin[:4] for cubin in code.cubins(tmp_path)] == [b"\x7fELF"] * code.calls.count(
         ".run("
     )
+
+
+@pytest.mark.inductor
+def test_cuda_code_gives_the_eager_result_in_tritons_interpreter(tmp_path):
+    step, image = readme_recipe(), torch.randint(999, (4, 1, 8, 99, 110)).to(torch.uint16)
+    program = generate(step, {"image": image[:3]}).program  # made for another batch size
+    arrays = [tensor.numpy() for tensor in (KEYS, step.numbers, image)]
+    with interpreted.process() as call:
+        result = call(interpreted.run_cuda_program, program, tmp_path, *arrays)
+    assert_close(torch.from_numpy(result), step(image, KEYS), atol=2e-4, rtol=0)
 
 
 @pytest.mark.inductor
@@ -82,6 +114,20 @@ def test_plain_torch_compile_matches_eager(real_device):
     batch = make_batch(2, device=real_device)
     compiled = torch.compile(recipe(), fullgraph=True)
     assert_close(compiled(batch, KEYS), recipe()(batch, KEYS), atol=2e-4, rtol=0)
+
+
+def test_a_compiled_transform_joins_its_callers_graph():
+    backend, batch = CountingBackend(), make_batch()
+    inner = T.compile(T.random_gain((1, 2)))
+    outer = torch.compile(lambda b, keys: inner(b, keys)["image"], fullgraph=True, backend=backend)
+    assert_close(outer(batch, KEYS), inner.uncompiled(batch, KEYS)["image"])
+    assert len(backend.graphs) == 1
+
+
+def test_torchs_switch_for_compiling_is_obeyed(capsys):
+    with torch.compiler.set_stance("force_eager"):
+        assert (T.compile(T.random_gain(3))(torch.ones(2, 1, 3, 11)) == 3).all()
+    assert "compiling" not in capsys.readouterr().err
 
 
 def test_plain_torch_compile_needs_no_keys_and_reuses_its_graph():

@@ -1,44 +1,22 @@
 """`T.compile`: one graph for a pipeline, whatever its numbers, its batch size or its caller."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpuload.errors import FallbackWarning
-from gpuload.transforms.pipeline import (
-    Identity,
-    Transform,
-    checked_keys,
-    leading_tensor,
-    private_copy,
-)
+from gpuload.transforms.compiling import direct, dynamo, fingerprint
+from gpuload.transforms.compiling.common import Input, lacks_compiler, neutral_modes
+from gpuload.transforms.pipeline import Identity, checked_keys, leading_tensor
 from gpuload.transforms.repeating import Repeated
 
-# By default Inductor stores any value that reads more than a few buffers. A warp reads its input
-# eight times, so that would write temporaries where none is needed. The limit on operations stays:
-# without it, compile time doubles with every step.
-INDUCTOR_OPTIONS: dict[str, Any] = {
-    "realize_reads_threshold": 1000,
-    "realize_acc_reads_threshold": 1000,
-}
-_NO_COMPILER = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton")
+Graph = direct.DirectGraph | dynamo.DynamoGraph
+_MOST_GRAPHS = 256
 _eager_devices: set[str] = set()
-
-
-def _enter(transform: Any, batch: Any, keys: Tensor, numbers: Tensor | None) -> Any:
-    return transform(batch, keys) if numbers is None else transform.run(batch, keys, numbers)
-
-
-@functools.lru_cache(maxsize=256)
-def _graph(backend: Any, *owner: Hashable) -> Callable[..., Any]:
-    options = INDUCTOR_OPTIONS if backend == "inductor" else None
-    entry = private_copy(_enter, (backend, *owner))
-    return torch.compile(entry, fullgraph=True, dynamic=False, backend=backend, options=options)
 
 
 class Compiled:
@@ -51,97 +29,119 @@ class Compiled:
     def __repr__(self) -> str:
         return f"compile({getattr(self.uncompiled, '__name__', self.uncompiled)})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_graphs"}
+
+    @functools.cached_property
+    def _graphs(self) -> dict[Hashable, Graph]:
+        """A shortcut: finding a graph by the pipeline's structure takes longer than calling it."""
+        return {}
+
     def __call__(self, batch: Any, keys: Tensor | None = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it becomes part of the caller's graph
+            return self.uncompiled(batch, keys)
         lead = leading_tensor(batch, self.uncompiled)
-        values = batch.values() if isinstance(batch, Mapping) else [batch]
-        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
-            return self.uncompiled(batch, keys)
-        with _neutral_modes():
-            keys = checked_keys(keys, lead)
-            if len(lead) and lead.device.type not in _eager_devices:
-                try:
-                    return self._run(batch, keys, lead.device)
-                except torch._dynamo.exc.TorchDynamoException as error:
-                    failure = error
-                # A mistake in the batch or in a step shows here in its own words, not Dynamo's.
-                result = self.uncompiled(batch, keys)
-                if not _lacks_compiler(failure):
-                    raise failure
-                _eager_devices.add(lead.device.type)
-                warnings.warn(
-                    f"transforms on {lead.device.type} run eagerly, several times slower, because "
-                    f"Inductor has no compiler: {str(failure).splitlines()[0]}",
-                    FallbackWarning,
-                    stacklevel=2,
-                )
-                return result
-            return self.uncompiled(batch, keys)
-
-    def _run(self, batch: Any, keys: Tensor, device: torch.device) -> Any:
-        transform, size = self.uncompiled, len(keys)
-        entries = dict(batch) if isinstance(batch, Mapping) else {None: batch}
+        entries = {None: batch} if isinstance(batch, Tensor) else batch
         # Anything else would become a constant of the graph, and each new value a recompilation.
-        tensors = {name: _prepare(v, size) for name, v in entries.items() if isinstance(v, Tensor)}
-        if isinstance(transform, Transform):
-            structure, numbers = transform.structure, transform.numbers_on(device)
+        tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()]):
+            return self.uncompiled(batch, keys)
+        keys, size = checked_keys(keys, lead), lead.shape[0]
+        if not size or (_eager_devices and lead.device.type in _eager_devices):
+            return self._run_eagerly(batch, keys)
+
+        graph, given, given_keys = self._graph(tensors, size, lead.device), tensors, keys
+        if size == 1:  # torch gives a length of one its own graph
+            given, given_keys = {name: _doubled(t) for name, t in tensors.items()}, _doubled(keys)
+        try:
+            result = graph(self.uncompiled, given, given_keys)
+        except Exception as error:
+            if not _is_from_compiling(error):
+                raise
+            failure = error
         else:
-            structure, numbers = Identity(transform), None
-        inputs = tuple((name, _signature(entries[name], size)) for name in tensors)
-        graph = _graph(self._backend, structure, inputs)
-        result = graph(transform, tensors.get(None, tensors), _prepare(keys, size), numbers)
+            return _restored(result, entries, given, size)
 
-        def restore(name: Any, value: Any) -> Any:
-            if name in tensors and value is tensors[name]:
-                return entries[name]
-            doubled = size == 1 and isinstance(value, Tensor) and value.shape[:1] == (2,)
-            return value[:1] if doubled else value
+        # A mistake in the batch or in a step shows here in its own words, not the compiler's.
+        result = self._run_eagerly(batch, keys)
+        if lacks_compiler(failure):
+            _eager_devices.add(lead.device.type)
+            _warn(
+                f"transforms on {lead.device.type} run eagerly, several times slower, because "
+                "Inductor has no compiler",
+                failure,
+            )
+            return result
+        if isinstance(graph, direct.DirectGraph):
+            graph.failed = True
+            _warn("a transform goes through torch.compile, which starts more slowly", failure)
+            return self(batch, keys)
+        if graph.uses_inductor and isinstance(failure, torch._dynamo.exc.BackendCompilerFailed):
+            result = graph.retry_without_cache(self.uncompiled, given, given_keys)
+            return _restored(result, entries, given, size)
+        raise failure
 
-        if not isinstance(result, Mapping):
-            return restore(None, result)
-        kept = {name: v for name, v in entries.items() if name in result or name not in tensors}
-        return kept | {name: restore(name, value) for name, value in result.items()}
+    def _run_eagerly(self, batch: Any, keys: Tensor) -> Any:
+        with neutral_modes():
+            return self.uncompiled(batch, keys)
 
-
-def _per_sample(tensor: Tensor, size: int) -> bool:
-    return tensor.shape[:1] == (size,)
-
-
-def _signature(tensor: Tensor, size: int) -> Hashable:
-    shape = (None, *tensor.shape[1:]) if _per_sample(tensor, size) else tuple(tensor.shape)
-    return shape, tensor.dtype, tensor.device
-
-
-def _prepare(tensor: Tensor, size: int) -> Tensor:
-    """An alias that differs from any other batch's in nothing that Dynamo looks at."""
-    per_sample = _per_sample(tensor, size)
-    if per_sample and size == 1:  # Dynamo gives a length of one its own graph
-        tensor = torch.cat([tensor, tensor])
-    elif tensor.is_inference():
-        tensor = tensor.clone()
-    # Through a flat view, axes of length one get their usual strides too.
-    tensor = tensor.contiguous().view(-1).view(tensor.shape).detach()
-    if per_sample:
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    return tensor
-
-
-@contextlib.contextmanager
-def _neutral_modes() -> Iterator[None]:
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", torch.bfloat16, enabled=False, cache_enabled=True),
-        torch.autocast("cuda", torch.float16, enabled=False, cache_enabled=True),
-    ):
-        yield
+    def _graph(self, tensors: dict[Hashable, Tensor], size: int, device: torch.device) -> Graph:
+        inputs = tuple([_described(name, tensor, size) for name, tensor in tensors.items()])
+        # A subclass of Tensor can redefine any operation, and only Dynamo follows that.
+        ordinary = all([type(tensor) is Tensor for tensor in tensors.values()])
+        may_be_direct = ordinary and self._backend == "inductor" and not dynamo.is_overruled()
+        settings = fingerprint.torch_settings(device)
+        situation = Identity(self.uncompiled), inputs, may_be_direct, settings
+        graph = self._graphs.get(situation)
+        if graph is None or _has_failed(graph):
+            graph = direct.graph_for(self.uncompiled, inputs, device) if may_be_direct else None
+            if graph is None or _has_failed(graph):
+                graph = dynamo.graph_for(self.uncompiled, inputs, self._backend)
+            if len(self._graphs) >= _MOST_GRAPHS:
+                self._graphs.clear()
+            self._graphs[situation] = graph
+        return graph
 
 
-def _lacks_compiler(error: BaseException | None) -> bool:
-    while error is not None:
-        if type(error).__name__ in _NO_COMPILER or "Failed to find C compiler" in str(error):
-            return True
-        error = getattr(error, "inner_exception", None) or error.__cause__
-    return False
+def _has_failed(graph: Graph) -> bool:
+    return isinstance(graph, direct.DirectGraph) and graph.failed
+
+
+def _described(name: Hashable, tensor: Tensor, size: int) -> Input:
+    shape = tuple(tensor.shape)
+    per_sample = shape[:1] == (size,)
+    return Input(name, per_sample, shape[1:] if per_sample else shape, tensor.dtype, tensor.device)
+
+
+def _doubled(tensor: Tensor) -> Tensor:
+    """A batch of one as a batch of two."""
+    return torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else tensor
+
+
+def _restored(
+    result: Any, entries: Mapping[Any, Any], given: dict[Hashable, Tensor], size: int
+) -> Any:
+    """A graph's result, at the batch's own size and with the entries that went around the graph."""
+
+    def restore(name: Hashable, value: Any) -> Any:
+        if name in given and value is given[name]:
+            return entries[name]
+        doubled = size == 1 and isinstance(value, Tensor) and value.shape[:1] == (2,)
+        return value[:1] if doubled else value
+
+    if not isinstance(result, dict):
+        return restore(None, result)
+    kept = {name: value for name, value in entries.items() if name in result or name not in given}
+    return kept | {name: restore(name, value) for name, value in result.items()}
+
+
+def _is_from_compiling(error: Exception) -> bool:
+    return isinstance(error, direct.CompileError | torch._dynamo.exc.TorchDynamoException)
+
+
+def _warn(consequence: str, failure: Exception) -> None:
+    reason = str(failure).partition("\n")[0]
+    warnings.warn(f"{consequence}: {reason}", FallbackWarning, stacklevel=3)
 
 
 def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Compiled | Repeated:

@@ -1,0 +1,103 @@
+"""Run any transform through `torch.compile`, in such a way that it never compiles twice."""
+
+import functools
+import os
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuload.errors import FallbackWarning
+from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input, announce, neutral_modes
+from gpuload.transforms.pipeline import Identity, Transform, private_copy
+
+_OFF_SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+_SWITCHED_OFF = any(os.environ.get(name) == "1" for name in _OFF_SWITCHES)
+
+
+def is_overruled() -> bool:
+    """Whether the user has changed when torch compiles, as with `torch.compiler.set_stance`."""
+    stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return _SWITCHED_OFF or (stance is not None and stance.stance != "default")
+
+
+def _enter(transform: Any, batch: Any, keys: Tensor, numbers: Tensor | None) -> Any:
+    return transform(batch, keys) if numbers is None else transform.run(batch, keys, numbers)
+
+
+class DynamoGraph:
+    """The graph for one structure and one set of inputs."""
+
+    def __init__(self, backend: Any, structure: Hashable, inputs: tuple[Input, ...]) -> None:
+        self.uses_inductor = backend == "inductor"
+        self._backend, self._inputs = backend, inputs
+        self._entry = private_copy(_enter, (backend, structure, inputs))
+        self._function = self._wrap(INDUCTOR_OPTIONS if self.uses_inductor else None)
+        self._has_run = False
+
+    def _wrap(self, options: dict[str, Any] | None) -> Callable[..., Any]:
+        return torch.compile(
+            self._entry, fullgraph=True, dynamic=False, backend=self._backend, options=options
+        )
+
+    def __call__(self, transform: Any, tensors: dict[Hashable, Tensor], keys: Tensor) -> Any:
+        """The batch size is at least 2. An entry that no step changes is returned as it came."""
+        if self.uses_inductor and not self._has_run and not is_overruled():
+            announce(keys.device)
+        with neutral_modes():
+            aliases = {
+                each.name: _alias(tensors[each.name], each.per_sample) for each in self._inputs
+            }
+            numbers = (
+                transform.numbers_on(keys.device) if isinstance(transform, Transform) else None
+            )
+            result = self._function(transform, aliases.get(None, aliases), _alias(keys), numbers)
+        self._has_run = True
+        originals = {id(alias): tensors[name] for name, alias in aliases.items()}
+        if isinstance(result, Mapping):
+            return {name: originals.get(id(value), value) for name, value in result.items()}
+        return originals.get(id(result), result)
+
+    def retry_without_cache(
+        self, transform: Any, tensors: dict[Hashable, Tensor], keys: Tensor
+    ) -> Any:
+        """Inductor does not check the files in its cache, so a damaged one makes it fail."""
+        from torch._dynamo.convert_frame import compile_lock
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+        from torch._inductor.utils import fresh_cache
+
+        # The precompiled header is not in the folder that `fresh_cache` replaces.
+        self._function = self._wrap(INDUCTOR_OPTIONS | {"cpp_cache_precompile_headers": False})
+        with compile_lock, fresh_cache(delete=False):
+            result = self(transform, tensors, keys)
+        warnings.warn(
+            f"a transform compiled only without Inductor's cache, so a file there is damaged: "
+            f"delete {cache_dir()}",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        return result
+
+
+def _alias(tensor: Tensor, per_sample: bool = True) -> Tensor:
+    """An alias that differs from any other batch's in nothing that Dynamo looks at."""
+    if tensor.is_inference():
+        tensor = tensor.clone()
+    tensor = tensor.contiguous()
+    if 1 in tensor.shape:  # through a flat view, axes of length one get their usual strides too
+        tensor = tensor.view(-1).view(tensor.shape)
+    tensor = tensor.detach()
+    if per_sample:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
+def graph_for(transform: Any, inputs: tuple[Input, ...], backend: Any) -> DynamoGraph:
+    structure = transform.structure if isinstance(transform, Transform) else Identity(transform)
+    return _shared_graph(backend, structure, inputs)
+
+
+_shared_graph = functools.lru_cache(maxsize=256)(DynamoGraph)
