@@ -2,14 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The CUDA wheels exist for Linux only. Their checks need no GPU.
 CUDA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),cu13)
+OLDEST := .venv/oldest
+OLDEST_PACKAGES := torch==2.11.0 $(if $(CUDA),triton==3.6.0)
+COMPILER_TESTS := $(addprefix tests/test_,compile.py compile_cache.py cuda_tracing.py bracketing.py)
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest lint bench
 
 demo: .venv/cuda
 	$(BIN)/python examples/segment.py $(DATA)
 
 test: .venv/cuda
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+# The tests that depend on torch's compiler, on the oldest torch that pyproject.toml allows.
+# That torch is installed without bytecode, so Python must be allowed to write it.
+test-oldest: $(OLDEST)/ready
+	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/python -m pytest --numprocesses=2 --dist=worksteal \
+		$(COMPILER_TESTS) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -29,6 +39,16 @@ bench: .venv/bench
 # After torch, so that CuPy takes the CUDA libraries that torch has pinned.
 .venv/cuda: .venv/dev
 	$(if $(CUDA),$(BIN)/python -m pip install --quiet --editable ".[$(CUDA)]")
+	touch $@
+
+# It has only torch and Triton, and takes all else from .venv: NVIDIA's libraries alone are 3 GB.
+$(OLDEST)/ready: .venv/cuda
+	$(BIN)/python -m venv --clear --without-pip $(OLDEST)
+	$(BIN)/python -m pip --python $(OLDEST)/bin/python install --quiet --no-deps --no-compile \
+		$(OLDEST_PACKAGES)
+	shared=$$($(BIN)/python $(SITE_PACKAGES)) && own=$$($(OLDEST)/bin/python $(SITE_PACKAGES)) \
+		&& echo "import site; site.addsitedir('$$shared')" > "$$own/shared.pth" \
+		&& ln -s "$$shared/nvidia" "$$own/nvidia"
 	touch $@
 
 # viscy-transforms asks for Python 3.12 but runs on 3.11.
