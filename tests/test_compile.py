@@ -100,6 +100,23 @@ def test_cuda_code_is_a_few_launches_and_little_memory(make_recipe, shape, dtype
 
 
 @pytest.mark.inductor
+def test_kornia_takes_its_formulas_for_compiling(monkeypatch):
+    """Its eager ones make `tiles2d` three times slower."""
+    from kornia import color
+
+    original, compiling = color.rgb_to_hsv, []
+
+    def spy(image):
+        compiling.append(torch.compiler.is_compiling())
+        return original(image)
+
+    monkeypatch.setattr(color, "rgb_to_hsv", spy)
+    generate(T.random_hsv(hue=0.1), {"image": make_batch(2)["image"]})
+    assert set(compiling) == {True}
+    assert not torch.compiler.is_compiling()
+
+
+@pytest.mark.inductor
 def test_cuda_code_gives_the_eager_result_in_tritons_interpreter(tmp_path):
     step, image = readme_recipe(), torch.randint(999, (4, 1, 8, 99, 110)).to(torch.uint16)
     program = generate(step, {"image": image[:3]}).program  # made for another batch size

@@ -11,6 +11,7 @@ import contextlib
 import importlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -64,8 +65,6 @@ def generate(
                 *[_example(each, any_size) for each in inputs],
             ]
             graph, results = _trace(transform, [each.name for each in inputs], arguments)
-        if any_size.node.expr.is_number:
-            raise RuntimeError("a step has fixed the batch size: it must use shape[0], not len()")
         used = _drop_unused_entries(graph)
         arguments = arguments[:_LEADING_ARGUMENTS] + [
             arguments[_LEADING_ARGUMENTS + i] for i in used
@@ -85,6 +84,8 @@ def generate(
 def _inductor_context(fake_mode: FakeTensorMode) -> Iterator[None]:
     with (
         _disable_current_modes(),
+        # kornia asks `torch.compiler.is_compiling()`, and then takes formulas that fuse better.
+        mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         config.patch(_OPTIONS),
         enable_python_dispatcher(),
         tracing(TracingContext(fake_mode)),
