@@ -51,7 +51,10 @@ class IdleGpu(devices.Cuda):
     def seconds_between(self, first, last):
         return 0.0
 
-    new_stream = record = wait = block = copy = keep = nothing
+    def record(self, timed=False):
+        return "an event"
+
+    new_stream = wait = block = copy = keep = nothing
 
 
 class IdleCupy:
@@ -119,6 +122,8 @@ def host_side(device, rounds):
     with idle_device():
         for name in WORKLOADS:
             make, window, batch = reading.WORKLOADS[name]
+            for file in reading.files_of(make()):
+                file.read_bytes()
             arrays = [gl.open_array(path) for path in make()]
             read = reading.with_gpuload(make(), "cuda:0", "staged")
             batches = [

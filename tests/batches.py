@@ -1,5 +1,7 @@
 """Run loaders, and look at their samples one by one."""
 
+import threading
+
 import numpy as np
 import torch
 
@@ -23,3 +25,7 @@ def column(found, name):
 def box(origin, size):
     lengths = size.values() if isinstance(size, dict) else size
     return tuple(slice(o, o + n) for o, n in zip(origin, lengths, strict=True))
+
+
+def prefetch_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "gpuload-prefetch"]

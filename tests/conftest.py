@@ -82,6 +82,7 @@ def real_device(request):
 @pytest.fixture(
     params=[
         "cpu-host",
+        "python-host",
         *[
             pytest.param(f"{kind.values[0]}-{route}", marks=kind.marks)
             for kind in _CUDA
@@ -92,4 +93,7 @@ def real_device(request):
 def way(request):
     """Arguments for `gl.read`: every route on every device. A named route never falls back."""
     kind, route = request.param.split("-")
+    if kind == "python":
+        request.getfixturevalue("monkeypatch").setattr(library, "load", lambda: None)
+        kind = "cpu"
     return {"device": _device(request, kind), "route": route}

@@ -1,5 +1,7 @@
 """Write real stores with zarr-python, and read the expected values with it."""
 
+import os
+import time
 import warnings
 import zipfile
 
@@ -150,3 +152,8 @@ def zip_folder(folder, archive, method=zipfile.ZIP_STORED, prefix=""):
         for file in sorted(folder.rglob("*")):
             target.write(file, prefix + str(file.relative_to(folder)))
     return archive
+
+
+def backdate(path):
+    """A server's files count as settled by the time of their last change."""
+    os.utime(path, (0, time.time() - 60))

@@ -62,7 +62,9 @@ def test_the_readmes_program_runs_from_the_wheel_with_no_extras(tmp_path):
     alone = ["--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*pip, "wheel", *alone, "--wheel-dir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
-    sources = {p for kind in ("*.py", "*.cu", "py.typed") for p in (ROOT / "gpuload").rglob(kind)}
+    sources = {
+        p for kind in ("*.py", "*.c", "*.cu", "py.typed") for p in (ROOT / "gpuload").rglob(kind)
+    }
     assert {p.relative_to(ROOT).as_posix() for p in sources} <= set(
         zipfile.ZipFile(wheel).namelist()
     )

@@ -185,24 +185,22 @@ def test_real_kvikio_reads_through_a_stub_driver(tmp_path):
 
 
 @pytest.mark.simulated_cuda
-def test_kernels_run_clean_under_address_sanitizer():
+def test_the_core_and_the_kernels_run_clean_under_address_sanitizer(tmp_path):
     def library(name):
         return subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
 
+    modules = [f"tests/test_{name}.py" for name in ("read_properties", "damage", "core")]
+    reads = "(cpu-host or simulated-staged) and (any_layout or random_damage or truncated)"
     output = run(
-        *(
-            "-m",
-            "pytest",
-            "-qxs",
-            "-p",
-            "no:cacheprovider",
-            "tests/test_read_properties.py",
-            "tests/test_damage.py",
-        ),
-        *("-k", "simulated-staged and (any_layout or random_damage or truncated)"),
+        *("-m", "pytest", "-qxs", "-p", "no:cacheprovider", *modules),
+        *("-k", f"({reads}) or whatever_damage or wrong_table or (columns_cut and core)"),
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
+        CC="cc -g -fsanitize=address,undefined -fno-sanitize-recover=all",
+        XDG_CACHE_HOME=str(tmp_path),
         GPULOAD_TEST_SANITIZE="1",
         GPULOAD_TEST_EXAMPLES="60",
     )
-    assert int(re.search(r"(\d+) passed", output)[1]) > 20
+    assert int(re.search(r"(\d+) passed", output)[1]) > 80
+    (core,) = (tmp_path / "gpuload").iterdir()
+    assert b"__asan_report" in core.read_bytes()

@@ -19,7 +19,7 @@ from gpuload import transforms as T
 from gpuload.loading.report import Report
 from gpuload.reading.routes import Route
 from tests import servers, stores
-from tests.test_prefetch import prefetch_threads
+from tests.batches import prefetch_threads
 
 
 class Watched:

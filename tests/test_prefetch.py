@@ -15,6 +15,7 @@ import torch
 
 import gpuload as gl
 from gpuload import device as devices
+from tests.batches import prefetch_threads
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -23,10 +24,6 @@ Pair = collections.namedtuple("Pair", "left right")
 class Record:
     value: torch.Tensor
     note: str
-
-
-def prefetch_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "gpuload-prefetch"]
 
 
 def test_structure_strings_and_length_are_kept(device):

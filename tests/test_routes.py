@@ -138,7 +138,7 @@ def volume(tmp_path):
 
 
 @gpu_routes
-def test_many_waves_give_the_same_bytes(tmp_path, cuda, volume, route):
+def test_many_waves_give_the_same_bytes(tmp_path, cuda, volume, route, executor):
     origins, shape = stores.random_origins(volume.shape, (20, 40, 200), 4), (20, 40, 200)
     actual = read(tmp_path, origins, shape, route=route, device_memory="1MB")
     assert_same_bytes(actual, windows(volume, origins, shape))

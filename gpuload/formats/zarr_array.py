@@ -112,10 +112,13 @@ class ZarrArray(Array):
     def chunk_files(self) -> ChunkFiles | None:
         if not isinstance(self._location, LocalPath):
             return None
+        return ChunkFiles(*self._patterns, self._sharding, self._check_metadata)
+
+    @functools.cached_property
+    def _patterns(self) -> tuple[str, str | None]:
         folder = self._location.name.replace("%", "%%")
         key = self._metadata.encode_chunk_key(("%d",) * self.ndim)  # type: ignore[arg-type]
-        nested = f"{folder}/{key.replace('.', '/')}" if self._may_nest else None
-        return ChunkFiles(f"{folder}/{key}", nested, self._sharding, self._check_metadata)
+        return f"{folder}/{key}", f"{folder}/{key.replace('.', '/')}" if self._may_nest else None
 
     def file_name(self, index: tuple[int, ...]) -> str:
         return self._location.child(self._metadata.encode_chunk_key(index)).name

@@ -7,6 +7,7 @@ by what each read of the same kind has really taken.
 
 import collections
 import contextlib
+import math
 import statistics
 import threading
 import time
@@ -23,7 +24,9 @@ _SAMPLES = 5
 # A route that has run never, or once, is taken to be this much faster than its forecast. So it gets
 # a trial if it might win, and none if it cannot.
 _HOPE = (3.0, 1.5)
-_FIRST_RETRIAL = 64  # reads; an idle route is hoped for again each time that their number doubles
+# Conditions change, as when the page cache fills. So an idle route is measured anew after this many
+# times as long as its last read took, and at least this many reads. Both double each time.
+_PATIENCE, _PATIENCE_READS = 50, 32
 
 
 def _latest_few() -> collections.deque[float]:
@@ -37,7 +40,20 @@ class _Record:
     cores: collections.deque[float] = field(default_factory=_latest_few)
     card: collections.deque[float] = field(default_factory=_latest_few)
     begun: int = 0
-    last_read: int = 0
+    retrials: int = 0
+    stale_at: float = math.inf
+    stale_after_reads: int = 0
+
+    @property
+    def on_trial(self) -> bool:
+        return self.begun > 0 and not self.cores
+
+    def note(self, spent: Spent, expected: Spent, reads: int) -> None:
+        self.cores.append(spent.cores / expected.cores)
+        self.card.append(spent.card / expected.card if expected.card else 0.0)
+        seconds = spent.cores + spent.card
+        self.stale_at = time.perf_counter() + seconds * (_PATIENCE << self.retrials)
+        self.stale_after_reads = reads + (_PATIENCE_READS << self.retrials)
 
     def corrected(self, expected: Spent) -> Spent:
         cores, card = (statistics.median_low(each or [1]) for each in (self.cores, self.card))
@@ -90,13 +106,15 @@ class Chooser:
                 route: self._forecast(route, records[route].corrected(expected[route]), work, pace)
                 for route in routes
             }
-            choice = min(options.values(), key=lambda option: option.delay)
-            if not any(record.cores for record in records.values()):
+            if any(record.cores for record in records.values()):
+                # A trial is one read: the next waits for its result.
+                choice = min(options.values(), key=lambda o: (records[o.route].on_trial, o.delay))
+            else:
                 route, reason = _by_the_table(arrays, routes, budget)
                 choice = options[route]
                 choice.reason = reason
             record = records[choice.route]
-            record.begun, record.last_read = record.begun + 1, self._reads[kind]
+            record.begun += 1
             # Hope has chosen it, but those who wait for it need the plain forecast.
             plain = record.corrected(expected[choice.route])
             choice.ready_at = self._forecast(choice.route, plain, work, pace).ready_at
@@ -108,20 +126,22 @@ class Chooser:
         finally:
             with self._lock:
                 self._running.remove(choice)
-                if (spent := choice.spent) is None:
+                if choice.spent is None:
                     record.begun -= 1
                 else:
-                    record.cores.append(spent.cores / expected[choice.route].cores)
-                    record.card.append(spent.card / on_gpu.card)
+                    record.note(choice.spent, expected[choice.route], self._reads[kind])
 
     def _count(self, kind: Hashable, routes: Sequence[str]) -> dict[str, _Record]:
-        """Count a read. Conditions change, so an idle route's record is dropped now and then."""
+        """Count a read, and give the records for its kind, with the stale ones emptied."""
         records = self._records.setdefault(kind, {})
-        self._reads[kind] = reads = self._reads[kind] + 1
-        doubled = reads >= _FIRST_RETRIAL and reads.bit_count() == 1
+        self._reads[kind] += 1
         for route in routes:
-            if route not in records or (doubled and records[route].last_read < reads // 2):
-                records[route] = _Record()
+            record = records.setdefault(route, _Record())
+            if (
+                time.perf_counter() > record.stale_at
+                and self._reads[kind] > record.stale_after_reads
+            ):
+                records[route] = _Record(retrials=record.retrials + 1)
         return records
 
     def _forecast(self, route: str, spent: Spent, work: Work, pace: turns.Pace) -> Choice:

@@ -73,7 +73,9 @@ class Files:
     ) -> None:
         self.names, self.stamps, self._objects = names, stamps, objects
         self._readers = np.zeros(len(names), np.int64)
-        self._others = np.array([not isinstance(each, LocalFile) for each in objects or ()], bool)
+        self._others = [n for n, f in enumerate(objects or ()) if not isinstance(f, LocalFile)]
+        # This is judged by the time before any byte is read, since a file may change after that.
+        self._settled_before = time.time_ns() - storage.SETTLING_NS
 
     @classmethod
     def of(cls, objects: Sequence[File]) -> "Files":
@@ -109,13 +111,32 @@ class Files:
         return self.stamps[:, 0]
 
     @functools.cached_property
-    def versions(self) -> list[Hashable | None]:
-        """`File.version` of each."""
-        if self._objects is not None:
-            return [each.version for each in self._objects]
-        settled = (self.stamps[:, 3] < time.time_ns() - storage.SETTLING_NS).tolist()
-        versions = zip(self.names, *self.stamps.T.tolist(), strict=True)
-        return [each if old else None for each, old in zip(versions, settled, strict=True)]
+    def settled(self) -> np.ndarray:
+        """Whether each has a `File.version`. Nothing may be kept of a file that has none."""
+        settled = self.stamps[:, 3] < self._settled_before
+        if self._others:
+            settled[self._others] = [self._versions[number] is not None for number in self._others]
+        return settled
+
+    @functools.cached_property
+    def _versions(self) -> dict[int, Hashable]:
+        return {number: self[number].version for number in self._others}
+
+    def keys(self, file: np.ndarray, *columns: np.ndarray | int) -> list[Hashable]:
+        """Cache keys for parts of files. Each covers its file's version, and a row of `columns`."""
+        table = np.empty((len(file), 5 + len(columns)), np.int64)
+        table[:, 0] = self._name_hashes[file]
+        table[:, 1:5] = self.stamps.take(file, 0)
+        for number, column in enumerate(columns, 5):
+            table[:, number] = column
+        keys = table.view(f"V{table.shape[1] * 8}").ravel().tolist()  # bytes are quick to look up
+        if not self._others:
+            return keys
+        return list(zip(map(self._versions.get, file.tolist()), keys, strict=True))
+
+    @functools.cached_property
+    def _name_hashes(self) -> np.ndarray:
+        return np.fromiter(map(hash, self.names), np.int64, len(self))
 
     @functools.cached_property
     def struct(self) -> Struct:
@@ -137,7 +158,7 @@ class Files:
 
     def download(self, file: np.ndarray, offset: np.ndarray, nbytes: np.ndarray) -> None:
         """Bring those of these ranges that are remote, all at once."""
-        if self._others.any():
+        if self._others:
             objects = map(self.__getitem__, file.tolist())
             download_all(zip(objects, offset.tolist(), nbytes.tolist(), strict=True))
 
@@ -151,8 +172,8 @@ class Files:
     ) -> Struct:
         """A `struct Fetch`. The core copies from memory what does not lie in a local file."""
         memory, held = None, []
-        if self._others.any():
-            rows = self._others[ranges.file].nonzero()[0]
+        if self._others:
+            rows = np.isin(ranges.file, self._others).nonzero()[0]
             held = threads.map_lookups(
                 lambda row: self[row[0]].bytes_at(row[1], row[3]), ranges[rows].rows()
             )

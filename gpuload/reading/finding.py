@@ -140,8 +140,7 @@ def _enter_shards(found: Found, wanted: Wanted, chosen: np.ndarray, sharding: Sh
     files, rows, size = found.files, chosen.nonzero()[0], sharding.index_nbytes
     if not len(rows):
         return True
-    versions, kind = files.versions, repr(sharding)  # text is quicker to hash
-    keys = [(versions[row], kind) for row in rows.tolist()]
+    keys = files.keys(rows, hash(sharding))
     indexes = TABLES.get_all(keys)
     if unknown := [i for i, index in enumerate(indexes) if index is None]:
         sizes = files.sizes[rows[unknown]]
@@ -155,7 +154,8 @@ def _enter_shards(found: Found, wanted: Wanted, chosen: np.ndarray, sharding: Sh
             return False
         for i, index in zip(unknown, map(np.ndarray.copy, parsed), strict=True):
             indexes[i] = index
-        TABLES.put_all([(keys[i], indexes[i], size) for i in unknown if keys[i][0]])
+        fresh = [(keys[i], indexes[i], size) for i in unknown]
+        TABLES.put_all(itertools.compress(fresh, files.settled[rows[unknown]].tolist()))
     parts = map(slice, wanted.bounds[rows].tolist(), wanted.bounds[rows + 1].tolist())
     slots = [wanted.slot[part] for part in parts]
     entries: Iterable[np.ndarray] = map(np.ndarray.take, indexes, slots, itertools.repeat(0))

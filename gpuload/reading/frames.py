@@ -1,5 +1,6 @@
 """The headers and block tables of blosc frames. They are read once for each version of a file."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -28,19 +29,18 @@ class Frames(NamedTuple):
 
 def frames_of(found: Found, chunks: np.ndarray, nbytes: np.ndarray, decoded: np.ndarray) -> Frames:
     """Of these chunks, given each frame's size and the size that it must decode to."""
-    versions = map(found.files.versions.__getitem__, found.file[chunks].tolist())
-    places = found.offset[chunks].tolist(), nbytes.tolist(), decoded.tolist()
-    keys = list(zip(versions, *places, strict=True))
+    files, file = found.files, found.file[chunks]
+    keys = files.keys(file, found.offset[chunks], nbytes, decoded)
     records = TABLES.get_all(keys)
     if None in records:
         unknown = [i for i, record in enumerate(records) if record is None]
         fresh = _read(found, chunks[unknown], nbytes[unknown], decoded[unknown])
         for i, record in zip(unknown, fresh, strict=True):
             records[i] = record
-        sized = zip(unknown, map(len, fresh), strict=True)
-        TABLES.put_all([(keys[i], records[i], size) for i, size in sized if keys[i][0]])
+        entries = zip([keys[i] for i in unknown], fresh, map(len, fresh), strict=True)
+        TABLES.put_all(itertools.compress(entries, files.settled[file[unknown]].tolist()))
     pairs = np.frombuffer(b"".join(records), np.uint32).reshape(-1, 2)
-    heads = starts(np.array(list(map(len, records)))) // _PAIR_BYTES
+    heads = starts(np.fromiter(map(len, records), np.int64)) // _PAIR_BYTES
     word, codec = pairs[heads].T
     block_nbytes, block_count = pairs[heads + 1].T
     return Frames(word, codec, block_nbytes, block_count, heads + _HEAD_PAIRS, pairs)

@@ -80,9 +80,9 @@ def read(
     windows = Windows(
         array=np.zeros(count, np.int64) if which is None else which,
         origin=corners if shape else np.zeros((count, 1), np.int64),
-        extent=np.tile(extent, (count, 1)),
+        extent=extent[None].repeat(count, 0),
         target=np.arange(count) * math.prod(shape),
-        stride=np.tile(c_strides(extent), (count, 1)),
+        stride=c_strides(extent)[None].repeat(count, 0),
     )
     return reader.read(arrays, windows, (count, *shape), pad, out)
 
@@ -100,11 +100,12 @@ def _open_all(array: Any, missing: str | None = None) -> tuple[list[Array], np.n
         return [open_array(array, missing=missing)], None
     if not array:
         raise ValueError("the list of arrays is empty")
-    keys = [os.fspath(item) if isinstance(item, str | os.PathLike) else id(item) for item in array]
-    distinct = dict(zip(keys, array, strict=True))
+    items = dict(zip(map(id, array), array, strict=True))
+    keys = {n: os.fspath(x) if isinstance(x, str | os.PathLike) else n for n, x in items.items()}
+    distinct = dict(zip(keys.values(), items.values(), strict=True))
     numbers = {key: number for number, key in enumerate(distinct)}
     opened = [open_array(each, missing=missing) for each in distinct.values()]
-    return opened, np.array([numbers[key] for key in keys])
+    return opened, np.array([numbers[keys[item]] for item in map(id, array)])
 
 
 def _window_shape(shape: Sequence[int], arrays: list[Array]) -> tuple[int, ...]:

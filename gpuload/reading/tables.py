@@ -67,6 +67,6 @@ def round_up(value: Any, multiple: Any) -> Any:
 
 def c_strides(shape: np.ndarray) -> np.ndarray:
     """Element strides in C order, for shapes along the last axis."""
-    strides = np.ones_like(shape)
-    strides[..., :-1] = np.cumprod(shape[..., :0:-1], axis=-1)[..., ::-1]
+    strides = np.ones(shape.shape, shape.dtype)
+    strides[..., :-1] = shape[..., :0:-1].cumprod(-1)[..., ::-1]
     return strides

@@ -115,9 +115,9 @@ class SimulatedCuda(Cuda):
         def run(_, alive=on_host):  # torch keeps pinned memory until its copy ends, but not device
             ctypes.memmove(*arguments)
 
-        moment = self.machine.enqueue(
-            self.current_stream(), "copy", run, cost=("copy", source.nbytes)
-        )
+        is_data = not self.holds(source) and source.dtype != torch.int64  # and not a table
+        cost = ("upload", source.nbytes) if is_data else None
+        moment = self.machine.enqueue(self.current_stream(), "copy", run, cost=cost)
         self._touch(moment, [source], write=False)
         self._touch(moment, [target], write=True)
 

@@ -1,5 +1,6 @@
 """Hand tables to the core, and run its tasks on its threads."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -18,39 +19,40 @@ WAITING_THREADS = 16
 class Struct:
     """A struct of the core's. A number is passed as it is, and anything else by its address.
 
-    It keeps alive what it points to. An array that the core writes must be contiguous.
+    It keeps alive what it points to. Arrays must be contiguous.
     """
 
     def __init__(self, name: str, **values: Any) -> None:
         self._fields = library.SOURCE.fields(name)
-        self._kept: list[Any] = []
-        words = []
-        for field in self._fields:
-            value = values[field]
-            if isinstance(value, Struct):
-                self._kept.append(value)
-                value = value.address
-            elif isinstance(value, np.ndarray):
-                self._kept.append(value := np.ascontiguousarray(value))
-                value = value.ctypes.data
-            words.append(value or 0)
-        self._words = np.array(words, np.int64)
-        self.address: int = self._words.ctypes.data
+        self._kept = [values[field] for field in self._fields]
+        words = [_word(value) for value in self._kept]
+        self._words = (ctypes.c_int64 * len(words))(*words)
+        self.address = ctypes.addressof(self._words)
 
     @classmethod
     def of(cls, name: str, table: Table) -> "Struct":
-        """A table's count and its columns, which must all be int64."""
-        columns = vars(table)
-        wanted = library.SOURCE.fields(name)[1:]
-        exact = {n: columns[n].astype(np.int64, casting="safe", copy=False) for n in wanted}
-        return cls(name, count=len(table), **exact)
+        """A table's count, and its columns as int64."""
+        given, names = vars(table), library.SOURCE.fields(name)[1:]
+        columns = {each: np.ascontiguousarray(given[each], np.int64) for each in names}
+        return cls(name, count=len(table), **columns)
 
     def keep(self, other: Any) -> None:
         """Keep alive something that one of its tables points to."""
         self._kept.append(other)
 
     def __getitem__(self, field: str) -> int:
-        return int(self._words[self._fields.index(field)])
+        return self._words[self._fields.index(field)]
+
+
+def _word(value: Any) -> int:
+    if not isinstance(value, np.ndarray):
+        return value.address if isinstance(value, Struct) else value or 0
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(value))  # three times as fast as NumPy's
+    except (TypeError, ValueError):  # it is read-only, or empty
+        if not value.flags.c_contiguous:
+            raise
+        return value.ctypes.data
 
 
 class Job:

@@ -141,9 +141,8 @@ def _keys(arena: Arena, cut: Cut, chunks: np.ndarray, decoded: bool) -> list[Key
     number = np.vecdot(cut.chunk_index[chunks], c_strides(grid)[owner])
     names = zip(numbers[owner].tolist(), number.tolist(), [decoded] * len(chunks), strict=True)
     found = cut.found
-    versions = map(found.files.versions.__getitem__, found.file[chunks].tolist())
-    places = zip(versions, found.offset[chunks].tolist(), strict=True)
-    return list(zip(names, places, strict=True))
+    versions = found.files.keys(found.file[chunks], found.offset[chunks])
+    return list(zip(names, versions, strict=True))
 
 
 def _hold(
@@ -159,9 +158,7 @@ def _hold(
     arena, found = cache.on_gpu, cut.found
     assert arena is not None
     stored = found.file >= 0
-    # A file that could change unnoticed has no version, and is never kept.
-    versioned = np.array([version is not None for version in found.files.versions], bool)
-    chunks = stored.nonzero()[0][versioned[found.file[stored]]]
+    chunks = stored.nonzero()[0][found.files.settled[found.file[stored]]]
     with arena.lock:
         memory = arena.attach(engine.gpu, engine.decode_stream)
         keys = _keys(arena, cut, chunks, decoded)

@@ -18,6 +18,7 @@ from gpuload.reading.files import Ranges
 
 _PART_BYTES = 64 << 10  # of a stream, for each thread block that moves or sums it
 _RANGE_BYTES = 1 << 20  # ranges are split, so that the longest does not size the whole launch
+_EMPTY_REPORT = np.zeros(len(source.fields("Report")), np.int64)
 DEFLATED = (Codec.ZLIB, Codec.GZIP)
 
 
@@ -26,46 +27,40 @@ class _Buffers(NamedTuple):
     decoded: Tensor
 
 
+class _Columns(NamedTuple):
+    """Tables on the device, with a row for each stream."""
+
+    streams: Tensor
+    sources: Tensor
+    source_nbytes: Tensor
+    targets: Tensor
+    target_nbytes: Tensor
+    actual_nbytes: Tensor
+    statuses: Tensor
+    crcs: Tensor
+
+
 def decode_wave(engine: Engine, wave: tables.Wave, fetched: Tensor, out: Tensor) -> Tensor:
     """Returns the wave's `Report` in pinned memory, valid once the stream has got this far."""
-    gpu, covered = engine.gpu, wave.checked_nbytes - 4
+    gpu = engine.gpu
     sent = _upload(
         gpu,
-        report=np.zeros(len(source.fields("Report")), np.int64),
+        report=_EMPTY_REPORT,
         placeholders=tables.PLACEHOLDERS,
         spans=wave.spans,
         positions=wave.block_position,
         sizes=wave.block_nbytes,
         boxes=wave.gather.boxes,
         axes=wave.gather.axes,
-        crc_sources=fetched.data_ptr() + wave.checked_position,
-        crc_nbytes=covered,
-        crc_ends=wave.checked_position + covered,
     )
     decoded = gpu.empty((wave.decoded_nbytes + SLACK_BYTES,), torch.uint8)
     buffers = _Buffers(fetched, decoded)
-    if len(covered):
-        crcs = gpu.empty((len(covered),), torch.int32)
-        engine.nvcomp.crc(
-            nvcomp.CRC32C,
-            gpu.handle(),
-            sources=sent["crc_sources"],
-            nbytes=sent["crc_nbytes"],
-            largest=int(covered.max()),
-            crcs=crcs,
-        )
-        engine.kernels.launch_each(
-            "compare_crcs",
-            len(covered),
-            fetched=fetched,
-            ends=sent["crc_ends"],
-            crcs=crcs,
-            report=sent["report"],
-        )
+    if len(wave.checked_nbytes):
+        _check_crcs(engine, wave, fetched, sent["report"])
     if wave.batches:
         _decode(engine, sent, wave, buffers)
     _assemble(engine, wave.gather, sent, buffers, out)
-    report = gpu.pinned((len(sent["report"]),), torch.int64)
+    report = gpu.pinned(_EMPTY_REPORT.shape, torch.int64)
     gpu.copy(sent["report"], report)
     return report
 
@@ -93,9 +88,21 @@ def _upload(gpu: Cuda, **arrays: np.ndarray) -> dict[str, Tensor]:
     sizes = [array.size for array in arrays.values()]
     pinned = gpu.pinned((sum(sizes),), torch.int64)
     np.concatenate([array.ravel() for array in arrays.values()], out=pinned.numpy())
-    joined = gpu.empty((len(pinned),), torch.int64)
+    joined = gpu.empty((sum(sizes),), torch.int64)
     gpu.copy(pinned, joined)
     return dict(zip(arrays, joined.split_with_sizes(sizes), strict=True))
+
+
+def _check_crcs(engine: Engine, wave: tables.Wave, fetched: Tensor, report: Tensor) -> None:
+    gpu, position, covered = engine.gpu, wave.checked_position, wave.checked_nbytes - 4
+    sent = _upload(
+        gpu, sources=fetched.data_ptr() + position, nbytes=covered, ends=position + covered
+    )
+    ends, crcs = sent.pop("ends"), gpu.empty(covered.shape, torch.int32)
+    engine.nvcomp.crc(nvcomp.CRC32C, gpu.handle(), largest=int(covered.max()), crcs=crcs, **sent)
+    engine.kernels.launch_each(
+        "compare_crcs", len(covered), fetched=fetched, ends=ends, crcs=crcs, report=report
+    )
 
 
 def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers: _Buffers) -> None:
@@ -105,11 +112,12 @@ def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers:
     count = batches[-1].rows.stop
     deflated = any(batch.codec in DEFLATED for batch in batches)
     aligned = gpu.empty((len(fetched) if deflated else 1,), torch.uint8)
-    streams = gpu.empty((count, len(source.fields("Stream"))), torch.int64)
-    sources, source_nbytes, targets, target_nbytes, actual_nbytes = gpu.empty(
-        (5, count), torch.int64
+    pointers = gpu.empty((5, count), torch.int64).unbind()
+    columns = _Columns(
+        gpu.empty((count, len(source.fields("Stream"))), torch.int64),
+        *pointers,
+        *gpu.empty((2, count), torch.int32).unbind(),
     )
-    statuses, crcs = gpu.empty((2, count), torch.int32)
     kernels.launch_each(
         "parse_streams",
         len(wave.block_position),
@@ -121,58 +129,67 @@ def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers:
         aligned=aligned,
         decoded=decoded,
         placeholders=sent["placeholders"].view(torch.uint8),
-        streams=streams,
-        sources=sources,
-        source_nbytes=source_nbytes,
-        targets=targets,
-        target_nbytes=target_nbytes,
+        streams=columns.streams,
+        sources=columns.sources,
+        source_nbytes=columns.source_nbytes,
+        targets=columns.targets,
+        target_nbytes=columns.target_nbytes,
         report=sent["report"],
     )
-    for codec, rows, largest, total in batches:
-        length, parts = rows.stop - rows.start, -(-largest // _PART_BYTES)
-        each_part: dict[str, Tensor | int] = {
-            "streams": streams[rows],
-            "parts": parts,
-            "decoded": decoded,
-        }
-        results = {"targets": targets[rows], "target_nbytes": target_nbytes[rows]}
-        kernels.launch(
-            "move_streams", length * parts, fetched=fetched, aligned=aligned, **each_part
-        )
-        nbytes = engine.nvcomp.scratch_nbytes(codec, length, largest, total, gpu.handle())
-        engine.nvcomp.decompress(
-            codec,
-            gpu.handle(),
-            sources=sources[rows],
-            source_nbytes=source_nbytes[rows],
-            actual_nbytes=actual_nbytes[rows],
-            statuses=statuses[rows],
-            scratch=gpu.empty((max(nbytes, 1),), torch.uint8),
-            **results,
-        )
-        if codec == Codec.ZLIB:
-            kernels.launch("adler_sums", length * parts, **each_part, **results)
-        elif codec == Codec.GZIP:
-            engine.nvcomp.crc(
-                nvcomp.CRC32,
-                gpu.handle(),
-                sources=targets[rows],
-                nbytes=target_nbytes[rows],
-                largest=largest,
-                crcs=crcs[rows],
-            )
+    for batch in batches:
+        own = _Columns(*[column[batch.rows] for column in columns]) if batches[1:] else columns
+        _decode_batch(engine, batch, own, buffers, aligned)
     kernels.launch_each(
         "verify_streams",
         count,
-        streams=streams,
+        streams=columns.streams,
         decoded=decoded,
-        targets=targets,
-        target_nbytes=target_nbytes,
-        actual_nbytes=actual_nbytes,
-        statuses=statuses,
-        crcs=crcs,
+        targets=columns.targets,
+        target_nbytes=columns.target_nbytes,
+        actual_nbytes=columns.actual_nbytes,
+        statuses=columns.statuses,
+        crcs=columns.crcs,
         report=sent["report"],
     )
+
+
+def _decode_batch(
+    engine: Engine, batch: tables.Batch, columns: _Columns, buffers: _Buffers, aligned: Tensor
+) -> None:
+    codec, rows, largest, total = batch
+    stream, kernels = engine.gpu.handle(), engine.kernels
+    count, parts = rows.stop - rows.start, -(-largest // _PART_BYTES)
+    each_part: dict[str, Tensor | int] = {
+        "streams": columns.streams,
+        "parts": parts,
+        "decoded": buffers.decoded,
+    }
+    results = {"targets": columns.targets, "target_nbytes": columns.target_nbytes}
+    kernels.launch(
+        "move_streams", count * parts, fetched=buffers.fetched, aligned=aligned, **each_part
+    )
+    nbytes = engine.nvcomp.scratch_nbytes(codec, count, largest, total, stream)
+    engine.nvcomp.decompress(
+        codec,
+        stream,
+        sources=columns.sources,
+        source_nbytes=columns.source_nbytes,
+        actual_nbytes=columns.actual_nbytes,
+        statuses=columns.statuses,
+        scratch=engine.gpu.empty((max(nbytes, 1),), torch.uint8),
+        **results,
+    )
+    if codec == Codec.ZLIB:
+        kernels.launch("adler_sums", count * parts, **each_part, **results)
+    elif codec == Codec.GZIP:
+        engine.nvcomp.crc(
+            nvcomp.CRC32,
+            stream,
+            sources=columns.targets,
+            nbytes=columns.target_nbytes,
+            largest=largest,
+            crcs=columns.crcs,
+        )
 
 
 def _assemble(

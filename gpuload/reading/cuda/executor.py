@@ -72,7 +72,7 @@ class Execution:
         self._claims.append(claim := self._memory.claim(gpu, nbytes, work_nbytes))
         with gpu.use(self.engine.copy_stream):
             buffer = gpu.empty((nbytes,), torch.uint8)
-            claim.buffer = buffer[-buffer.data_ptr() % alignment :]
+            claim.buffer = buffer[-buffer.data_ptr() % alignment :] if alignment > 1 else buffer
             if transport is not None:
                 transport.fill(claim.buffer)
             return claim, gpu.record()

@@ -1,5 +1,6 @@
 """Compile and launch the kernels through CuPy."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -29,24 +30,25 @@ class Kernels:
         self._cupy = cupy
         self._module = cupy.RawModule(code=source.text(), options=source.OPTIONS)
         self._module.compile()
+        self._function = functools.cache(self._module.get_function)
 
     def launch(self, name: str, thread_blocks: int, **arguments: Tensor | int) -> None:
         """Queue a kernel on the current stream. The caller keeps its tensors alive."""
-        parameters = source.signature(name)
-        if arguments.keys() != {parameter.name for parameter in parameters}:
+        parameters, holds = source.signature(name), self._gpu.holds
+        if len(arguments) != len(parameters):
             raise TypeError(f"{name} takes {[p.name for p in parameters]}, not {list(arguments)}")
-        values = tuple(self._convert(name, p, arguments[p.name]) for p in parameters)
+        values: list[np.generic] = []
+        for parameter, dtype, pointer in parameters:
+            value: Any = arguments[parameter]
+            if not pointer and type(value) is int:
+                values.append(np.int64(value))
+            elif pointer and value.dtype is dtype and holds(value):
+                values.append(np.uint64(value.data_ptr()))
+            else:
+                raise TypeError(f"{name} was given the wrong kind of value for {parameter}")
         with self._cupy.cuda.Stream.from_external(_StreamHandle(self._gpu.handle())):
-            self._module.get_function(name)((thread_blocks,), (THREADS,), values)
+            self._function(name)((thread_blocks,), (THREADS,), tuple(values))
 
     def launch_each(self, name: str, count: int, **arguments: Tensor | int) -> None:
         """Queue a kernel that has one thread for each of `count` items."""
         self.launch(name, -(-count // THREADS), count=count, **arguments)
-
-    def _convert(self, kernel: str, parameter: source.Parameter, value: Tensor | int) -> np.generic:
-        if not isinstance(value, Tensor):
-            if not parameter.pointer:
-                return np.int64(value)
-        elif parameter.pointer and value.dtype == parameter.dtype and self._gpu.holds(value):
-            return np.uint64(value.data_ptr())
-        raise TypeError(f"{kernel} was given the wrong kind of value for {parameter}")

@@ -12,53 +12,60 @@ struct Layout {
 
 static int ascending(const void *a, const void *b) { return (*(u64 *)a > *(u64 *)b) - (*(u64 *)a < *(u64 *)b); }
 
-bool lay_out(const struct Layout *layout, i64 unused, struct Scratch *scratch) {
-    const struct Chunks *chunks = layout->chunks;
-    const struct Spans *spans = layout->spans;
+// The range that is growing, and the block that joined it last.
+struct Open { i64 row, wave, file, offset, nbytes, position, last_low, last_high; };
+
+static void write_range(const struct Layout *layout, struct Open open) {
     struct Ranges *ranges = layout->ranges;
-    const i64 mask = layout->alignment - 1;
-    i64 row = -1, last_low = 0, last_high = 0;
-    for (i64 span = 0; span < spans->count; ++span) {
-        const i64 chunk = spans->chunk[span], wave = layout->span_wave[span];
+    if (open.row < 0) return;
+    ranges->wave[open.row] = open.wave, ranges->file[open.row] = open.file, ranges->offset[open.row] = open.offset;
+    ranges->nbytes[open.row] = open.nbytes, ranges->position[open.row] = open.position;
+    layout->fetched_nbytes[open.wave] = open.position + open.nbytes;
+}
+
+bool lay_out(const struct Layout *layout, i64 unused, struct Scratch *scratch) {
+    const struct Chunks chunks = *layout->chunks;
+    const struct Spans spans = *layout->spans;
+    const i64 mask = layout->alignment - 1, gap = layout->gap;
+    struct Open open = {.row = -1, .wave = -1};
+    for (i64 span = 0; span < spans.count; ++span) {
+        const i64 chunk = spans.chunk[span], wave = layout->span_wave[span];
         const i64 first = layout->block_bounds[span], count = layout->block_bounds[span + 1] - first;
-        if (!within(chunk, 1, chunks->count) || !within(first, count, ranges->count)) return false;
-        const i64 kind = chunks->kind[chunk], base = chunks->offset[chunk], file = chunks->file[chunk];
-        const i64 entry = chunks->first_block[chunk] + spans->start[span] / chunks->block_nbytes[chunk];
+        if (!within(chunk, 1, chunks.count) || !within(first, count, layout->ranges->count)) return false;
+        const i64 kind = chunks.kind[chunk], base = chunks.offset[chunk], file = chunks.file[chunk];
+        const i64 entry = kind == BLOCKS ? chunks.first_block[chunk] + spans.start[span] / chunks.block_nbytes[chunk] : 0;
         if (kind == BLOCKS && !within(entry, count, layout->table_rows)) return false;
+        const u32 *table = layout->block_table + 2 * entry;
+        const i64 whole = chunks.checksum[chunk] ? chunks.nbytes[chunk] : 0;  // a checksum needs all of its chunk
+        i64 offset = base, nbytes = chunks.nbytes[chunk] - 4 * chunks.checksum[chunk];
+        if (kind == PLAIN) offset += (chunks.blosc_word[chunk] ? 16 : 0) + spans.start[span], nbytes = spans.nbytes[span];
 
         // Blosc's threads write blocks in the order in which they finish.
-        u64 *order = (u64 *)reserve(&scratch->decoded, count * sizeof *order);
-        if (!order) return false;
+        u64 *order = NULL;
         bool sorted = true;
-        for (i64 i = 0; i < count; ++i) {
-            order[i] = kind == BLOCKS ? (u64)layout->block_table[2 * (entry + i)] << 32 | i : 0;
-            sorted &= i == 0 || order[i] > order[i - 1];
+        for (i64 i = 1; kind == BLOCKS && i < count; ++i) sorted &= table[2 * i] > table[2 * i - 2];
+        if (!sorted) {
+            if (!(order = (u64 *)reserve(&scratch->decoded, count * sizeof *order))) return false;
+            for (i64 i = 0; i < count; ++i) order[i] = (u64)table[2 * i] << 32 | i;
+            qsort(order, count, sizeof *order, ascending);
         }
-        if (!sorted) qsort(order, count, sizeof *order, ascending);
 
         for (i64 i = 0; i < count; ++i) {
-            const i64 number = (u32)order[i];
-            i64 offset = base, nbytes = chunks->nbytes[chunk] - 4 * chunks->checksum[chunk];
-            if (kind == BLOCKS) offset += order[i] >> 32, nbytes = layout->block_table[2 * (entry + number) + 1];
-            if (kind == PLAIN) offset += (chunks->blosc_word[chunk] ? 16 : 0) + spans->start[span], nbytes = spans->nbytes[span];
-            // A checksum covers its whole chunk, so all of that is fetched.
-            const bool whole = chunks->checksum[chunk];
+            const i64 number = order ? (u32)order[i] : i;
+            if (kind == BLOCKS) offset = base + table[2 * number], nbytes = table[2 * number + 1];
             const i64 low = (whole ? base : offset) & ~mask;
-            const i64 high = ((whole ? base + chunks->nbytes[chunk] : offset + nbytes) + mask) & ~mask;
-            if (row < 0 || ranges->wave[row] != wave || ranges->file[row] != file || low < last_low || low > last_high + layout->gap) {
-                ++row;
-                ranges->wave[row] = wave, ranges->file[row] = file, ranges->offset[row] = low;
-                ranges->position[row] = layout->fetched_nbytes[wave], ranges->nbytes[row] = 0;
+            const i64 high = ((whole ? base + whole : offset + nbytes) + mask) & ~mask;
+            if (open.wave != wave || open.file != file || low < open.last_low || low > open.last_high + gap) {
+                write_range(layout, open);
+                open = (struct Open){open.row + 1, wave, file, low, 0, open.wave == wave ? open.position + open.nbytes : 0};
             }
-            last_low = low, last_high = high;
-            ranges->nbytes[row] = most(ranges->nbytes[row], high - ranges->offset[row]);
-            layout->fetched_nbytes[wave] = ranges->position[row] + ranges->nbytes[row];
-            const i64 shift = ranges->position[row] - ranges->offset[row];
-            layout->block_position[first + number] = offset + shift;
+            open.last_low = low, open.last_high = high, open.nbytes = most(open.nbytes, high - open.offset);
+            layout->block_position[first + number] = open.position + offset - open.offset;
             layout->block_nbytes[first + number] = nbytes;
-            layout->chunk_position[span] = whole ? base + shift : 0;
         }
+        layout->chunk_position[span] = whole ? open.position + base - open.offset : 0;
     }
-    ranges->count = row + 1;
+    write_range(layout, open);
+    layout->ranges->count = open.row + 1;
     return true;
 }
