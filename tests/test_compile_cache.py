@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -177,6 +178,12 @@ def test_the_key_changes_with_what_decides_the_code(change):
     assert fresh_key() == before != changed
 
 
+def test_the_key_ignores_what_dynamo_has_compiled():
+    before = key()
+    assert_close(T.compile(lambda image, keys: -image, backend="eager")(IMAGE), -IMAGE)
+    assert key() == before
+
+
 def test_the_key_changes_with_inductors_settings():
     before = key()
     with config.patch({"cpp.simdlen": 1}):
@@ -251,6 +258,8 @@ def test_damage_to_inductors_own_cache_compiles_again(cache, monkeypatch, capsys
         library.write_bytes(os.urandom(100))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(copy))
     clear_caches()
+    for name in [name for name in sys.modules if re.fullmatch(r"c\w{51}\.kernel", name)]:
+        monkeypatch.delitem(sys.modules, name)  # torch 2.11 would find the library there
     with pytest.warns(gl.FallbackWarning, match="is damaged"):
         check()
 

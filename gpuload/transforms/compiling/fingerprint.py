@@ -114,6 +114,8 @@ def _loaded_code_digest() -> str:
 def _definitions(owner: Any) -> Iterator[bytes]:
     """The functions and constants of a module or a class."""
     for name, value in list(vars(owner).items()):
+        if isinstance(owner, types.ModuleType) and name.startswith("__"):
+            continue  # Dynamo keeps its graphs among a module's globals
         if isinstance(value, types.FunctionType):
             # Later versions of the format also record which objects happen to be shared.
             yield name.encode() + marshal.dumps(value.__code__, 2)
