@@ -10,31 +10,36 @@ from pathlib import Path
 from benchmarks import (
     compiling,
     conditions,
-    gpu_path,
     host_side,
     jobs,
     loading,
     reading,
     scaling,
+    streaming,
     tiles,
     timing,
+    train,
     transforms,
 )
 
 WORKLOADS = {
-    "gpu-path": gpu_path.saturation,
+    "streaming": functools.partial(streaming.streaming, streaming.MAIN),
+    "train": train.train,
+    "streaming-layouts": functools.partial(streaming.streaming, streaming.OTHERS),
     "cells3d": transforms.cells3d,
     "overlap": loading.overlap,
     "end-to-end": loading.end_to_end,
     "cells3d-profile": compiling.profile,
     "cells3d-one-thread": transforms.cells3d_one_thread,
     "tiles2d": tiles.tiles2d,
+    "call-overhead": compiling.call_overhead,
     "compile-time": compiling.compile_time,
     **{name: functools.partial(reading.warm, name) for name in reading.WORKLOADS},
     "host-side": host_side.host_side,
     "gil": conditions.gil,
     "cold": conditions.cold,
     "http": conditions.http,
+    "round-trips": streaming.round_trips,
     "layouts": conditions.layouts,
     "many-stores": conditions.many_stores,
     "contrastive": jobs.contrastive,
@@ -60,7 +65,7 @@ def main():
         parser.error(f"unknown workloads {sorted(unknown)}: choose from {list(WORKLOADS)}")
     results = {"machine": timing.machine(args.device)}
     print(results["machine"], flush=True)
-    unfit = "gpu-path" if args.device == "cpu" else "cells3d-one-thread"
+    unfit = "train" if args.device == "cpu" else "cells3d-one-thread"
     for name in args.workloads or [name for name in WORKLOADS if name != unfit]:
         try:
             results[name] = WORKLOADS[name](args.device, args.rounds)
@@ -73,4 +78,5 @@ def main():
     sys.exit(any("error" in result for result in results.values()))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -17,14 +17,12 @@ def read_tests(path):
 
 def main(parts, target):
     results = {}
-    for name in ("tests.xml", "check.json", "benchmarks.json"):
-        path = parts / name
-        status = int(path.with_suffix(".status").read_text())
-        results[path.stem] = {"exit_status": status, "timed_out": status in (124, 137)}
-        if path.exists() and path.stat().st_size:
-            results[path.stem] |= (
-                read_tests(path) if path.suffix == ".xml" else json.loads(path.read_text())
-            )
+    for mark in sorted(parts.glob("*.status"), key=lambda path: path.stat().st_mtime_ns):
+        status = int(mark.read_text())
+        results[mark.stem] = part = {"exit_status": status, "timed_out": status in (124, 137)}
+        for path in (mark.with_suffix(".xml"), mark.with_suffix(".json")):
+            if path.exists() and path.stat().st_size:
+                part |= read_tests(path) if path.suffix == ".xml" else json.loads(path.read_text())
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(json.dumps(results, indent=2))
     print(f"wrote {target}")

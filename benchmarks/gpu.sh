@@ -1,30 +1,54 @@
 #!/usr/bin/env bash
-# Run the GPU tests, `gpuload check` and the main benchmarks, and write one results file.
+# Run the README's program, the benchmarks, `gpuload check` and the GPU tests, into one results file.
 #
 #   benchmarks/gpu.sh [RESULTS.json]
 #
-# It installs nothing and needs no network. $PYTHON must have gpuload's dependencies, its dev extra,
-# and its cu12 or cu13 extra. Peers that are absent are left out. Each part has a time limit, and the
-# limits add up to under ten minutes.
+# It installs nothing and needs no network. $PYTHON must have gpuload's dependencies, SciPy, pytest,
+# and the cu12 or cu13 extra. Peers and tests whose packages are absent are left out.
+# The most valuable parts come first, and the file is rewritten after each. All of it ends within
+# $SECONDS_IN_ALL, which is 580 unless set.
 set -uo pipefail
 results=$(realpath -m "${1:-$(dirname "$0")/results/gpu.json}")
 cd "$(dirname "$0")/.."
-python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+python=${PYTHON:-$([ -x .venv/bin/python ] && echo "$PWD/.venv/bin/python" || echo python3)}
 parts=$(mktemp -d)
 trap 'rm -r "$parts"' EXIT
 
 "$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")' || exit
 
-limited() {
+# part NAME SECONDS ARGUMENTS...
+part() {
+    local name=$1 seconds=$2 left=$((${SECONDS_IN_ALL:-580} - SECONDS))
+    shift 2
+    if [ "$left" -lt 10 ]; then
+        echo 124 >"$parts/$name.status"
+    else
+        timeout --signal=INT --kill-after=5 $((seconds < left ? seconds : left)) "$python" "$@"
+        echo $? >"$parts/$name.status"
+    fi
+    "$python" benchmarks/collect.py "$parts" "$results" >&2
+}
+bench() {
     local name=$1 seconds=$2
     shift 2
-    timeout --signal=INT --kill-after=5 "$seconds" "$python" "$@"
-    echo $? >"$parts/$name.status"
+    part "$name" "$seconds" -m benchmarks "$@" --device cuda --output "$parts/$name.json"
 }
-timeout 200 "$python" -c 'from benchmarks import stores; stores.plate()' & # beside the tests, which are not timed
-limited tests 200 -m pytest -m gpu -q --tb=short --junitxml="$parts/tests.xml"
+
+# The README's program is not timed, so it runs while the data is written.
+mkdir "$parts/readme"
+sed -n '/^```python$/,/^```$/{/^```/!p}' README.md >"$parts/readme/program.py"
+"$python" -m benchmarks.stores plate sharded volume &
+part readme 90 -c "import os; os.chdir('$parts/readme'); exec(open('program.py').read())"
 wait
-limited check 100 -m gpuload check --json | tee "$parts/check.json"
-limited benchmarks 260 -m benchmarks plate gpu-path cells3d overlap end-to-end cells3d-profile tiles2d \
-    --device cuda --output "$parts/benchmarks.json"
-"$python" -m benchmarks.collect "$parts" "$results"
+
+bench streaming 90 streaming
+bench train 150 train
+part tests 120 -m pytest -m gpu -q --tb=short --skip-missing --junitxml="$parts/tests.xml"
+part demo 60 examples/segment.py
+bench transforms 60 cells3d cells3d-profile
+part data 60 -m benchmarks.stores
+bench layouts 100 streaming-layouts
+part check 100 -m gpuload check --json | tee "$parts/check.json"
+bench others 200 plate end-to-end overlap tiles2d
+"$python" benchmarks/collect.py "$parts" "$results"

@@ -1,22 +1,29 @@
-"""The benchmarks' stores. They are made once, and compress like real images."""
+"""The benchmarks' stores. They are made once, and compress like real images.
+
+`python -m benchmarks.stores [NAME ...]` writes them ahead of a run, all at once.
+"""
 
 import functools
 import os
 import shutil
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numcodecs
 import numpy as np
 import zarr
 from scipy import ndimage
-from zarr.codecs import BloscCodec, ZstdCodec
+from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
 from gpuload.formats.storage import files
 
 FOLDER = Path(os.environ.get("GPULOAD_BENCH_DATA", Path(__file__).parent / "data"))
 FIELDS_OF_VIEW, TIMEPOINTS = 8, 4
 CHANNELS = ["Phase3D", "GFP"]
+BITSHUFFLED = BloscCodec(cname="zstd", clevel=1, shuffle="bitshuffle")
+ALL = {}
 
 
 def image(shape, rng, photons=1500):
@@ -24,6 +31,12 @@ def image(shape, rng, photons=1500):
     coarse = rng.random([max(2, n // 32) for n in shape], np.float32)
     smooth = ndimage.zoom(coarse, np.divide(shape, coarse.shape), order=1)
     return rng.poisson(photons * (0.2 + 1.6 * smooth)).astype(np.float32)
+
+
+def on_all_cores(function, items):
+    """NumPy, SciPy and the codecs release the GIL."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(function, items))
 
 
 def kept(make):
@@ -38,27 +51,36 @@ def kept(make):
             partial.rename(final)
         return final
 
+    ALL[make.__name__.replace("_", "-")] = path
     return path
 
 
-def write_plate(path, **layout):
-    rng = np.random.default_rng(0)
-    volumes = [image((16, 1024, 1024), rng) for _ in CHANNELS]
+@functools.cache
+def plate_volumes():
+    rngs = map(np.random.default_rng, range(len(CHANNELS)))
+    return on_all_cores(functools.partial(image, (16, 1024, 1024)), rngs)
+
+
+def write_plate(path, dtype="float32", compressors=BITSHUFFLED, **layout):
+    volumes = [volume.astype(dtype) for volume in plate_volumes()]
     root = zarr.create_group(path, attributes={"ome": {"plate": {"wells": [{"path": "A/1"}]}}})
     fields = [{"path": str(i)} for i in range(FIELDS_OF_VIEW)]
     well = root.create_group("A/1", attributes={"ome": {"well": {"images": fields}}})
     multiscale = {"axes": [{"name": axis} for axis in "tczyx"], "datasets": [{"path": "0"}]}
     ome = {"multiscales": [multiscale], "omero": {"channels": [{"label": c} for c in CHANNELS]}}
-    for field in fields:
-        array = well.create_group(field["path"], attributes={"ome": ome}).create_array(
-            "0",
-            shape=(TIMEPOINTS, len(CHANNELS), 16, 1024, 1024),
-            dtype="float32",
-            compressors=BloscCodec(cname="zstd", clevel=1, shuffle="bitshuffle"),
-            **layout,
-        )
-        for t in range(TIMEPOINTS):
-            array[t] = np.stack([np.roll(v, rng.integers(1024, size=2), (1, 2)) for v in volumes])
+    shape = (TIMEPOINTS, len(CHANNELS), 16, 1024, 1024)
+    groups = [well.create_group(field["path"], attributes={"ome": ome}) for field in fields]
+    arrays = [
+        group.create_array("0", shape=shape, dtype=dtype, compressors=compressors, **layout)
+        for group in groups
+    ]
+
+    def write(place):
+        field, t, channel = place
+        shift = np.random.default_rng(place).integers(1024, size=2)
+        arrays[field][t, channel] = np.roll(volumes[channel], shift, (1, 2))
+
+    on_all_cores(write, np.ndindex(len(arrays), *shape[:2]))
 
 
 @kept
@@ -73,18 +95,41 @@ def sharded(path):
     write_plate(path, chunks=(1, 1, 16, 256, 256), shards=(1, 1, 16, 1024, 1024))
 
 
+PLANES = (1, 1, 1, 1024, 1024)
+# The same plate as uint16, in other layouts that people use.
+OTHER_PLATES = {
+    "plate-uint16": {"chunks": (1, 1, 16, 1024, 1024)},
+    "lz4-planes": {"chunks": PLANES, "compressors": BloscCodec(cname="lz4", shuffle="shuffle")},
+    "gzip-shards": {
+        "chunks": (1, 1, 4, 128, 128),
+        "shards": (1, 1, 16, 1024, 1024),
+        "compressors": GzipCodec(level=1),
+    },
+    "uncompressed": {"chunks": (1, 1, 16, 256, 256), "compressors": None},
+    "zstd-planes": {"chunks": PLANES, "compressors": ZstdCodec()},
+    "zstd-large": {"chunks": (1, 1, 16, 512, 512), "compressors": ZstdCodec()},
+}
+for name, layout in OTHER_PLATES.items():
+    writer = functools.partial(write_plate, dtype="uint16", **layout)
+    writer.__name__ = name
+    kept(writer)
+
+
 def plate_arrays(store=plate):
     return [store() / f"A/1/{i}/0" for i in range(FIELDS_OF_VIEW)]
 
 
 def tiled(path, tile, counts, **layout):
     """An array of shifted copies of one tile."""
-    rng = np.random.default_rng(0)
     shape = np.multiply(tile.shape, counts).tolist()
     array = zarr.create_array(path, shape=shape, dtype=tile.dtype, **layout)
-    for index in np.ndindex(*counts):
+
+    def write(index):
         region = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, tile.shape, strict=True))
-        array[region] = np.roll(tile, rng.integers(tile.shape[1], size=2), (0, 1))
+        shift = np.random.default_rng(index).integers(tile.shape[1], size=2)
+        array[region] = np.roll(tile, shift, (0, 1))
+
+    on_all_cores(write, np.ndindex(*counts))
 
 
 @kept
@@ -141,3 +186,8 @@ def warm(path):
     for file in path.rglob("*"):
         if file.is_file():
             file.read_bytes()
+
+
+if __name__ == "__main__":
+    zarr.config.set({"async.concurrency": os.cpu_count()})
+    on_all_cores(lambda name: ALL[name](), sys.argv[1:] or ALL)

@@ -16,19 +16,19 @@ CROP = (15, 192, 192)
 SCALE, GAMMA, GAIN, STD = (0.9, 1.1), (0.8, 1.2), (0.75, 1.25), 0.1
 
 
-def cells3d_recipe():
+def cells3d_recipe(crop=CROP):
     return T.compose(
         T.percentile_normalize(1, 99, clip=True),
         T.random_affine(degrees=180, scale=[SCALE] * 3),
         T.random_flip(),
-        T.center_crop(CROP),
+        T.center_crop(crop),
         T.random_gamma(GAMMA),
         T.random_gain(GAIN),
         T.random_noise((0, STD)),
     )
 
 
-def with_viscy():
+def with_viscy(crop=CROP):
     import viscy_transforms as V
 
     on = ["image"]
@@ -36,7 +36,7 @@ def with_viscy():
         V.BatchedScaleIntensityRangePercentilesd(on, 1, 99, 0, 1, clip=True, channel_wise=True),
         V.BatchedRandAffined(on, prob=1, rotate_range=(math.pi, 0, 0), scale_range=[SCALE] * 3),
         V.BatchedRandFlipd(on, spatial_axes=(0, 1, 2), prob=0.5),
-        V.BatchedCenterSpatialCropd(on, CROP),
+        V.BatchedCenterSpatialCropd(on, crop),
         V.BatchedRandAdjustContrastd(on, gamma=GAMMA, prob=1),
         V.BatchedRandScaleIntensityd(on, factors=GAIN[1] - 1, prob=1),
         V.BatchedRandGaussianNoised(on, prob=1, std=STD),

@@ -1,7 +1,8 @@
+import importlib.util
 import os
+import re
 from pathlib import Path
 
-import hypothesis
 import pytest
 import torch
 
@@ -11,15 +12,45 @@ from tests.simulated import simulate
 CORPUS = Path(os.environ.get("GPULOAD_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 SIMULATED, GPU = pytest.mark.simulated_cuda, pytest.mark.gpu
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=int(os.environ.get("GPULOAD_TEST_EXAMPLES", 150)),
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # see --skip-missing
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=int(os.environ.get("GPULOAD_TEST_EXAMPLES", 150)),
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-missing",
+        action="store_true",
+        help="skip the tests that need a package which is not installed, as on a borrowed GPU",
+    )
+
+
+def _skip_if_a_package_is_missing(report, config):
+    if report.failed and config.getoption("--skip-missing"):
+        words = r"No module named '(?!gpuload|tests|benchmarks)(\w+)|requires the '(\w+)' package"
+        if match := re.search(words, report.longreprtext):
+            report.outcome = "skipped"
+            report.longrepr = (report.fspath, 0, f"{match[1] or match[2]} is not installed")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _skip_if_a_package_is_missing((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _skip_if_a_package_is_missing((yield), item.config)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -17,7 +17,7 @@ import gpuload as gl
 from gpuload import device as devices
 from gpuload import transforms as T
 from tests import stores
-from tests.test_prefetch import prefetch_threads
+from tests.batches import prefetch_threads
 
 AUGMENT = T.compose(
     T.random_affine(180), T.random_flip(), T.center_crop((3, 8, 8)), T.random_noise(9)

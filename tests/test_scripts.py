@@ -11,9 +11,7 @@ from pathlib import Path
 import pytest
 
 import gpuload as gl
-from benchmarks import gpu_path, timing
 from gpuload.cli.main import main
-from tests import stores
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
@@ -99,14 +97,3 @@ def test_the_manuals_links_lead_somewhere():
                 assert anchor in [
                     re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
                 ]
-
-
-@pytest.mark.simulated_cuda
-@pytest.mark.parametrize("route", ["gds", "staged"])
-def test_the_gpu_benchmark_replays_each_stage(tmp_path, machine, route, monkeypatch):
-    monkeypatch.setattr(timing, "finish", lambda device: None)
-    stores.write(tmp_path)
-    gpu_path.stages(
-        lambda: gl.read(tmp_path, [(0, 0, 0)], stores.SHAPE, route=route), route, "cuda", 1
-    )
-    assert machine.log.count("nvcomp Zstd") == 5  # one recording, then two rounds of two
