@@ -44,7 +44,7 @@ wait
 
 bench streaming 90 streaming
 bench train 150 train
-part tests 120 -m pytest -m gpu -q --tb=short --skip-missing --junitxml="$parts/tests.xml"
+part tests 150 -m pytest -m gpu -q --tb=short --skip-missing --junitxml="$parts/tests.xml"
 part demo 60 examples/segment.py
 bench transforms 60 cells3d cells3d-profile
 part data 60 -m benchmarks.stores

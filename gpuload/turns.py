@@ -5,6 +5,7 @@ memory. Code far below the prefetcher asks it, through the functions at the end,
 """
 
 import collections
+import os
 import statistics
 import threading
 import time
@@ -203,3 +204,7 @@ def stopwatch() -> Callable[[], float]:
 
     began = clock()
     return lambda: clock() - began
+
+
+if hasattr(os, "register_at_fork"):  # a child is in no line, whichever thread has forked it
+    os.register_at_fork(after_in_child=lambda: vars(_LOCAL).clear())

@@ -279,6 +279,27 @@ def test_a_child_that_is_forked_during_reads_can_read(tmp_path):
         busy.join()
 
 
+def test_a_child_that_is_forked_in_the_midst_of_planning_can_read(tmp_path, monkeypatch):
+    """Another thread is held inside one of a read's lazy properties."""
+    expected, encode = write(tmp_path)[...], os.fsencode
+    inside, forked = threading.Event(), threading.Event()
+    arguments = (gl.open_array(tmp_path), [(0, 0, 0)] * 2, SHAPE)
+    busy = threading.Thread(target=read, args=arguments, kwargs={"device": "cpu"})
+
+    def held(path):
+        if threading.current_thread() is busy:
+            inside.set(), forked.wait(60)
+        return encode(path)
+
+    monkeypatch.setattr(os, "fsencode", held)
+    busy.start()
+    assert inside.wait(60)
+    with warnings.catch_warnings(), multiprocessing.get_context("fork").Pool(1) as pool:
+        forked.set()
+        assert_same_bytes(pool.apply_async(read, arguments, {"device": "cpu"}).get(60)[0], expected)
+    busy.join()
+
+
 def write_hdf5(path, data, chunks):
     with h5py.File(path, "w") as file:
         file.create_dataset("x", data=data, chunks=chunks, compression="gzip")

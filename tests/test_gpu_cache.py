@@ -1,6 +1,7 @@
 """`gl.Cache(budget, device="cuda")`: data that fits stays on the GPU."""
 
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import gpuload as gl
 from gpuload import device as devices
 from gpuload.formats.storage import files
 from gpuload.reading import files as fetching
+from gpuload.reading import reader
 from gpuload.reading.cuda import caching
 from tests import servers, stores
 from tests.stores import LAYOUTS, SHAPE, assert_reads, assert_same_bytes, read, values, write
@@ -198,3 +200,43 @@ def test_a_budget_that_the_gpu_lacks_is_named(tmp_path, machine, monkeypatch):
     monkeypatch.setattr(devices.cuda(0), "empty", empty)
     with pytest.raises(torch.OutOfMemoryError, match=r"budget is 5 GB.*only 1.07 GB"):
         read(tmp_path, *WHOLE, cache=gl.Cache("5GB", "cuda"))
+
+
+@simulated
+def test_a_refill_by_the_host_waits_for_a_crop_that_is_being_launched(
+    tmp_path, machine, monkeypatch
+):
+    arrays = [write(tmp_path / str(seed), compressible(seed)) for seed in range(2)]
+    options = {"cache": gl.Cache(NBYTES, "cuda"), "route": "host"}
+    read(arrays[0], *WHOLE, **options)
+    other = threading.Thread(target=read, args=(arrays[1], *WHOLE), kwargs=options)
+    gather = caching.decode.gather
+
+    def refill_then_gather(*arguments):
+        if other.ident is None:
+            other.start()
+            other.join(0.5)
+        gather(*arguments)
+
+    monkeypatch.setattr(caching.decode, "gather", refill_then_gather)
+    assert_same_bytes(read(arrays[0], *WHOLE, **options)[0], compressible(0))
+    other.join()
+
+
+@simulated
+def test_filling_through_cufile_plans_again_or_falls_back(tmp_path, machine, monkeypatch):
+    writable = write(tmp_path, compressible())
+    cut, new = reader.cut_windows, [compressible(1)]
+
+    def cut_then_replace(*arguments, **options):
+        made = cut(*arguments, **options)
+        if new:
+            writable[...] = new.pop()
+        return made
+
+    monkeypatch.setattr(reader, "cut_windows", cut_then_replace)
+    assert_same_bytes(read(tmp_path, *WHOLE, cache=gl.Cache(NBYTES - 1, "cuda"))[0], writable[...])
+    machine.kvikio.direct_io = False
+    with pytest.warns(gl.FallbackWarning, match="'gds' failed"):
+        actual = read(tmp_path, *WHOLE, cache=gl.Cache(NBYTES - 1, "cuda"))
+    assert_same_bytes(actual[0], writable[...])

@@ -118,3 +118,26 @@ def test_damage_in_any_wave_of_any_batch_in_flight_raises_at_its_batch(
             received.extend(batch["image"].cpu().numpy()[0, 0])
     np.testing.assert_array_equal(np.reshape(received, (-1, *ROW[1:])), data[: bad // 3 * 3])
     assert way["route"] == "host" or len(reports) >= bad
+
+
+def test_the_users_own_array_is_read_for_one_batch_at_a_time(data):
+    class Unsafe:
+        shape, dtype, lock = data.shape, data.dtype, threading.Lock()
+
+        def __getitem__(self, region):
+            assert self.lock.acquire(blocking=False)
+            threading.Event().wait(0.01)
+            self.lock.release()
+            return data[region]
+
+    batches = [batch["image"][0, 0, 0] for batch in gl.Loader(rows_of(Unsafe()), 1, device="cpu")]
+    assert_same_bytes(np.stack(batches), data)
+
+
+@pytest.mark.simulated_cuda
+def test_a_probe_in_one_thread_does_not_change_anothers_route(tmp_path, machine, data):
+    write(tmp_path, data, ROW)
+    machine.kvikio.direct_io, opening = False, machine.kvikio.CuFile
+    machine.kvikio.CuFile = lambda *given: (threading.Event().wait(0.2), opening(*given))[1]
+    batches = [b["image"].cpu()[0, 0, 0] for b in gl.Loader(rows_of(tmp_path), 1, route="gds")]
+    assert_same_bytes(np.stack(batches), data)

@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 EXECUTOR, FETCH, MEMORY = (f"reading/cuda/{name}.py" for name in ("executor", "fetch", "memory"))
-ROUTES, PREFETCH = "test_routes.py", "test_prefetch.py"
+ROUTES, PREFETCH, LOADER = "test_routes.py", "test_prefetch.py", "test_loader.py"
 
 # The file, the text, what replaces it, and the tests that must notice.
 FAULTS = {
@@ -41,9 +41,9 @@ FAULTS = {
         "prefetcher.py",
         "    gpu.keep(tensor)",
         "    pass",
-        PREFETCH,
+        LOADER,
     ),
-    "no wait at the start of a pass": ("prefetcher.py", "self.gpu.wait(earlier)", "pass", PREFETCH),
+    "no wait at the start of a pass": ("prefetcher.py", "self.gpu.wait(earlier)", "pass", LOADER),
     "nvCOMP's arguments swapped in the binding": (
         "reading/cuda/nvcomp.py",
         '"device_uncompressed_buffer_bytes": c_void_p,\n'

@@ -48,6 +48,7 @@ class Array:
     missing = "fill"
     missing_chunks = 0
     remote = False
+    runs_user_code = False  # so it is read for one batch at a time
     anchor: str | None = None  # a local file beside chunks that lie in local files as they are
 
     def __init__(

@@ -31,6 +31,10 @@ class IndexedArray(Array):
         )
         self.data = data
 
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return not isinstance(self.data, np.ndarray)
+
     def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
         try:
             part = self.data[region]

@@ -20,6 +20,7 @@ from gpuload.formats.zarr_codecs import decode_chunk
 from gpuload.formats.zarr_layout import layout_of, sharding_of
 from gpuload.formats.zarr_metadata import parse_metadata
 from gpuload.formats.zarr_nodes import Document, Node, read_node
+from gpuload.lazy import lazy_property
 
 # A remote chunk up to this size is fetched whole, since a second request would take longer.
 _WHOLE_BYTES = 1 << 20
@@ -114,7 +115,7 @@ class ZarrArray(Array):
             return None
         return ChunkFiles(*self._patterns, self._sharding, self._check_metadata)
 
-    @functools.cached_property
+    @lazy_property
     def _patterns(self) -> tuple[str, str | None]:
         folder = self._location.name.replace("%", "%%")
         key = self._metadata.encode_chunk_key(("%d",) * self.ndim)  # type: ignore[arg-type]

@@ -7,6 +7,8 @@ import functools
 import re
 from importlib import resources
 
+from gpuload.lazy import lazy_property
+
 
 class Declarations:
     """The files of one folder, joined in the given order."""
@@ -16,7 +18,7 @@ class Declarations:
         self.fields = functools.cache(self._fields)
         self.enum = functools.cache(self._enum)
 
-    @functools.cached_property
+    @lazy_property
     def text(self) -> str:
         folder = resources.files(self._package) / self._folder
         return "\n".join((folder / name).read_text(encoding="utf-8") for name in self._names)

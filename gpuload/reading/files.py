@@ -1,6 +1,5 @@
 """The files of one read as a table, and the fetching of their ranges."""
 
-import functools
 import itertools
 import operator
 import os
@@ -16,6 +15,7 @@ from gpuload.errors import FallbackWarning
 from gpuload.formats.storage import files as storage
 from gpuload.formats.storage.files import File, LocalFile, Stamp
 from gpuload.formats.storage.remote import download_all
+from gpuload.lazy import lazy_property
 from gpuload.reading.core import library
 from gpuload.reading.core.jobs import Job, Struct
 from gpuload.reading.tables import Table, as_tuples, changes, expand, starts
@@ -110,7 +110,7 @@ class Files:
     def sizes(self) -> np.ndarray:
         return self.stamps[:, 0]
 
-    @functools.cached_property
+    @lazy_property
     def settled(self) -> np.ndarray:
         """Whether each has a `File.version`. Nothing may be kept of a file that has none."""
         settled = self.stamps[:, 3] < self._settled_before
@@ -118,7 +118,7 @@ class Files:
             settled[self._others] = [self._versions[number] is not None for number in self._others]
         return settled
 
-    @functools.cached_property
+    @lazy_property
     def _versions(self) -> dict[int, Hashable]:
         return {number: self[number].version for number in self._others}
 
@@ -134,11 +134,11 @@ class Files:
             return keys
         return list(zip(map(self._versions.get, file.tolist()), keys, strict=True))
 
-    @functools.cached_property
+    @lazy_property
     def _name_hashes(self) -> np.ndarray:
         return np.fromiter(map(hash, self.names), np.int64, len(self))
 
-    @functools.cached_property
+    @lazy_property
     def struct(self) -> Struct:
         paths = np.frombuffer(os.fsencode("\0".join(["", *self.names, ""])), np.uint8)
         begins = (paths == 0).nonzero()[0][:-1] + 1

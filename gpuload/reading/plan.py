@@ -6,13 +6,13 @@ Each span is fetched and decoded once, and each box is one strided copy out of i
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gpuload.formats.array import Array
+from gpuload.lazy import lazy_property
 from gpuload.reading.cache import Cache, Entry
 from gpuload.reading.core.jobs import Struct
 from gpuload.reading.described import Described
@@ -70,7 +70,7 @@ class Plan:
     def files(self) -> Files:
         return self.found.files
 
-    @functools.cached_property
+    @lazy_property
     def structs(self) -> dict[str, Struct]:
         """The tables that several of the core's jobs take."""
         return {"chunks": Struct.of("Chunks", self.chunks), "spans": Struct.of("Spans", self.spans)}
@@ -84,6 +84,12 @@ class Plan:
             nbytes += self.chunks.decoded_nbytes[np.setdiff1d(pieces.chunk[chunked], hits)].sum()
             nbytes += pieces.extent[~chunked].prod(axis=1).sum() * self.arrays[0].dtype.itemsize
         return int(nbytes)
+
+    def stored_nbytes(self) -> np.ndarray:
+        """About how much each span takes in its file, if its chunk compresses evenly."""
+        chunks = self.chunks
+        ratio = chunks.nbytes / np.maximum(chunks.decoded_nbytes, 1)
+        return self.spans.nbytes * ratio[self.spans.chunk]
 
     def only(self, box: int) -> "Plan":
         """The part of this plan that writes one box."""

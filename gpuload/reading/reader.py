@@ -21,8 +21,8 @@ from gpuload.reading.buffers import OUTPUTS
 from gpuload.reading.cache import Cache
 from gpuload.reading.choosing import Choice
 from gpuload.reading.cuda import caching, executor, resident, self_check
-from gpuload.reading.cuda.engine import engine_of
-from gpuload.reading.cuda.fetch import transport_of
+from gpuload.reading.cuda.engine import Engine, engine_of
+from gpuload.reading.cuda.fetch import Staged, transport_of
 from gpuload.reading.cuda.memory import DeviceMemory
 from gpuload.reading.locate import Kind
 from gpuload.reading.pieces import Cut, cut_windows
@@ -101,6 +101,8 @@ class Reader:
                 )
         if 0 in shape:
             return self._empty(shape, arrays[0]) if out is None else out
+        if any(array.runs_user_code for array in arrays):
+            turns.await_turn()
 
         def attempt() -> Tensor:
             elapsed = turns.stopwatch()
@@ -142,8 +144,7 @@ class Reader:
         arena.expect((array, 1.0) for array in cut.arrays)
         route = next(iter(self._possible(cut.arrays)))
         if route in ("gds", "staged") and not arena.holds_all:
-            plan, kind = plan_pieces(cut), transport_of(engine, route, cut.arrays)
-            held = caching.hold_stored(self.cache, engine, self.memory, kind, cut)
+            plan, held = plan_pieces(cut), self._hold_stored(self.cache, engine, route, cut)
             return plan, self._run(plan, shape, out, held if (held.places >= 0).any() else None)
 
         def fill(plan: Plan, target: Tensor) -> Tensor:
@@ -158,6 +159,20 @@ class Reader:
             self.tally.add(_CACHED)
         caching.crop_decoded(engine, self.memory, cut, held, result)
         return plan, result
+
+    def _hold_stored(self, cache: Cache, engine: Engine, route: str, cut: Cut) -> caching.Held:
+        kind = transport_of(engine, route, cut.arrays)
+        try:
+            return caching.hold_stored(cache, engine, self.memory, kind, cut)
+        except (ReadError, torch.OutOfMemoryError):
+            raise
+        except RuntimeError as failure:
+            if kind is Staged:
+                raise
+            # Through pinned memory, a file that is at fault raises in the usual words.
+            held = caching.hold_stored(cache, engine, self.memory, Staged, cut)
+            self._give_up(engine, route, cut.arrays, failure)
+            return held
 
     @contextlib.contextmanager
     def _choosing(self, plan: Plan, shape: tuple[int, ...], on_gpu: bool) -> Iterator[Choice]:
@@ -232,30 +247,33 @@ class Reader:
         # The host judges whether the data or the route is at fault. So damage gives the same
         # error on every route, and the kernels need only say that something is wrong.
         host.execute(plan, np.empty(math.prod(shape), plan.arrays[0].dtype))
-        reason = (
-            f"route {route!r} failed on {plan.arrays[0].name}, which the host can read: {failure}"
-        )
+        self._give_up(engine, route, plan.arrays, failure)
+        return None
+
+    def _give_up(
+        self, engine: Engine, route: str, arrays: Sequence[Array], failure: Exception
+    ) -> None:
+        """The data is sound, and the route is at fault. Only `auto` goes on, without it."""
+        reason = f"route {route!r} failed on {arrays[0].name}, which the host can read: {failure}"
         if not engine.usable():
             raise RouteError(
                 f"{reason}. The GPU is unusable until this process restarts: use route='host'"
             ) from failure
         if self.route != "auto":
             raise RouteError(reason) from failure
-        engine.failed.update({(route, a.layout): reason for a in plan.arrays if a.layout})
+        engine.failed.update({(route, a.layout): reason for a in arrays if a.layout})
         warnings.warn(f"{reason}. The next route takes over.", FallbackWarning, stacklevel=1)
-        return None
 
 
 def _work(plan: Plan, shape: tuple[int, ...]) -> Work:
     chunks, spans = plan.chunks, plan.spans
     stream = chunks.block_nbytes[spans.chunk]
     slowest = int(stream.argmax())
-    fraction = (chunks.nbytes / np.maximum(chunks.decoded_nbytes, 1))[spans.chunk]
     return Work(
         codec=Codec(chunks.codec[spans.chunk[slowest]]),
         stream_nbytes=int(stream[slowest]),
         spans=len(spans),
-        stored=float((spans.nbytes * fraction).sum()),
+        stored=float(plan.stored_nbytes().sum()),
         decoded=float(spans.nbytes.sum()),
         delivered=math.prod(shape) * plan.arrays[0].dtype.itemsize,
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpuload.formats.array import Array
 from gpuload.reading.reader import Reader
-from gpuload.reading.tables import c_strides, changes
+from gpuload.reading.tables import c_strides, changes, expand, starts
 from gpuload.reading.windows import Pad, Windows
 
 
@@ -118,16 +118,23 @@ def read_all(parts: Sequence[Cutouts], reader: Reader, *, together: bool = False
 
 def _read(parts: Sequence[Cutouts], reader: Reader) -> list[Tensor]:
     joined = Cutouts.join(parts)
+    # Many samples have the same array and template, so each such pair is looked at once.
+    pairs = [(id(array), id(each)) for array, each in joined.origins]
+    distinct = dict(zip(pairs, joined.origins, strict=True))
+    places = {pair: place for place, pair in enumerate(distinct)}
+    kind = np.array([places[pair] for pair in pairs])
     numbers: dict[Hashable, int] = {}
-    which = [numbers.setdefault(_identity(array), len(numbers)) for array, _ in joined.origins]
-    arrays = dict(zip(which, (array for array, _ in joined.origins), strict=True))
+    which = [numbers.setdefault(_identity(array), len(numbers)) for array, _ in distinct.values()]
+    arrays = dict(zip(which, (array for array, _ in distinct.values()), strict=True))
     width = max(array.ndim for array in arrays.values())
-    templates = [_with_axes(each, width) for _, each in joined.origins]
-    windows = Windows.join([each.windows for each in templates])
-    follows = np.concatenate([each.follows for each in templates])
-    sample = np.repeat(np.arange(len(joined)), [len(each.follows) for each in templates])
+    templates = [_with_axes(each, width) for _, each in distinct.values()]
+    counts = np.array([len(each.follows) for each in templates])
+    sample, number = expand(counts[kind])
+    rows = starts(counts)[kind[sample]] + number
+    windows = Windows.join([each.windows for each in templates])[rows]
+    follows = np.concatenate([each.follows for each in templates])[rows]
     sizes = np.repeat([math.prod(part.shape) for part in parts], [len(part) for part in parts])
-    windows.array = np.array(which)[sample]
+    windows.array = np.array(which)[kind[sample]]
     windows.origin += joined.corners[sample[:, None], follows] * (follows >= 0)
     windows.target += (np.cumsum(sizes) - sizes)[sample]
     pads = joined.pads

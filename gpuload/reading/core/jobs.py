@@ -48,7 +48,8 @@ def _word(value: Any) -> int:
     if not isinstance(value, np.ndarray):
         return value.address if isinstance(value, Struct) else value or 0
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(value))  # three times as fast as NumPy's
+        # This is three times as fast as NumPy's own way.
+        return ctypes.addressof(ctypes.c_char.from_buffer(value))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it is read-only, or empty
         if not value.flags.c_contiguous:
             raise

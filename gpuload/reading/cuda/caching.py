@@ -174,6 +174,8 @@ def _hold(
         rows = rows[first + sizes[chunks[rows]].cumsum() <= arena.budget]
         places[rows] = first + starts(sizes[chunks[rows]])
         bounds = heads_of(changes((places[rows] - first) // _FILL_BYTES)).tolist()
+        with engine.launching:  # a read whose lease was still good has now queued its use of it
+            pass
         for group in map(rows.__getitem__, map(slice, bounds, bounds[1:])):
             fill(chunks[group], places[group], memory)
             arena.put([keys[row] for row in group.tolist()], places[group], sizes[chunks[group]])

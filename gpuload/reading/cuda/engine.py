@@ -1,7 +1,6 @@
 """What the GPU routes keep per GPU: streams, libraries, and what they have learnt."""
 
 import ctypes
-import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from gpuload.device import Cuda
 from gpuload.errors import RouteError
 from gpuload.formats.array import Array
 from gpuload.formats.layout import Layout
+from gpuload.lazy import lazy_property
 from gpuload.reading.choosing import Chooser
 from gpuload.reading.core import library
 from gpuload.reading.cuda import libraries
@@ -60,10 +60,11 @@ class Engine:
 
     def in_compatibility_mode(self, arrays: Sequence[Array]) -> bool:
         """Whether kvikio would read any of these through the host, as it does unless forbidden."""
-        forbidden = self.kvikio.defaults.get("compat_mode") == self.kvikio.CompatMode.OFF
+        with self._starting:  # a probe changes the setting for a moment
+            forbidden = self.kvikio.defaults.get("compat_mode") == self.kvikio.CompatMode.OFF
         return not forbidden and any(map(self.gds_obstacle, arrays))
 
-    @functools.cached_property
+    @lazy_property
     def cufile(self) -> np.ndarray:
         """A `struct CuFile`, through which the core's threads read into this GPU's memory."""
         (driver, cufile), context = libraries.cufile(), ctypes.c_void_p()

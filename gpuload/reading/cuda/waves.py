@@ -7,6 +7,7 @@ import numpy as np
 from gpuload.formats.layout import Codec
 from gpuload.reading.cuda import decode, nvcomp, tables
 from gpuload.reading.cuda.engine import Engine
+from gpuload.reading.cuda.fetch import SLACK_BYTES
 from gpuload.reading.plan import Plan
 from gpuload.reading.schedule import (
     MAX_GAP_BYTES,
@@ -35,22 +36,31 @@ def cut_waves(engine: Engine, plan: Plan, budget: int, alignment: int) -> Waves:
     work = _work_nbytes(engine, plan, streams)
     deflated = any(bool((streams.codec == codec.value).any()) for codec in decode.DEFLATED)
     copies = _FETCH_BUFFERS + deflated  # deflate's input is moved, to align it
+    padding = SLACK_BYTES + alignment  # of a fetch buffer
 
-    schedule = make_schedule(plan, np.array([0, len(plan.spans)]), alignment)
-    needed = int(copies * (schedule.fetched_nbytes[0] + alignment) + work.sum()) + 1
-    if needed > budget:
-        candidates = heads_of(may_start_wave(plan))
-        # Joined to its neighbour, a span adds at most a gap to what it would fetch alone.
-        fetched = _fetched_nbytes(plan, schedule, candidates) + MAX_GAP_BYTES + 2 * alignment
-        cost = copies * fetched + np.add.reduceat(work, candidates[:-1])
-        schedule = make_schedule(plan, candidates[_balanced(cost, budget)], alignment)
-    works = np.add.reduceat(work, schedule.span_bounds[:-1]) + deflated * schedule.fetched_nbytes
+    # The items are the runs of spans between the places where a wave may start.
+    bounds = heads_of(may_start_wave(plan))
+    item_work = np.add.reduceat(work, bounds[:-1])
+
+    def attempt(fetched: np.ndarray) -> tuple[Schedule, np.ndarray]:
+        chosen = _balanced(copies * fetched + item_work, budget - copies * padding)
+        schedule = make_schedule(plan, bounds[chosen], alignment)
+        return schedule, np.add.reduceat(item_work, chosen[:-1])
+
+    # Only laying blocks out tells their sizes. A guess from their chunks' nearly always fits.
+    schedule, works = attempt(np.add.reduceat(plan.stored_nbytes(), bounds[:-1]))
+    if (copies * (schedule.fetched_nbytes + padding) + works).max() > budget:
+        # Joined to its neighbour, an item adds at most a gap to what it would fetch alone.
+        fetched = _fetched_nbytes(plan, schedule, bounds) + MAX_GAP_BYTES + 2 * alignment
+        schedule, works = attempt(fetched)
+    one_wave = copies * (schedule.fetched_nbytes.sum() + padding) + works.sum()
+    works += deflated * schedule.fetched_nbytes
     wave_tables = tables.wave_tables(plan, schedule, streams)
-    return Waves(schedule, wave_tables, works.astype(np.int64).tolist(), needed)
+    return Waves(schedule, wave_tables, works.astype(np.int64).tolist(), int(one_wave))
 
 
 def _fetched_nbytes(plan: Plan, schedule: Schedule, bounds: np.ndarray) -> np.ndarray:
-    """What each run of spans covers in the fetch buffer of a schedule that has one wave."""
+    """What each run of spans covers in its wave's fetch buffer."""
     heads, position = schedule.block_bounds[bounds[:-1]], schedule.block_position
     low = np.minimum.reduceat(position, heads)
     high = np.maximum.reduceat(position + schedule.block_nbytes, heads)
@@ -88,5 +98,6 @@ def _balanced(cost: np.ndarray, budget: int) -> list[int]:
             chosen.append(max(furthest, chosen[-1] + 1))
         return chosen
 
-    fewest = bounds(budget)
+    if len(fewest := bounds(budget)) == 2:
+        return fewest
     return bounds(min(budget, spent[-1] / (len(fewest) - 1) + cost.max()))

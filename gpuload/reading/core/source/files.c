@@ -122,7 +122,7 @@ static bool read_ranges(struct Fetch *fetch, i64 first, i64 end, struct Part par
         sound = read_file(fetch, row, next, part);
         --files->readers[file[row]];
     }
-    if (sound && !fetch->cufile && blocks_from_disk() > before && !fetch->announced++)
+    if (sound && end > first && !fetch->cufile && blocks_from_disk() > before && !fetch->announced++)
         announce(files, fetch->ranges, end - 1);
     return sound;
 }
