@@ -1,6 +1,8 @@
 // Decode streams and blosc blocks, through the libraries that numcodecs and google-crc32c bring.
 
 enum { BLOSC_SHUFFLE = 1, BLOSC_BITSHUFFLE = 4, BLOSC_UNSPLIT = 16, ZSTD_BLOCK_BYTES = 128 << 10 };
+// With this much room after its target, zstd keeps a block's literals there, and decodes faster.
+enum { SPARE_BYTES = 2 * ZSTD_BLOCK_BYTES + 128 };
 
 struct ZstdBuffer { const void *memory; size_t nbytes, position; };
 struct ZlibStream {
@@ -25,8 +27,9 @@ struct Codecs {
     u32 (*crc32c_extend)(u32 crc, const void *data, size_t nbytes);
 };
 
-// Compressed bytes, and the exact room that they must fill. Only its first `needed` bytes are used.
-struct Stream { const u8 *source; i64 nbytes; u8 *target; i64 decoded, needed; };
+// Compressed bytes, and the target that they must fill exactly. Only its first `needed` bytes are
+// used, and `spare` bytes after it may be overwritten.
+struct Stream { const u8 *source; i64 nbytes; u8 *target; i64 decoded, needed, spare; };
 
 static bool decode_zstd(const struct Codecs *codecs, struct Stream s, struct Scratch *scratch) {
     if (!scratch->zstd && !(scratch->zstd = codecs->ZSTD_createDCtx())) return false;
@@ -41,7 +44,7 @@ static bool decode_zstd(const struct Codecs *codecs, struct Stream s, struct Scr
         const i64 status = codecs->ZSTD_decompressStream(scratch->zstd, &target, &source);
         return status >= 0 && target.position == target.nbytes;
     }
-    return codecs->ZSTD_decompressDCtx(scratch->zstd, s.target, s.decoded, s.source, s.nbytes) == (size_t)s.decoded;
+    return codecs->ZSTD_decompressDCtx(scratch->zstd, s.target, s.decoded + s.spare, s.source, s.nbytes) == (size_t)s.decoded;
 }
 
 // A gzip file may hold several members, with zeros between them.

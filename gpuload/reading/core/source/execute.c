@@ -27,10 +27,10 @@ static bool decode_span(const struct Read *read, i64 span, const u8 *fetched, i6
     const i64 first = read->block_bounds[span], end = read->block_bounds[span + 1];
     for (i64 block = first; block < end; ++block)
         if (!within(read->block_position[block], read->block_nbytes[block], fetched_nbytes)) return false;
-    struct Stream s = {fetched + read->block_position[first], read->block_nbytes[first], NULL, nbytes, 0};
+    struct Stream s = {fetched + read->block_position[first], read->block_nbytes[first], NULL, nbytes, 0, kind == STREAM ? SPARE_BYTES : TILE};
     *result = (struct Decoded){s.source, s.nbytes};
     if (kind == PLAIN) return true;
-    if (!(s.target = reserve(&scratch->decoded, nbytes + TILE))) return false;
+    if (!(s.target = reserve(&scratch->decoded, nbytes + s.spare))) return false;
     *result = (struct Decoded){s.target, nbytes};
 
     if (kind == STREAM) {
