@@ -36,6 +36,7 @@ def test_with_no_gpu_and_no_store(run, monkeypatch):
     found = by_name(output)
     assert status == 0
     assert [found[f"host {trial}"]["status"] for trial in TRIALS] == ["ok"] * 5
+    assert found["C core"]["status"] == "ok"
     assert found["host speed"]["figures"]["gb_per_second"] > 0
     assert (found["gds"]["status"], found["kvikio"]["status"]) == ("skipped", "missing")
     assert "pip install" in found["kvikio"]["remedy"]

@@ -33,7 +33,7 @@ def test_kernels_compile_with_nvrtc_without_warnings(architecture):
     finally:
         assert nvrtc.getProgramLog(program) == ""
     cubin = nvrtc.getCUBIN(program)
-    assert len(KERNELS) == 6
+    assert len(KERNELS) == 7
     assert all(f".text.{name}\0".encode() in cubin for name in KERNELS)
 
 
@@ -58,7 +58,7 @@ def compiles(code, *flags):
 
 def test_python_reads_each_struct_as_the_compiler_does():
     code = source.text()
-    for struct in ("Report", "Stream", "Block", "Box", "Axis"):
+    for struct in ("Report", "Stream", "Span", "Box", "Axis"):
         code += f"static_assert(sizeof({struct}) == {8 * len(source.fields(struct))});\n"
         for i, field in enumerate(source.fields(struct)):
             code += f"static_assert(offsetof({struct}, {field}) == {8 * i});\n"

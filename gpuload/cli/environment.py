@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -9,8 +10,9 @@ import torch
 from gpuload import device as devices
 from gpuload.cli.finding import Finding
 from gpuload.device import Cuda
-from gpuload.errors import RouteError
+from gpuload.errors import FallbackWarning, RouteError
 from gpuload.formats.array import Array
+from gpuload.reading.core import library
 from gpuload.reading.cuda import libraries
 from gpuload.reading.cuda.engine import engine_of
 
@@ -24,6 +26,7 @@ _GDS_REMEDY = (
 
 
 def survey(gpu: Cuda | None, array: Array) -> Iterator[Finding]:
+    yield _core()
     yield _driver()
     yield _torch()
     for title, load, package in (
@@ -49,6 +52,15 @@ def _version(prefix: str) -> str:
     found = importlib.metadata.distributions()
     names = ((d.name.replace("_", "-"), d.version) for d in found if d.name)
     return next((f"{name} {v}" for name, v in names if name.startswith(prefix)), "installed")
+
+
+def _core() -> Finding:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", FallbackWarning)
+        if library.load():
+            return Finding("C core", "ok", "reading holds no GIL")
+    cause = str(caught[0].message) if caught else "it is turned off, or could not be built"
+    return Finding("C core", "missing", cause, "install a C compiler, and unset GPULOAD_CORE")
 
 
 def _driver() -> Finding:

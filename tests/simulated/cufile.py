@@ -24,6 +24,7 @@ class FakeCufile:
         self.reads = []  # (device address, file offset, size)
         self.handles = set()
         self._contexts = {}  # by thread
+        self._streams = {}  # by GPU
         self.cuCtxSetCurrent = CFUNCTYPE(c_int, c_void_p)(self._set_context)
         # The real one returns two ints in a struct, which travel as one 64-bit number does.
         register = CFUNCTYPE(c_int64, POINTER(c_void_p), POINTER(Descriptor))
@@ -60,7 +61,9 @@ class FakeCufile:
             machine.violation("cuFileRead needs a registered file, a context, and no device offset")
             return -INVALID
         with machine.lock:
-            moment = machine.enqueue(machine.new_stream(gpu), "cuFile read")
+            if gpu not in self._streams:  # nothing else is queued on it, and nothing waits for it
+                self._streams[gpu] = machine.new_stream(gpu)
+            moment = machine.enqueue(self._streams[gpu], "cuFile read")
             try:
                 machine.access(moment, address, nbytes, write=True)
             except AssertionError:

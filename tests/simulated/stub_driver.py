@@ -9,10 +9,12 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 import gpuload as gl
+from gpuload.reading.core import library
 from gpuload.reading.cuda import libraries
 from tests import stores
 from tests.simulated import simulate
@@ -60,8 +62,11 @@ def main(folder):
         origins, shape = stores.random_origins(stores.SHAPE, (5, 20, 31)), (5, 20, 31)
         for name, options in stores.LAYOUTS.items():
             array = stores.write(folder / name, **options)
-            actual = stores.read(folder / name, origins, shape, route="gds")
-            stores.assert_same_bytes(actual, stores.windows(array, origins, shape))
+            # With the core, kvikio only tells that it is in compatibility mode.
+            for load in (library.load, lambda: None):
+                with mock.patch.object(library, "load", load):
+                    actual = stores.read(folder / name, origins, shape, route="gds")
+                stores.assert_same_bytes(actual, stores.windows(array, origins, shape))
         print(gl.explain_route(folder / "zstd"))
 
         # Told that GDS is there, the probe must still find that cuFile cannot read.

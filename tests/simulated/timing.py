@@ -11,7 +11,7 @@ import pytest
 
 from gpuload import prefetcher, turns
 from gpuload.formats.layout import Codec
-from gpuload.reading import choosing, host, reader, speeds
+from gpuload.reading import choosing, host, reader, running, speeds
 from gpuload.reading.cuda import fetch, memory
 from tests.simulated.clock import Clock, Resource
 
@@ -77,7 +77,7 @@ def timed(machine, hardware, batches, real_nbytes):
     make_plan, execute, stage = reader.make_plan, host.execute, fetch.Staged.__init__
     read_directly, work_of, typical, on_gpu = (
         fetch.Direct.fill,
-        reader._work,
+        running._work,
         speeds.typical_work,
         speeds.on_gpu,
     )
@@ -114,7 +114,7 @@ def timed(machine, hardware, batches, real_nbytes):
         for module in (prefetcher, turns, choosing):
             patch.setattr(module, "time", clock.time)
         patch.setattr(reader, "make_plan", planning)
-        patch.setattr(reader, "_work", scaled_work)
+        patch.setattr(running, "_work", scaled_work)
         patch.setattr(host, "execute", decoding)
         patch.setattr(fetch.Staged, "__init__", staging)
         patch.setattr(fetch.Direct, "fill", reading_directly)

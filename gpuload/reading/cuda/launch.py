@@ -39,10 +39,10 @@ class Kernels:
             raise TypeError(f"{name} takes {[p.name for p in parameters]}, not {list(arguments)}")
         values: list[np.generic] = []
         for parameter, dtype, pointer in parameters:
-            value: Any = arguments[parameter]
+            value = arguments[parameter]
             if not pointer and type(value) is int:
                 values.append(np.int64(value))
-            elif pointer and value.dtype is dtype and holds(value):
+            elif pointer and isinstance(value, Tensor) and value.dtype is dtype and holds(value):
                 values.append(np.uint64(value.data_ptr()))
             else:
                 raise TypeError(f"{name} was given the wrong kind of value for {parameter}")
