@@ -101,7 +101,7 @@ def main():
         except (OSError, ValueError) as error:
             sys.exit(f"error: {error}")
         with loader:
-            print(f"{loader.source}\ncompiling the transform...", flush=True)
+            print(loader.source, flush=True)
             first = loader.peek()
             if args.picture:
                 gl.show(first).savefig(args.picture)
