@@ -65,15 +65,16 @@ class Line:
             self._changed.wait_for(lambda: self._ended or may_join())
             if self._ended:
                 return None
-            self._drawing = True
             self._turns.append(turn := Turn(self))
+            # With no lead there is one thread, and it has joined because there is room.
+            self._drawing, turn.has_room = self._lead > 0, self._lead == 0
         _LOCAL.turn = turn
         return turn
 
     def drawn(self) -> None:
-        with self._changed:
-            self._drawing = False
-            if self._lead:
+        if self._lead:
+            with self._changed:
+                self._drawing = False
                 self._changed.notify_all()
 
     def finish(self, turn: Turn, result: Any, nbytes: int, *, last: bool = False) -> None:

@@ -20,7 +20,8 @@ class Tally:
 
     def add(self, route: Route | None = None, spent: Spent | None = None, **amounts: float) -> None:
         with self._lock:
-            self.sums.update(amounts)
+            for name, amount in amounts.items():
+                self.sums[name] += amount
             if route is not None:
                 self._routes[route.name] = route
                 self._reads[route.name] += 1
