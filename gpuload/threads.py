@@ -12,9 +12,9 @@ from gpuload.cores import thread_count
 
 T = TypeVar("T")
 _BRIEF_SECONDS, _PATIENCE_SECONDS = 150e-6, 1e-3
-_WAITING_THREADS = 16
+WAITING_THREADS = 16
 REQUESTS_A_CALL, _REQUESTS_IN_ALL = 64, 256  # in flight at once
-_POLL_SECONDS = 0.05
+POLL_SECONDS = 0.05
 _LOCAL = threading.local()
 _OWNERS: dict[int, int] = {}
 
@@ -47,7 +47,7 @@ def wait_for(thread: threading.Thread) -> None:
     try:
         while thread.is_alive():
             check_stop()
-            thread.join(_POLL_SECONDS)
+            thread.join(POLL_SECONDS)
     finally:
         _OWNERS.pop(thread.ident or 0, None)
 
@@ -176,5 +176,5 @@ def map_lookups(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     for item in items:
         results.append(function(item))
         if time.perf_counter() > due + len(results) * _BRIEF_SECONDS:
-            return results + map_all(function, items[len(results) :], _WAITING_THREADS)
+            return results + map_all(function, items[len(results) :], WAITING_THREADS)
     return results

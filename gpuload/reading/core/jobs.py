@@ -13,7 +13,6 @@ from gpuload.reading.tables import Table
 
 _SLICE_MS = 50  # this often, the caller comes back to Python to see whether it should stop
 _PATIENCE_MS = 5  # look-ups that take longer are waiting for a network file system
-WAITING_THREADS = 16
 
 
 class Struct:
@@ -101,7 +100,7 @@ class Job:
         threads.check_stop()
         try:
             ended = waits and advance(address, count, _PATIENCE_MS)
-            count = max(count, WAITING_THREADS) if waits else count
+            count = max(count, threads.WAITING_THREADS) if waits else count
             while not (ended or advance(address, count, _SLICE_MS)):
                 threads.check_stop()
         finally:

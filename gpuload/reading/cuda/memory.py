@@ -8,8 +8,6 @@ from torch import Tensor
 from gpuload import threads
 from gpuload.device import Cuda, Event
 
-_POLL_SECONDS = 0.05
-
 
 @dataclass(eq=False)
 class Claim:
@@ -45,7 +43,7 @@ class DeviceMemory:
                     return claim
                 oldest = next((each for each in self._claims if each.done is not None), None)
                 if oldest is None:
-                    self._changed.wait(_POLL_SECONDS)
+                    self._changed.wait(threads.POLL_SECONDS)
                     continue
             self.release(gpu, oldest)
 
