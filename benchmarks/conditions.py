@@ -19,8 +19,8 @@ from zarr.codecs import GzipCodec
 
 import gpuload as gl
 from benchmarks import reading, stores, timing
-from gpuload.formats.storage import files
-from gpuload.reading import host
+from gpuload.reading.host import executor as host
+from gpuload.storage import files
 
 ROOT = Path(__file__).parents[1]
 

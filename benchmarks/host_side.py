@@ -14,9 +14,9 @@ import torch
 
 import gpuload as gl
 from benchmarks import reading
-from gpuload import device as devices
 from gpuload.reading import reader
 from gpuload.reading.cuda import engine, fetch, libraries, self_check
+from gpuload.runtime import device as devices
 
 WORKLOADS = ("plate", "sharded", "volume", "half-blank-slide")
 

@@ -17,7 +17,7 @@ import zarr
 from scipy import ndimage
 from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
-from gpuload.formats.storage import files
+from gpuload.storage import files
 
 FOLDER = Path(os.environ.get("GPULOAD_BENCH_DATA", Path(__file__).parent / "data"))
 FIELDS_OF_VIEW, TIMEPOINTS = 8, 4

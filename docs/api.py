@@ -4,11 +4,11 @@ import inspect
 import re
 
 import gpuload as gl
-from gpuload.loading.report import Report
-from gpuload.sources.images import Images
-from gpuload.sources.time_windows import TimeWindows
-from gpuload.stitching.stitcher import Stitcher
+from gpuload.loader.report import Report
+from gpuload.sources.images.collection import Images
+from gpuload.sources.time_windows.source import TimeWindows
 from gpuload.tables.table import Table
+from gpuload.tools.stitch.stitcher import Stitcher
 
 # What users call on the objects that they get.
 MEMBERS = {

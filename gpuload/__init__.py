@@ -6,36 +6,36 @@ from typing import TYPE_CHECKING, Any
 from gpuload import random
 from gpuload.errors import FallbackWarning, ReadError, RouteError, StallWarning
 from gpuload.formats.array import Array
-from gpuload.formats.opening import open_array
-from gpuload.loading.loader import Loader
+from gpuload.formats.open import open_array
+from gpuload.loader.loader import Loader
 from gpuload.prefetcher import prefetch
 from gpuload.reading.cache import Cache
 from gpuload.reading.read import explain_route, read
 from gpuload.sampling.rules import sampler
-from gpuload.sources.concatenation import concat
-from gpuload.sources.images import images
-from gpuload.sources.indexing import indexed
-from gpuload.sources.mapping import map
-from gpuload.sources.patches import patches
-from gpuload.sources.placements.drawn import anywhere, foreground
-from gpuload.sources.placements.listed import centers, corners
-from gpuload.sources.placements.tiling import grid
-from gpuload.sources.relations import related
-from gpuload.sources.subsets import split, subset
-from gpuload.sources.viewing import views
+from gpuload.sources.combine.concat import concat
+from gpuload.sources.combine.map import map
+from gpuload.sources.combine.related import related
+from gpuload.sources.combine.split import split, subset
+from gpuload.sources.combine.views import views
+from gpuload.sources.core.indexed import indexed
+from gpuload.sources.images.collection import images
+from gpuload.sources.patches.anywhere import anywhere, foreground
+from gpuload.sources.patches.from_table import centers, corners
+from gpuload.sources.patches.grid import grid
+from gpuload.sources.patches.source import patches
 from gpuload.tables.opening import table
 from gpuload.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from gpuload import transforms
-    from gpuload.cli.bench import bench
-    from gpuload.cli.check import check
-    from gpuload.cli.info import info
-    from gpuload.cli.stats import stats
-    from gpuload.plots import show
-    from gpuload.sources.rows import rows
-    from gpuload.sources.time_windows import time_windows
-    from gpuload.stitching.stitcher import stitch
+    from gpuload.sources.rows.source import rows
+    from gpuload.sources.time_windows.source import time_windows
+    from gpuload.tools.bench import bench
+    from gpuload.tools.check.check import check
+    from gpuload.tools.info import info
+    from gpuload.tools.show import show
+    from gpuload.tools.stats import stats
+    from gpuload.tools.stitch.stitcher import stitch
 
 __all__ = [
     "Array",
@@ -79,14 +79,14 @@ __all__ = [
 
 # These are imported at first use, so that `import gpuload` stays quick.
 _DEFERRED = {
-    "bench": "cli.bench",
-    "check": "cli.check",
-    "info": "cli.info",
-    "rows": "sources.rows",
-    "show": "plots",
-    "stats": "cli.stats",
-    "stitch": "stitching.stitcher",
-    "time_windows": "sources.time_windows",
+    "bench": "tools.bench",
+    "check": "tools.check.check",
+    "info": "tools.info",
+    "rows": "sources.rows.source",
+    "show": "tools.show",
+    "stats": "tools.stats",
+    "stitch": "tools.stitch.stitcher",
+    "time_windows": "sources.time_windows.source",
 }
 
 

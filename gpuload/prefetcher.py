@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpuload import arguments, nested, stalls, threads, turns
-from gpuload import device as devices
-from gpuload.device import Cuda, DeviceLike, Event, Stream
+from gpuload.common import options as arguments
+from gpuload.common.sizes import parse_bytes
 from gpuload.errors import StallWarning
-from gpuload.sizes import parse_bytes
+from gpuload.runtime import device as devices
+from gpuload.runtime import pytree, stalls, threads, turns
+from gpuload.runtime.device import Cuda, DeviceLike, Event, Stream
 
 Stage = Callable[[Any], Any]
 MEMORY = "4GiB"
@@ -88,13 +89,13 @@ class _Feed:
 
         def place(tensor: Tensor) -> Tensor:
             nonlocal nbytes
-            nbytes += nested.nbytes(tensor)
+            nbytes += pytree.nbytes(tensor)
             return (
                 tensor.cpu() if gpu is None else tensor if gpu.holds(tensor) else gpu.upload(tensor)
             )
 
         # The iterable ran on this thread's own stream, and may have left work queued there.
-        resident = list(filter(gpu.holds, nested.tensors(item))) if gpu else []
+        resident = list(filter(gpu.holds, pytree.tensors(item))) if gpu else []
         made = gpu.record() if gpu and resident else None
         with self.on_stream():
             if gpu and resident:
@@ -103,7 +104,7 @@ class _Feed:
                     gpu.keep(tensor)
             batch = load(item) if load else item
             turns.await_room()
-            batch = nested.map_tensors(place, batch)
+            batch = pytree.map_tensors(place, batch)
             return _Slot(batch, ready=gpu and gpu.record()), nbytes
 
     def stop(self, workers: list[threading.Thread]) -> None:
@@ -165,7 +166,7 @@ class Prefetching(Iterator[Any]):
             feed.line.hand_out()
             if feed.gpu is not None:
                 feed.gpu.wait(ready)
-                for tensor in filter(feed.gpu.holds, nested.tensors(batch)):
+                for tensor in filter(feed.gpu.holds, pytree.tensors(batch)):
                     feed.gpu.keep(tensor)
                 # Queue the next transform now, so that it runs beside this batch's step.
                 if self._transform is not None and (slot := feed.line.take(0)):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.fusion import stored
+from gpuload.common.inductor import stored
 
 __all__ = ["fold", "keys", "normal", "uniform"]
 

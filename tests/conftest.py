@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpuload.reading.core import library
+from gpuload.reading.native import library
 from tests.simulated import simulate
 
 CORPUS = Path(os.environ.get("GPULOAD_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))

@@ -6,8 +6,9 @@ import json
 import numpy as np
 import pytest
 
-from gpuload.cli import check, main
+from gpuload import cli
 from gpuload.reading.cuda import libraries
+from gpuload.tools.check import check
 from tests import stores
 
 TRIALS = ("bytes", "speed", "transforms", "prefetching", "overlap")
@@ -16,10 +17,10 @@ TRIALS = ("bytes", "speed", "transforms", "prefetching", "overlap")
 @pytest.fixture
 def run(monkeypatch, capsys):
     quick = functools.partial(check.check, seconds=0.01, backend="eager")
-    monkeypatch.setattr(main, "check", quick)
+    monkeypatch.setattr(cli, "check", quick)
 
     def run(*arguments):
-        status = main.main(["check", *map(str, arguments)])
+        status = cli.main(["check", *map(str, arguments)])
         captured = capsys.readouterr()
         return status, captured.out + captured.err
 

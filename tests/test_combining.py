@@ -11,7 +11,8 @@ import zarr
 
 import gpuload as gl
 from gpuload import transforms as T
-from gpuload.reading import plan, reader
+from gpuload.reading import reader
+from gpuload.reading.plan import planner
 from tests import stores
 from tests.batches import box, column, samples
 from tests.stores import assert_same_bytes
@@ -67,7 +68,7 @@ def plates(tmp_path):
 def test_triplets_from_two_plates_come_from_one_plan(plates, device, monkeypatch):
     cells, data = plates
     plans = []
-    monkeypatch.setattr(reader, "make_plan", lambda *a: plans.append(1) or plan.make_plan(*a))
+    monkeypatch.setattr(reader, "make_plan", lambda *a: plans.append(1) or planner.make_plan(*a))
     found = samples(gl.views(cells, **TRIPLET), device, 18, shuffle=True, head_start=False)
     assert len(plans) == 3
     assert sorted(column(found, "index")) == list(range(2 * 3 * 3 * 3))

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import gpuload as gl
-from gpuload.cli.main import main
-from gpuload.sources import boxes
+from gpuload.cli import main
+from gpuload.sources.images import scan
 from tests import stores
 from tests.batches import samples
 
@@ -67,7 +67,7 @@ def reference(values):
 
 @pytest.mark.parametrize("dtype", ["int16", "uint8", "float32", "int64"])
 def test_statistics_equal_numpys_and_reach_the_samples(tmp_path, capsys, dtype, monkeypatch):
-    monkeypatch.setattr(boxes, "_BLOCK_VALUES", 1000)
+    monkeypatch.setattr(scan, "_BLOCK_VALUES", 1000)
     path, data = plate(tmp_path, dtype)
     found = run(capsys, "stats", path)
     for c, name in [(0, "DAPI"), (4, "c")]:

@@ -18,12 +18,12 @@ from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from gpuload.transforms import pipeline
 from gpuload.transforms.compiling import direct, fingerprint, generating, store
 from gpuload.transforms.compiling.common import Input
 from gpuload.transforms.compiling.program import Program
+from gpuload.transforms.engine import transform
+from gpuload.transforms.engine.step import Step
 from gpuload.transforms.functional import selection
-from gpuload.transforms.step import Step
 from tests.steps import STEPS, WITH_FUNCTIONS, make
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps programs")
@@ -153,7 +153,7 @@ def test_the_key_follows_structure_and_inputs_but_not_numbers():
 
 CHANGES = {
     "function": lambda patch: patch.setattr(selection, "by_partition", selection.by_histogram),
-    "method": lambda patch: patch.setattr(pipeline.Transform, "run", lambda *_: None),
+    "method": lambda patch: patch.setattr(transform.Transform, "run", lambda *_: None),
     "constant": lambda patch: patch.setattr(gl.random, "_FOLD", 1),
     "torch": lambda patch: patch.setattr(torch, "__version__", "9.0.0"),
     "kornia": lambda patch: patch.setattr("importlib.metadata.version", lambda name: "9.0.0"),
@@ -191,7 +191,9 @@ def test_the_key_changes_with_inductors_settings():
     assert key() == before
 
 
-@pytest.mark.parametrize("file", ["random.py", "transforms/functional/resampling.py"])
+@pytest.mark.parametrize(
+    "file", ["random.py", "common/inductor.py", "transforms/functional/resampling.py"]
+)
 def test_the_key_changes_with_the_source_files(file, tmp_path, monkeypatch):
     package, before = Path(gl.__file__).parent, key()
     copy = shutil.copytree(package, tmp_path / "gpuload")
@@ -204,18 +206,20 @@ def test_the_key_changes_with_the_source_files(file, tmp_path, monkeypatch):
 
 def test_steps_import_nothing_of_ours_that_the_key_misses():
     package = Path(gl.__file__).parent
-    files = [*package.glob("transforms/**/*.py"), package / "random.py", package / "fusion.py"]
+    files = [*package.glob("transforms/**/*.py"), package / "random.py"]
+    files.append(package / "common/inductor.py")
     imported = {
-        f"{node.module}.{alias.name}".split(".")[1]
+        f"{node.module}.{alias.name}."
         for file in files
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("gpuload")
         for alias in node.names
     }
-    outside_graphs = {"arguments", "cores", "errors"}
-    assert {f"gpuload.{name}" for name in imported - outside_graphs} == {
-        *fingerprint.TRACED_MODULES
-    }
+    outside_graphs = ("gpuload.common.options", "gpuload.runtime.cores", "gpuload.errors")
+    allowed = tuple(f"{name}." for name in (*fingerprint.TRACED_MODULES, *outside_graphs))
+    assert not {name for name in imported if not name.startswith(allowed)}
+    for traced in fingerprint.TRACED_MODULES:
+        assert any(name.startswith(f"{traced}.") for name in imported)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -229,7 +233,7 @@ class UsersStep(Step):
         lambda batch, keys: batch,
         T.apply(torch.tanh),
         T.compose(T.random_flip(), T.views(a=lambda batch, keys: batch)),
-        pipeline.single(UsersStep("theirs", None), (), "theirs"),
+        transform.single(UsersStep("theirs", None), (), "theirs"),
     ],
 )
 def test_a_users_code_is_left_to_dynamo(step):

@@ -21,16 +21,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuload as gl
-from gpuload import threads
-from gpuload.formats.layout import Codec
-from gpuload.formats.storage import files
-from gpuload.reading import host, reader, reference
-from gpuload.reading.core import jobs, library
-from gpuload.reading.locate import Kind
-from gpuload.reading.plan import make_plan
-from gpuload.reading.schedule import even_waves, make_schedule
-from gpuload.reading.tables import c_strides
-from gpuload.reading.windows import Windows
+from gpuload.common.segments import c_strides
+from gpuload.formats.codecs.layout import Codec
+from gpuload.reading import reader
+from gpuload.reading.host import executor as host
+from gpuload.reading.host import reference
+from gpuload.reading.native import jobs, library
+from gpuload.reading.plan.locate import Kind
+from gpuload.reading.plan.planner import make_plan
+from gpuload.reading.plan.schedule import even_waves, make_schedule
+from gpuload.reading.plan.windows import Windows
+from gpuload.runtime import threads
+from gpuload.storage import files
 from tests import stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, read, write
 from tests.strategies import layouts

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from gpuload import device as devices
-from gpuload.formats.layout import Codec
+from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import libraries, nvcomp, source, tables
 from gpuload.reading.cuda.engine import engine_of
+from gpuload.runtime import device as devices
 from tests.simulated.cupy import compile_for_host
 from tests.simulated.nvcomp import DECODERS, header_parameters, include_folder
 

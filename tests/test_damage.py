@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import gpuload as gl
-from gpuload.formats.storage import files
 from gpuload.reading import reader
+from gpuload.storage import files
 from tests import stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, read, write
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import gpuload as gl
-from gpuload import device as devices
-from gpuload.formats.storage import files
 from gpuload.reading import files as fetching
 from gpuload.reading import reader
 from gpuload.reading.cuda import caching
+from gpuload.runtime import device as devices
+from gpuload.storage import files
 from tests import servers, stores
 from tests.stores import LAYOUTS, SHAPE, assert_reads, assert_same_bytes, read, values, write
 from tests.test_zarr_formats import GENERAL

@@ -18,8 +18,8 @@ import torch
 import gpuload as gl
 from gpuload import prefetcher
 from gpuload import transforms as T
-from gpuload.loading.report import Report
-from gpuload.reading.routes import Route
+from gpuload.loader.report import Report
+from gpuload.reading.routing.routes import Route
 from tests import servers, stores
 from tests.batches import prefetch_threads
 

@@ -14,8 +14,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 import gpuload as gl
-from gpuload import device as devices
 from gpuload import transforms as T
+from gpuload.runtime import device as devices
 from tests import stores
 from tests.batches import prefetch_threads
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import gpuload as gl
-from gpuload.formats.storage import files
-from gpuload.reading import host, reader
+from gpuload.reading import reader
 from gpuload.reading.cuda import executor
+from gpuload.reading.host import executor as host
+from gpuload.storage import files
 from tests import servers, stores
 from tests.batches import prefetch_threads
 from tests.stores import LAYOUTS, assert_same_bytes, write

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import gpuload as gl
-from gpuload import device as devices
-from gpuload.formats.storage import files
-from gpuload.sources.patches import Patches
+from gpuload.runtime import device as devices
+from gpuload.sources.patches.source import Patches
+from gpuload.storage import files
 from tests import stores
 from tests.simulated.timing import GB, Batches, Hardware, timed
 

@@ -8,8 +8,8 @@ import tifffile
 from scipy import stats
 
 import gpuload as gl
-from gpuload.sources import boxes
-from gpuload.sources.placements import drawn
+from gpuload.sources.images import scan
+from gpuload.sources.patches import anywhere
 from tests import stores
 from tests.batches import box, column, samples
 from tests.stores import assert_same_bytes
@@ -141,7 +141,7 @@ def test_tiles_shift_or_hang_over():
 
 @pytest.mark.parametrize("scale", [1, 4])
 def test_background_is_skipped(scale, monkeypatch):
-    monkeypatch.setattr(boxes, "_BLOCK_VALUES", 100)
+    monkeypatch.setattr(scan, "_BLOCK_VALUES", 100)
     coarse = np.random.default_rng(0).random((11, 15)) < 0.2
     fine = coarse.repeat(4, 0).repeat(4, 1)
     mask = np.where(coarse if scale == 4 else fine, 10, 240).astype("u1")
@@ -181,8 +181,8 @@ def test_exactly_the_share_is_centred_on_foreground(share, device):
 
 
 def test_foreground_is_uniform_where_only_some_of_it_is_kept(monkeypatch):
-    monkeypatch.setattr(drawn, "_VOXELS_KEPT", 20_000)
-    monkeypatch.setattr(boxes, "_BLOCK_VALUES", 50_000)
+    monkeypatch.setattr(anywhere, "_VOXELS_KEPT", 20_000)
+    monkeypatch.setattr(scan, "_BLOCK_VALUES", 50_000)
     mask = np.zeros((1000, 400), bool)
     mask[100:900, 128:384] = True
     found = samples(gl.patches(mask, (1, 1), gl.foreground("image", 800, 1)), batch_size=800)

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import gpuload as gl
-from gpuload import device as devices
+from gpuload.runtime import device as devices
 from tests.batches import prefetch_threads
 
 Pair = collections.namedtuple("Pair", "left right")

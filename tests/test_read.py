@@ -12,8 +12,9 @@ import zarr
 from zarr.codecs import BytesCodec, GzipCodec, ShardingCodec, ZstdCodec
 
 import gpuload as gl
-from gpuload.reading import plan, reader
-from gpuload.reading.buffers import BufferPool
+from gpuload.reading import reader
+from gpuload.reading.host.buffers import BufferPool
+from gpuload.reading.plan import planner
 from tests import stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, random_origins, read, windows, write
 
@@ -111,8 +112,8 @@ def test_npy_is_read_by_range(tmp_path, way, dtype, order):
 
 
 def test_long_chains_of_overlapping_windows_are_cut(tmp_path, way, monkeypatch):
-    monkeypatch.setattr(plan, "_BOX_BYTES", 700)
-    monkeypatch.setattr(plan, "_SPAN_BYTES", 2000)
+    monkeypatch.setattr(planner, "_BOX_BYTES", 700)
+    monkeypatch.setattr(planner, "_SPAN_BYTES", 2000)
     array = write(tmp_path, chunks=SHAPE, compressors=stores.blosc())
     origins = random_origins(SHAPE, (8, 36, 53), 3)
     assert_same_bytes(
@@ -196,7 +197,7 @@ def test_only_touched_blocks_are_decoded_and_each_once(
     write(tmp_path, data, data.shape, **options)
     plans = []
     monkeypatch.setattr(
-        reader, "make_plan", lambda *a: plans.append(plan.make_plan(*a)) or plans[0]
+        reader, "make_plan", lambda *a: plans.append(planner.make_plan(*a)) or plans[0]
     )
     assert_same_bytes(
         read(tmp_path, origins, (2, 8, 10), device="cpu", pad=0), windows(data, origins, (2, 8, 10))

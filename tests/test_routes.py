@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import gpuload as gl
-from gpuload import device as devices
 from gpuload.reading.cuda import engine, libraries
+from gpuload.runtime import device as devices
 from tests import stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, read, windows, write
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpuload as gl
-from gpuload import device as devices
+from gpuload.runtime import device as devices
 from tests import stores
 from tests.batches import column, samples
 

@@ -11,8 +11,8 @@ import tifffile
 import torch
 
 import gpuload as gl
-from gpuload import cores
-from gpuload.formats.storage import files
+from gpuload.runtime import cores
+from gpuload.storage import files
 from tests import stores
 from tests.stores import LAYOUTS, assert_reads, values, write
 from tests.test_remote import Corners

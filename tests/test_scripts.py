@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from gpuload.cli.main import main
 
 import gpuload as gl
-from gpuload.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]

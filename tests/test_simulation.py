@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import gpuload as gl
-from gpuload import device as devices
 from gpuload.reading.cuda import nvcomp
+from gpuload.runtime import device as devices
 from tests import stores
 from tests.simulated import simulate
 from tests.simulated.gpu import SimulatedCuda

@@ -6,7 +6,7 @@ import torch
 import zarr
 
 import gpuload as gl
-from gpuload.stitching import stitcher
+from gpuload.tools.stitch import stitcher
 from tests import stores
 from tests.batches import box
 

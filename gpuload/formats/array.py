@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from gpuload.errors import ReadError
-from gpuload.formats.layout import Layout, Sharding
-from gpuload.formats.limits import MAX_AXES, MAX_CHUNK_BYTES
-from gpuload.formats.storage.files import Extent
+from gpuload.formats.codecs.layout import Layout, Sharding
+from gpuload.storage.files import Extent
+from gpuload.storage.limits import MAX_AXES, MAX_CHUNK_BYTES
 
 # Given a place in the grid of files and chunk numbers within that file: where each chunk's
 # stored bytes lie, or None for a chunk that was never written.

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from gpuload.common.optional import require
 from gpuload.errors import ReadError
 from gpuload.formats.array import check_dtype
-from gpuload.formats.layout import Codec, Layout
-from gpuload.formats.packed import Contents, compact
-from gpuload.formats.storage.files import Extent, File, damaged
-from gpuload.optional import require
+from gpuload.formats.codecs.layout import Codec, Layout
+from gpuload.formats.single_file import Contents, compact
+from gpuload.storage.files import Extent, File, damaged
 
 _DEFLATE, _SHUFFLE, _BLOSC, _ZSTD = 1, 2, 32001, 32015
 _STREAMS = {(): Codec.RAW, (_DEFLATE,): Codec.ZLIB, (_ZSTD,): Codec.ZSTD}

@@ -8,9 +8,9 @@ import numpy as np
 
 from gpuload.errors import ReadError
 from gpuload.formats.array import check_dtype
-from gpuload.formats.layout import Codec, Layout
-from gpuload.formats.packed import Contents
-from gpuload.formats.storage.files import Extent, damaged
+from gpuload.formats.codecs.layout import Codec, Layout
+from gpuload.formats.single_file import Contents
+from gpuload.storage.files import Extent, damaged
 
 _HEADER_BYTES = 10_012  # NumPy's own limit
 

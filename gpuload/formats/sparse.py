@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from gpuload.common.optional import require
 from gpuload.errors import ReadError
 from gpuload.formats.array import Array
-from gpuload.formats.storage.files import File, damaged
-from gpuload.formats.storage.location import Location
-from gpuload.optional import require
+from gpuload.storage.files import File, damaged
+from gpuload.storage.location import Location
 
 
 class SparseArray(Array):

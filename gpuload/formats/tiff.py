@@ -13,13 +13,13 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from gpuload.common.optional import require
 from gpuload.errors import ReadError
 from gpuload.formats.array import check_dtype
-from gpuload.formats.layout import Codec, Layout
-from gpuload.formats.packed import Contents, compact
-from gpuload.formats.storage.files import Extent, LocalFile, damaged
-from gpuload.formats.storage.location import LocalPath
-from gpuload.optional import require
+from gpuload.formats.codecs.layout import Codec, Layout
+from gpuload.formats.single_file import Contents, compact
+from gpuload.storage.files import Extent, LocalFile, damaged
+from gpuload.storage.location import LocalPath
 
 _STREAMS = {1: Codec.RAW, 8: Codec.ZLIB, 32946: Codec.ZLIB, 50000: Codec.ZSTD}
 _JPEG = (6, 7, 33007, 34892)

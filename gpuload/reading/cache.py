@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpuload import device as devices
+from gpuload.common.sizes import parse_bytes, spell_bytes
 from gpuload.formats.array import Array
-from gpuload.formats.layout import Codec
-from gpuload.formats.storage.files import Extent, LocalFile
-from gpuload.lru import ENTRY_BYTES, Lru
-from gpuload.reading import whole
+from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda.arena import Arena
-from gpuload.sizes import parse_bytes, spell_bytes
+from gpuload.reading.host import whole
+from gpuload.runtime import device as devices
+from gpuload.runtime.lru import ENTRY_BYTES, Lru
+from gpuload.storage.files import Extent, LocalFile
 
 # A larger blosc chunk is cheaper to read in part than to decode whole for the cache's sake.
 _REPLACING_BYTES = 4 << 20

@@ -7,7 +7,7 @@ import functools
 import re
 from importlib import resources
 
-from gpuload.lazy import lazy_property
+from gpuload.common.lazy import lazy_property
 
 
 class Declarations:

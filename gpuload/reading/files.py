@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuload import threads
+from gpuload.common.lazy import lazy_property
+from gpuload.common.segments import Table, as_tuples, changes, expand, starts
 from gpuload.errors import FallbackWarning
-from gpuload.formats.storage import files as storage
-from gpuload.formats.storage.files import File, LocalFile, Stamp
-from gpuload.formats.storage.remote import download_all
-from gpuload.lazy import lazy_property
-from gpuload.reading.core import library
-from gpuload.reading.core.jobs import Job, Struct
-from gpuload.reading.tables import Table, as_tuples, changes, expand, starts
+from gpuload.reading.native import library
+from gpuload.reading.native.jobs import Job, Struct
+from gpuload.runtime import threads
+from gpuload.storage import files as storage
+from gpuload.storage.files import File, LocalFile, Stamp
+from gpuload.storage.remote import download_all
 
 _TASK_BYTES = 1 << 20
 _TASK_RANGES = 16  # at most, on average, so that many small ranges are shared among threads too

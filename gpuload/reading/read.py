@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload import device as devices
-from gpuload.device import Cuda, DeviceLike
+from gpuload.common.segments import c_strides
+from gpuload.common.sizes import parse_bytes
 from gpuload.formats.array import Array
-from gpuload.formats.opening import open_array
-from gpuload.reading import whole
+from gpuload.formats.open import open_array
 from gpuload.reading.cache import Cache, shared_cache
+from gpuload.reading.host import whole
+from gpuload.reading.plan.windows import Pad, Windows, padding
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
-from gpuload.reading.routes import Route
-from gpuload.reading.tables import c_strides
-from gpuload.reading.windows import Pad, Windows, padding
-from gpuload.sizes import parse_bytes
+from gpuload.reading.routing.routes import Route
+from gpuload.runtime import device as devices
+from gpuload.runtime.device import Cuda, DeviceLike
 
 
 def read(

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload import turns
-from gpuload.device import Cuda
+from gpuload.common.sizes import parse_bytes
 from gpuload.errors import ReadError, RouteError
 from gpuload.formats.array import Array
-from gpuload.formats.storage.files import FileChangedError
-from gpuload.reading import routes
 from gpuload.reading.cache import Cache
 from gpuload.reading.cuda import caching, executor
 from gpuload.reading.cuda.engine import Engine, engine_of
 from gpuload.reading.cuda.fetch import Staged, transport_of
 from gpuload.reading.cuda.memory import DeviceMemory
-from gpuload.reading.locate import Kind
-from gpuload.reading.pieces import Cut, cut_windows
-from gpuload.reading.plan import Plan, make_plan, plan_pieces
-from gpuload.reading.routes import Route
+from gpuload.reading.plan.locate import Kind
+from gpuload.reading.plan.pieces import Cut, cut_windows
+from gpuload.reading.plan.planner import Plan, make_plan, plan_pieces
+from gpuload.reading.plan.windows import Pad, Windows
+from gpuload.reading.routing import routes
+from gpuload.reading.routing.routes import Route
 from gpuload.reading.running import Runner
 from gpuload.reading.tally import Tally
-from gpuload.reading.windows import Pad, Windows
-from gpuload.sizes import parse_bytes
+from gpuload.runtime import turns
+from gpuload.runtime.device import Cuda
+from gpuload.storage.files import FileChangedError
 
 DEVICE_MEMORY = "1GiB"
 _REPLANS = 2

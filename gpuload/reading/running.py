@@ -10,22 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload import turns
-from gpuload.device import Cuda
 from gpuload.errors import FallbackWarning, ReadError, RouteError
 from gpuload.formats.array import Array
-from gpuload.formats.layout import Codec
-from gpuload.reading import host, routes
-from gpuload.reading.buffers import OUTPUTS
-from gpuload.reading.choosing import Choice
+from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import caching, executor, resident, self_check
 from gpuload.reading.cuda.engine import Engine, engine_of
 from gpuload.reading.cuda.memory import DeviceMemory
-from gpuload.reading.plan import Plan
-from gpuload.reading.routes import Route
-from gpuload.reading.schedule import download
-from gpuload.reading.speeds import Spent, Work
+from gpuload.reading.host import executor as host
+from gpuload.reading.host.buffers import OUTPUTS
+from gpuload.reading.plan.planner import Plan
+from gpuload.reading.plan.schedule import download
+from gpuload.reading.routing import routes
+from gpuload.reading.routing.choosing import Choice
+from gpuload.reading.routing.routes import Route
+from gpuload.reading.routing.speeds import Spent, Work
 from gpuload.reading.tally import Tally
+from gpuload.runtime import turns
+from gpuload.runtime.device import Cuda
 
 
 @dataclasses.dataclass

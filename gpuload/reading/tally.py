@@ -4,8 +4,8 @@ import collections
 import threading
 from typing import Any
 
-from gpuload.reading.routes import Route
-from gpuload.reading.speeds import Spent
+from gpuload.reading.routing.routes import Route
+from gpuload.reading.routing.speeds import Spent
 
 
 class Tally:

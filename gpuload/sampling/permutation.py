@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from gpuload import arguments, random
+from gpuload import random
+from gpuload.common import options as arguments
 
 _ROUNDS = 8
 _LARGEST_TABLE = 1 << 16

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
-from gpuload import arguments
-from gpuload.device import Cuda
+from gpuload.common import options as arguments
+from gpuload.runtime.device import Cuda
 
 
 def _distributed() -> bool:

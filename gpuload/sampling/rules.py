@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuload import arguments
-from gpuload.hashing import digest
+from gpuload.common import options as arguments
+from gpuload.common.fingerprint import digest
 from gpuload.sampling.selections import Drawn, InGroups, InRuns, InTurn
 from gpuload.tables.column import Column, joint_groups
 from gpuload.tables.converting import convert

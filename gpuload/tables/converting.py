@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpuload.optional import require
+from gpuload.common.optional import require
 from gpuload.tables.column import Column
 
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]

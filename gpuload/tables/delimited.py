@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.optional import require
+from gpuload.common.optional import require
 from gpuload.tables.converting import MISSING, arrow
 
 _HEAD_BYTES, _HEAD_ROWS = 1 << 20, 200

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuload import arguments
-from gpuload.formats.storage import paths, patterns
-from gpuload.formats.storage.location import LocalPath
-from gpuload.optional import require
+from gpuload.common import options as arguments
+from gpuload.common.optional import require
+from gpuload.storage import paths, patterns
+from gpuload.storage.location import LocalPath
 from gpuload.tables.converting import Cells, arrow
 from gpuload.tables.delimited import read_csv
 from gpuload.tables.table import Origin, Table

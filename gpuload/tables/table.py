@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload import arguments
+from gpuload.common import options as arguments
 from gpuload.tables import converting
 from gpuload.tables.column import Column
 from gpuload.tables.converting import Cells

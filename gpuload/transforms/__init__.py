@@ -1,20 +1,36 @@
 """Pure, batched, mask-aware transforms that compile into one graph."""
 
 from gpuload.transforms import functional
-from gpuload.transforms.affine import random_affine, random_zoom
-from gpuload.transforms.color import random_color_jitter, random_hsv, random_stain_jitter
-from gpuload.transforms.compiler import Compiled, compile
-from gpuload.transforms.control import apply, cast, compose, one_of, views
-from gpuload.transforms.elastic import random_elastic
-from gpuload.transforms.filters import (
+from gpuload.transforms.compiling.compile import Compiled, compile
+from gpuload.transforms.engine.compose import apply, cast, compose, one_of, views
+from gpuload.transforms.engine.inspect import drawn, invert, read_size
+from gpuload.transforms.engine.repeat import repeat
+from gpuload.transforms.engine.transform import Transform
+from gpuload.transforms.geometry.affine import random_affine, random_zoom
+from gpuload.transforms.geometry.crop import center_crop, pad, random_crop, random_weighted_crop
+from gpuload.transforms.geometry.elastic import random_elastic
+from gpuload.transforms.geometry.flip import random_flip, random_quarter_turn, random_transpose
+from gpuload.transforms.geometry.project import project_z
+from gpuload.transforms.geometry.resize import resize, zoom
+from gpuload.transforms.intensity.color import random_color_jitter, random_hsv, random_stain_jitter
+from gpuload.transforms.intensity.filters import (
     random_blur,
     random_channel_shift,
     random_low_resolution,
     random_sharpen,
 )
-from gpuload.transforms.framing import center_crop, pad, random_crop, random_weighted_crop
-from gpuload.transforms.inspection import drawn, invert, read_size
-from gpuload.transforms.intensity import (
+from gpuload.transforms.intensity.noise import (
+    random_multiplicative_noise,
+    random_noise,
+    random_poisson_noise,
+)
+from gpuload.transforms.intensity.normalize import (
+    normalize,
+    normalize_range,
+    percentile_normalize,
+    standardize,
+)
+from gpuload.transforms.intensity.pointwise import (
     random_channel_dropout,
     random_contrast,
     random_cutout,
@@ -25,18 +41,6 @@ from gpuload.transforms.intensity import (
     random_offset,
 )
 from gpuload.transforms.masks import dilate, mask_pyramid, one_hot
-from gpuload.transforms.noise import random_multiplicative_noise, random_noise, random_poisson_noise
-from gpuload.transforms.normalization import (
-    normalize,
-    normalize_range,
-    percentile_normalize,
-    standardize,
-)
-from gpuload.transforms.pipeline import Transform
-from gpuload.transforms.projection import project_z
-from gpuload.transforms.repeating import repeat
-from gpuload.transforms.resizing import resize, zoom
-from gpuload.transforms.turning import random_flip, random_quarter_turn, random_transpose
 
 __all__ = [
     "Compiled",

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuload.transforms import entries, options
 from gpuload.transforms import functional as F
-from gpuload.transforms.entries import Batch
-from gpuload.transforms.options import Lengths, Names
-from gpuload.transforms.pipeline import Transform, single
-from gpuload.transforms.step import Draws, Roles, Step, per_axis
+from gpuload.transforms.engine import entries, options
+from gpuload.transforms.engine.entries import Batch
+from gpuload.transforms.engine.options import Lengths, Names
+from gpuload.transforms.engine.step import Draws, Roles, Step, per_axis
+from gpuload.transforms.engine.transform import Transform, single
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A simulated CUDA machine, on which the real prefetcher, executor and kernel source run.
 
-It replaces `gpuload.device.Cuda` and NVIDIA's libraries, and nothing above them. It shows that
-the logic and the ordering are right. It says nothing about speed, or about real hardware.
+It replaces `gpuload.runtime.device.Cuda` and NVIDIA's libraries, and nothing above them. It shows
+that the logic and the ordering are right. It says nothing about speed, or about real hardware.
 """
 
 import contextlib
@@ -9,8 +9,8 @@ import functools
 
 import pytest
 
-from gpuload import device
 from gpuload.reading.cuda import engine, libraries
+from gpuload.runtime import device
 from tests.simulated.cufile import FakeCufile
 from tests.simulated.cupy import FakeCupy
 from tests.simulated.gpu import SimulatedCuda

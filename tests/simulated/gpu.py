@@ -1,4 +1,4 @@
-"""`gpuload.device.Cuda` on the simulated machine, and the tensors that live there."""
+"""`gpuload.runtime.device.Cuda` on the simulated machine, and the tensors that live there."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ import math
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from gpuload.device import Cuda
+from gpuload.runtime.device import Cuda
 from tests.simulated.machine import POISON
 
 _NO_DATA = {

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 import gpuload as gl
-from gpuload.reading.core import library
 from gpuload.reading.cuda import libraries
+from gpuload.reading.native import library
 from tests import stores
 from tests.simulated import simulate
 

@@ -9,10 +9,13 @@ import dataclasses
 
 import pytest
 
-from gpuload import prefetcher, turns
-from gpuload.formats.layout import Codec
-from gpuload.reading import choosing, host, reader, running, speeds
+from gpuload import prefetcher
+from gpuload.formats.codecs.layout import Codec
+from gpuload.reading import reader, running
 from gpuload.reading.cuda import fetch, memory
+from gpuload.reading.host import executor as host
+from gpuload.reading.routing import choosing, speeds
+from gpuload.runtime import turns
 from tests.simulated.clock import Clock, Resource
 
 GB = 1e9

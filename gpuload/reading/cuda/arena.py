@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.device import Cuda, Stream
+from gpuload.common.sizes import spell_bytes
 from gpuload.formats.array import Array
-from gpuload.formats.storage.files import FileChangedError
-from gpuload.sizes import spell_bytes
+from gpuload.runtime.device import Cuda, Stream
+from gpuload.storage.files import FileChangedError
 
 _STALE_SHARE = 1 / 8  # a full cache starts afresh once replaced files take this much of it
 Key = tuple[Hashable, Hashable]  # a chunk, and the version of its file

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.formats.storage.files import File
+from gpuload.common.segments import c_strides, changes, heads_of, round_up, starts
 from gpuload.reading.cache import Cache
 from gpuload.reading.cuda import decode, tables
 from gpuload.reading.cuda.arena import Arena, Key, Lease
@@ -21,10 +21,10 @@ from gpuload.reading.cuda.executor import Execution
 from gpuload.reading.cuda.fetch import Transport
 from gpuload.reading.cuda.memory import DeviceMemory
 from gpuload.reading.files import Files, Ranges
-from gpuload.reading.finding import Found
-from gpuload.reading.pieces import Cut, Pieces
-from gpuload.reading.plan import Boxes, Plan, plan_pieces
-from gpuload.reading.tables import c_strides, changes, heads_of, round_up, starts
+from gpuload.reading.plan.finding import Found
+from gpuload.reading.plan.pieces import Cut, Pieces
+from gpuload.reading.plan.planner import Boxes, Plan, plan_pieces
+from gpuload.storage.files import File
 
 _FILL_BYTES = 256 << 20  # decoded at a time, which bounds the pinned memory of the host route
 _Fill = Callable[[np.ndarray, np.ndarray, Tensor], None]  # chunks, their places, and the memory

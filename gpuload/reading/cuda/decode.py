@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.device import Cuda
-from gpuload.formats.layout import Codec
+from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import nvcomp, source, tables
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.cuda.fetch import SLACK_BYTES
 from gpuload.reading.files import Ranges
+from gpuload.runtime.device import Cuda
 
 _PART_BYTES = 64 << 10  # of a stream, for each thread block that moves or sums it
 _RANGE_BYTES = 1 << 20  # ranges are split, so that the longest does not size the whole launch

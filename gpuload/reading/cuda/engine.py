@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuload.device import Cuda
+from gpuload.common.lazy import lazy_property
 from gpuload.errors import RouteError
 from gpuload.formats.array import Array
-from gpuload.formats.layout import Layout
-from gpuload.lazy import lazy_property
-from gpuload.reading.choosing import Chooser
-from gpuload.reading.core import library
+from gpuload.formats.codecs.layout import Layout
 from gpuload.reading.cuda import libraries
 from gpuload.reading.cuda.launch import Kernels
 from gpuload.reading.cuda.nvcomp import Nvcomp
+from gpuload.reading.native import library
+from gpuload.reading.routing.choosing import Chooser
+from gpuload.runtime.device import Cuda
 
 READ_LANES = 8  # reads on one stream run in turn, so this many GDS reads are in flight at once
 _PROBE_BYTES = 4096

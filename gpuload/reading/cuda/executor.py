@@ -10,16 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpuload import turns
-from gpuload.device import Event
 from gpuload.reading.cuda import decode, source, tables
 from gpuload.reading.cuda.arena import Lease
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.cuda.fetch import SLACK_BYTES, Transport, transport_of
 from gpuload.reading.cuda.memory import Claim, DeviceMemory
 from gpuload.reading.cuda.waves import cut_waves
-from gpuload.reading.plan import Plan
-from gpuload.reading.speeds import Spent
+from gpuload.reading.plan.planner import Plan
+from gpuload.reading.routing.speeds import Spent
+from gpuload.runtime import turns
+from gpuload.runtime.device import Event
 
 
 class _Queued(NamedTuple):

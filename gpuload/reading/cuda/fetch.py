@@ -14,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuload import threads
 from gpuload.formats.array import Array
-from gpuload.formats.storage.files import File, LocalFile
-from gpuload.reading.core import library
-from gpuload.reading.core.jobs import Job
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.files import Files, Ranges, Row
+from gpuload.reading.native import library
+from gpuload.reading.native.jobs import Job
+from gpuload.runtime import threads
+from gpuload.storage.files import File, LocalFile
 
 GDS_ALIGNMENT = 4096
 SLACK_BYTES = 64  # decoders read whole words, which may pass the end of the last stream

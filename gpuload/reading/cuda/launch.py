@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from gpuload.device import Cuda
 from gpuload.reading.cuda import source
+from gpuload.runtime.device import Cuda
 
 THREADS = 256  # per thread block
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gpuload import threads
-from gpuload.device import Cuda, Event
+from gpuload.runtime import threads
+from gpuload.runtime.device import Cuda, Event
 
 
 @dataclass(eq=False)

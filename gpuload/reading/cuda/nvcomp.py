@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gpuload.formats.layout import Codec
+from gpuload.formats.codecs.layout import Codec
 
 CRC32, CRC32C = 0x04C11DB7, 0x1EDC6F41  # polynomials; their other parameters agree
 # zlib and gzip are deflate inside a wrapper, which `parse.cu` takes off.

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from gpuload.formats.memory import DeviceArray
-from gpuload.reading.plan import Plan
+from gpuload.reading.plan.planner import Plan
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 

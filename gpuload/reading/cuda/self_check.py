@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 from torch import Tensor
 
-from gpuload.reading import host
 from gpuload.reading.cuda.engine import Engine
-from gpuload.reading.plan import Plan
-from gpuload.reading.schedule import make_schedule
+from gpuload.reading.host import executor as host
+from gpuload.reading.plan.planner import Plan
+from gpuload.reading.plan.schedule import make_schedule
 
 
 def verify(engine: Engine, route: str, plan: Plan, out: Tensor) -> None:

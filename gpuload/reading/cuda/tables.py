@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from numcodecs import zstd
 
-from gpuload.formats import framing
-from gpuload.formats.layout import Codec
+from gpuload.common.segments import changes, round_up, starts
+from gpuload.formats.codecs import headers
+from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import source
-from gpuload.reading.locate import Kind
-from gpuload.reading.plan import Boxes, Plan
-from gpuload.reading.schedule import Schedule
-from gpuload.reading.tables import changes, round_up, starts
-from gpuload.reading.windows import Fills
+from gpuload.reading.plan.locate import Kind
+from gpuload.reading.plan.planner import Boxes, Plan
+from gpuload.reading.plan.schedule import Schedule
+from gpuload.reading.plan.windows import Fills
 
 DECODED_ALIGNMENT = 16
 TILE = 4096  # elements per thread block of `assemble`
@@ -74,7 +74,7 @@ def _flags_and_typesize(blosc_word: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 def streams_of(plan: Plan) -> Streams:
     chunks, spans = plan.chunks, plan.spans
     flags, typesize = _flags_and_typesize(chunks.blosc_word)
-    split = (chunks.kind == Kind.BLOCKS.value) & (flags & framing.UNSPLIT == 0)
+    split = (chunks.kind == Kind.BLOCKS.value) & (flags & headers.UNSPLIT == 0)
     split &= (typesize <= _MAX_SPLITS) & (chunks.block_nbytes >= _MIN_SPLIT_BYTES * typesize)
     splits = np.where(split, typesize, chunks.kind != Kind.PLAIN.value)[spans.chunk]
     block = chunks.block_nbytes[spans.chunk]
@@ -171,8 +171,8 @@ def _box_tables(plan: Plan, schedule: Schedule, span_position: np.ndarray) -> li
     flags, typesize = _flags_and_typesize(chunks.blosc_word)
     flags *= chunks.kind == Kind.BLOCKS.value  # a stored frame is never shuffled
     shuffles, origins = source.enum("Shuffle"), source.enum("Origin")
-    shuffle = np.where(flags & framing.BITSHUFFLE, shuffles["BIT_SHUFFLE"], shuffles["NO_SHUFFLE"])
-    shuffle[(flags & framing.SHUFFLE != 0) & (typesize > 1)] = shuffles["BYTE_SHUFFLE"]
+    shuffle = np.where(flags & headers.BITSHUFFLE, shuffles["BIT_SHUFFLE"], shuffles["NO_SHUFFLE"])
+    shuffle[(flags & headers.SHUFFLE != 0) & (typesize > 1)] = shuffles["BYTE_SHUFFLE"]
     plain = chunks.kind == Kind.PLAIN.value
     chunk = plan.spans.chunk[boxes.span]
     return _gathers(

@@ -4,18 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuload.formats.layout import Codec
+from gpuload.common.segments import heads_of
+from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import decode, nvcomp, tables
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.cuda.fetch import SLACK_BYTES
-from gpuload.reading.plan import Plan
-from gpuload.reading.schedule import (
+from gpuload.reading.plan.planner import Plan
+from gpuload.reading.plan.schedule import (
     MAX_GAP_BYTES,
     Schedule,
     make_schedule,
     may_start_wave,
 )
-from gpuload.reading.tables import heads_of
 
 # A chunk that cannot be divided may take this share of the budget: it is fetched twice over, and
 # decoded once, with three times that as zstd's scratch.

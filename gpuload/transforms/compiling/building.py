@@ -11,7 +11,7 @@ from pathlib import Path
 from torch._inductor import config, cpu_vec_isa, exc
 from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-from gpuload import cores
+from gpuload.runtime import cores
 
 Kernel = tuple[list[str], str]  # the types of its arguments, and its code
 # Nobody reads the warnings or the debug information, and they take an eighth of the time.

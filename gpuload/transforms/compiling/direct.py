@@ -11,7 +11,7 @@ from torch import Tensor
 from gpuload.transforms.compiling import fingerprint, loading, store
 from gpuload.transforms.compiling.common import Input, announce, neutral_modes
 from gpuload.transforms.compiling.program import Program
-from gpuload.transforms.pipeline import Transform
+from gpuload.transforms.engine.transform import Transform
 
 _ALIGNMENT = 16  # Inductor's GPU kernels assume that each input starts at a multiple of it
 

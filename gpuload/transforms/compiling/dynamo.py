@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpuload.errors import FallbackWarning
 from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input, announce, neutral_modes
-from gpuload.transforms.pipeline import Identity, Transform, private_copy
+from gpuload.transforms.engine.transform import Identity, Transform, private_copy
 
 _OFF_SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 _SWITCHED_OFF = any(os.environ.get(name) == "1" for name in _OFF_SWITCHES)

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 from gpuload.transforms.compiling.common import Input
-from gpuload.transforms.pipeline import Transform
+from gpuload.transforms.engine.transform import Transform
 
 # The modules that run while a pipeline is traced, with all modules below them.
-TRACED_MODULES = ("gpuload.transforms", "gpuload.random", "gpuload.fusion")
+TRACED_MODULES = ("gpuload.transforms", "gpuload.random", "gpuload.common.inductor")
 # It is imported only on some occasions, and a graph merely calls it.
 _NEVER_TRACED = "gpuload.transforms.functional.bracket_kernels"
 _IMPORTED_LATE = tuple(f"{__package__}.{name}" for name in ("building", "generating"))
@@ -89,9 +89,9 @@ def torch_settings(device: torch.device) -> tuple[Any, ...]:
 def _source_digest() -> str:
     package, digest = Path(__file__).parents[2], hashlib.sha256()
     for name in TRACED_MODULES:
-        stem = package / name.removeprefix("gpuload.")
+        stem = package / name.removeprefix("gpuload.").replace(".", "/")
         for path in (
-            sorted(stem.rglob("*.py")) if stem.is_dir() else package.glob(f"{stem.name}.py")
+            sorted(stem.rglob("*.py")) if stem.is_dir() else stem.parent.glob(f"{stem.name}.py")
         ):
             digest.update(f"{path.relative_to(package)}\n".encode() + path.read_bytes())
     return digest.hexdigest()

@@ -29,11 +29,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpuload.transforms import color
 from gpuload.transforms.compiling import fingerprint
 from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input
 from gpuload.transforms.compiling.program import Program
-from gpuload.transforms.pipeline import Transform
+from gpuload.transforms.engine.transform import Transform
+from gpuload.transforms.intensity import color
 
 _OPTIONS = INDUCTOR_OPTIONS | {
     "benchmark_harness": False,

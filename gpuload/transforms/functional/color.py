@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.fusion import stored
+from gpuload.common.inductor import stored
 from gpuload.transforms.functional.intensity import gain
 from gpuload.transforms.functional.statistics import mean
 from gpuload.transforms.functional.tensors import along, spread

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuload.fusion import stored
+from gpuload.common.inductor import stored
 from gpuload.transforms.functional.resampling import Tap, grid, linear_taps, weigh
 from gpuload.transforms.functional.tensors import along, spread
 

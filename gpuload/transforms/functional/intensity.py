@@ -7,7 +7,7 @@ Images are (B, C, *spatial) of any real dtype, and results are float32. Paramete
 import torch
 from torch import Tensor
 
-from gpuload.fusion import stored
+from gpuload.common.inductor import stored
 from gpuload.transforms.functional.statistics import extremes, mean
 from gpuload.transforms.functional.tensors import along, spread
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpuload.fusion import stored
+from gpuload.common.inductor import stored
 from gpuload.transforms.functional import bracketing, selection
 
 

@@ -1,1 +1,0 @@
-"""The `gpuload` command."""

@@ -1,0 +1,1 @@
+"""How chunks are encoded: layouts, headers and host decoders."""

@@ -1,0 +1,168 @@
+"""What `loader.explain()` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpuload.common.sizes import spell_bytes
+from gpuload.reading.routing.routes import Route
+
+_IDLE_SHARE = 0.05  # a loop that waits less than this is fed
+_WASTEFUL = 2.5  # bytes decoded for each one delivered
+_MANY_WAVES = 1.25  # for each read on the GPU
+_HEADROOM = 1.05  # since batches differ in size
+
+
+@dataclass
+class Report:
+    """Totals since the loader was made. Times but `gpu_seconds` are the host's."""
+
+    device: str
+    routes: list[Route] = field(default_factory=list)
+    batches: int = 0
+    samples: int = 0
+    load_seconds: float = 0.0  # summed over batches, which overlap; it includes the next two
+    plan_seconds: float = 0.0
+    read_seconds: float = 0.0  # fetching and decoding
+    transform_seconds: float = 0.0  # without the calls that compiled
+    compile_seconds: float = 0.0
+    compilations: int = 0
+    waited_seconds: float = 0.0  # the loop spent asking for batches; it includes the last two times
+    startup_seconds: float = 0.0  # of that, waiting for the very first to load
+    loop_seconds: float = 0.0  # the loop spent in all
+    decoded_bytes: int = 0
+    delivered_bytes: int = 0
+    missing_chunks: int = 0  # read as the fill value
+    cache_hits: int | None = None  # None with no cache
+    cache_misses: int | None = None
+    failures: int = 0  # samples that gl.map has replaced
+    local_saving: float | None = None  # the share of decoding that gl.sampler(local=) saves
+    user_code: bool = False  # a dataset or gl.map makes the samples
+    route_reads: dict[str, int] = field(default_factory=dict)  # how many reads took each route
+    gpu_seconds: float = 0.0  # that the GPU spent decoding, by its own clock
+    gpu_waves: int = 0
+    one_wave_bytes: int = 0  # the device_memory with which each read would be a single wave
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that an earlier release pickled lacks the later fields."""
+        vars(self).update({"route_reads": {}} | state)
+
+    @property
+    def route(self) -> str | None:
+        """The name of the route, with "+" between several. None before anything was read."""
+        return "+".join(route.name for route in self.routes) or None
+
+    @property
+    def route_shares(self) -> dict[str, float]:
+        """The fraction of reads that took each route."""
+        total = sum(self.route_reads.values())
+        return {name: count / total for name, count in self.route_reads.items()}
+
+    @property
+    def amplification(self) -> float | None:
+        """The bytes that were decoded for each one that was delivered."""
+        return self.decoded_bytes / self.delivered_bytes if self.delivered_bytes else None
+
+    @property
+    def waited_share(self) -> float:
+        """Of the loop's time, apart from starting up and compiling."""
+        once = self.startup_seconds + self.compile_seconds
+        return max(self.waited_seconds - once, 0) / max(self.loop_seconds - once, 1e-9)
+
+    @property
+    def bottleneck(self) -> str | None:
+        """ "step", "transform" or "loading". None before two batches were delivered."""
+        if self.batches < 2:
+            return None
+        if self.waited_share < _IDLE_SHARE:
+            return "step"
+        waited = self.waited_seconds - self.startup_seconds - self.compile_seconds
+        return "transform" if 2 * self.transform_seconds > waited else "loading"
+
+    @property
+    def advice(self) -> str:
+        """What to change to make the loop faster."""
+        if self.bottleneck in (None, "step"):
+            return "the loader keeps up, so only a faster training step helps" * bool(
+                self.bottleneck
+            )
+        if self.bottleneck == "transform":
+            remedy = (
+                "crop before costly steps"
+                if self.compilations
+                else "wrap it in T.compile if it is not"
+            )
+            return remedy + ", or run it on a GPU" * (self.device == "cpu")
+        if self.user_code and 2 * (self.plan_seconds + self.read_seconds) < self.load_seconds:
+            return (
+                "your own code makes the samples too slowly: raise threads= for a dataset or "
+                "workers= in gl.map, and use gl.map(processes=True) if it holds the GIL"
+            )
+        if 2 * self.read_seconds < self.load_seconds:
+            return "the fixed cost of a batch outweighs its reading: raise batch_size"
+        remedies = []
+        if (self.amplification or 0) > _WASTEFUL:
+            remedies.append("store chunks about as wide as a patch")
+            remedies += ["pass sampler=gl.sampler(local=8)"] * (self.local_saving is None)
+        hosted = [route.reason for route in self.routes if route.name == "host"]
+        if self._more_memory:
+            remedies.append(self._more_memory)
+        if hosted and self.device != "cpu" and not self.gpu_waves:
+            remedies.append(f"decode on the GPU, which is not used since {hosted[0]}")
+        if hosted and self.cache_hits is None:
+            remedies.append("pass cache='8GB' if the data nearly fits in memory")
+        return "; or ".join([*remedies, "use more cores" if hosted else "use faster storage"])
+
+    @property
+    def _gpu_reads(self) -> int:
+        return self.route_reads.get("gds", 0) + self.route_reads.get("staged", 0)
+
+    @property
+    def _more_memory(self) -> str:
+        """Each wave has a fixed latency, so fewer take less of the GPU."""
+        if self.gpu_waves < _MANY_WAVES * self._gpu_reads or not self.gpu_waves:
+            return ""
+        wanted = spell_bytes(self.one_wave_bytes * _HEADROOM)
+        return f"pass device_memory='{wanted}' to decode a read in one wave"
+
+    def _route_lines(self) -> list[str]:
+        shares = self.route_shares
+        lines = [
+            f"route: {route}" + (f", for {shares[route.name]:.0%} of reads" if shares else "")
+            for route in self.routes
+        ]
+        if reads := self._gpu_reads:
+            spent = (
+                f"{1000 * self.gpu_seconds / reads:.1f} ms in {self.gpu_waves / reads:.1f} waves"
+            )
+            remedy = self._more_memory and f"; {self._more_memory}"
+            lines.append(f"GPU decoding: {spent} for each read that it takes{remedy}")
+        return lines
+
+    def __repr__(self) -> str:
+        lines = [f"device: {self.device}", *self._route_lines()]
+        if self.amplification is not None:
+            lines.append(f"read: {self.delivered_bytes / 1e6:,.1f} MB")
+            lines.append(f"decoded: {self.amplification:.1f} bytes for each byte read")
+        if self.local_saving is not None:
+            lines.append(
+                f"local shuffle: saves {self.local_saving:.0%} of a full shuffle's decoding"
+            )
+        if self.cache_hits is not None:
+            lines.append(f"cache: {self.cache_hits:,} hits, {self.cache_misses:,} misses")
+        if self.missing_chunks:
+            lines.append(f"missing: {self.missing_chunks:,} chunks were read as the fill value")
+        if self.failures:
+            lines.append(f"failures: {self.failures:,} samples were replaced")
+        if not self.batches:
+            return "\n".join([*lines, "no batch has been delivered yet"])
+        stages = f" (planning {self.plan_seconds:.2f} s, reading {self.read_seconds:.2f} s)"
+        lines += [
+            f"delivered: {self.samples:,} samples in {self.batches:,} batches",
+            f"loading: {self.load_seconds:.2f} s{stages * bool(self.delivered_bytes)}",
+            f"transform: {self.transform_seconds:.2f} s",
+            f"compilations: {self.compilations}, in {self.compile_seconds:.1f} s",
+        ]
+        if self.bottleneck is not None:
+            lines.append(f"the loop waited {self.waited_share:.0%} of its time, once started")
+            lines.append(f"bottleneck: {self.bottleneck}. To go faster: {self.advice}")
+        return "\n".join(lines)

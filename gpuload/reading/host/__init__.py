@@ -1,0 +1,1 @@
+"""The host executor: fetch, decode and copy on the CPU."""

@@ -1,0 +1,132 @@
+"""Compile the core at its first use, keep it in the user's cache folder, and load it.
+
+So installing gpuload needs no compiler. Where the core cannot be had, Python does its work.
+"""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+import threading
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuload.errors import FallbackWarning
+from gpuload.reading.declarations import Declarations
+
+SOURCE = Declarations(
+    "gpuload.reading.native",
+    "source",
+    ("common.c", "pool.c", "files.c", "layout.c", "decode.c", "copy.c", "execute.c"),
+)
+# Nothing here depends on the processor's model, since a cluster's nodes share one home folder.
+FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread")
+_TASKS = ("stamp_file", "fetch_part", "lay_out", "run_wave", "fill_box")
+_DIGEST_BYTES = 32
+
+
+class Core(NamedTuple):
+    library: ctypes.CDLL
+    tasks: dict[str, int]  # the address of each function that a job can run
+    codecs: np.ndarray  # a `struct Codecs`
+
+
+_loaded: list[Core | None] = []
+_loading = threading.Lock()
+
+
+def load() -> Core | None:
+    """The core, or None. If it cannot be had, the first call warns."""
+    if not _loaded:
+        with _loading:
+            if not _loaded:
+                _loaded.append(None if os.environ.get("GPULOAD_CORE") == "0" else _attempt())
+    return _loaded[0]
+
+
+def addresses(struct: str, *libraries: ctypes.CDLL, **given: int) -> np.ndarray:
+    """A struct of function pointers, each looked up by its field's name."""
+
+    def address(name: str) -> int:
+        for library in libraries:
+            if hasattr(library, name):
+                return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+        raise OSError(f"no installed library exports {name}")
+
+    return np.array([given.get(n) or address(n) for n in SOURCE.fields(struct)], np.int64)
+
+
+def _attempt() -> Core | None:
+    try:
+        codecs, library = _codecs(), _library()
+    except (OSError, ImportError) as error:
+        warnings.warn(
+            f"gpuload's C core cannot be used, so reading runs in Python and gains little from "
+            f"more than a few cores: {error}. It needs Linux and a C compiler (set CC to choose "
+            "one). GPULOAD_CORE=0 turns it off without this warning",
+            FallbackWarning,
+            stacklevel=1,
+        )
+        return None
+    library.advance.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+    library.advance.restype = ctypes.c_bool
+    library.finish.argtypes, library.finish.restype = (ctypes.c_void_p,), None
+    tasks = {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _TASKS}
+    return Core(library, tasks, codecs)
+
+
+def _codecs() -> np.ndarray:
+    """The decoders that Python's path uses too. Their extension modules export them."""
+    from google_crc32c import _crc32c
+    from numcodecs import blosc, zstd
+
+    return addresses("Codecs", *[ctypes.CDLL(each.__file__) for each in (zstd, blosc, _crc32c)])
+
+
+def _library() -> ctypes.CDLL:
+    command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
+    identity = repr((SOURCE.text, command, platform.machine(), platform.libc_ver()))
+    name = f"core-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gpuload"
+    try:
+        return _load_from(folder / name, command)
+    except OSError:  # in a container, the home folder may be read-only
+        with tempfile.TemporaryDirectory() as scratch:
+            return _load_from(Path(scratch) / name, command)
+
+
+def _load_from(path: Path, command: list[str]) -> ctypes.CDLL:
+    """The file ends with a digest of the rest, since loading a damaged library may crash."""
+    content = path.read_bytes() if path.exists() else b""
+    if hashlib.sha256(content[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            built = Path(scratch) / path.name
+            done = subprocess.run(
+                [*command, "-xc", "-", "-o", built],
+                input=SOURCE.text,
+                capture_output=True,
+                text=True,
+            )
+            if done.returncode:
+                errors = [line for line in done.stderr.splitlines() if "error" in line]
+                raise OSError(f"{command[0]} failed: {errors[0] if errors else done.stderr[:200]}")
+            content = built.read_bytes()
+            built.write_bytes(content + hashlib.sha256(content).digest())
+            built.replace(path)  # in one step, since ranks may all build it at once
+    return ctypes.CDLL(str(path))
+
+
+def _after_fork() -> None:
+    global _loading
+    _loading = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Turn a batch of windows into the tables that every executor runs."""

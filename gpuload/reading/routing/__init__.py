@@ -1,0 +1,1 @@
+"""The routes from storage to the device, and the choice among them."""

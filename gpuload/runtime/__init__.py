@@ -1,0 +1,1 @@
+"""Threads, processes and devices, and the helpers that coordinate them."""

@@ -1,0 +1,1 @@
+"""Sources that are built from other sources."""

@@ -1,0 +1,1 @@
+"""What all sources share: the base class, batches in the making, and adapters."""

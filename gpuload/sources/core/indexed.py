@@ -1,0 +1,70 @@
+"""`gl.indexed`: an iterator that can be indexed."""
+
+import operator
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from gpuload.common import options as arguments
+
+
+class Indexed:
+    """See `gl.indexed`."""
+
+    def __init__(self, iterator: Iterator[Any], length: int | None) -> None:
+        self._iterator, self._length = iterator, length
+        self._items: list[Any] = []
+        self._error: Exception | None = None
+        self._ended = False
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        length = "an unknown number" if self._length is None else f"{self._length:,}"
+        return f"<Indexed: {len(self._items):,} items taken of {length}>"
+
+    def _fill(self, count: float) -> None:
+        with self._lock:
+            while len(self._items) < count and not self._ended:
+                if self._error is not None:  # a generator that has raised would seem to have ended
+                    raise self._error
+                try:
+                    self._items.append(next(self._iterator))
+                except StopIteration:
+                    self._ended = True
+                except Exception as error:
+                    self._error = error
+
+    def __len__(self) -> int:
+        if self._length is None:
+            self._fill(float("inf"))
+            self._length = len(self._items)
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> Any:
+        number = operator.index(index)
+        number += len(self) if number < 0 else 0
+        if number >= 0 and (self._length is None or number < self._length):
+            self._fill(number + 1)
+            if number < len(self._items):
+                return self._items[number]
+            if self._length is not None:
+                raise ValueError(
+                    f"the iterator ended after {len(self._items):,} items, but "
+                    f"length={self._length}"
+                )
+        known = len(self._items) if self._length is None else self._length
+        raise IndexError(f"item {index} is out of range: there are {known:,}")
+
+
+def indexed(iterable: Iterable[Any], length: int | None = None) -> Indexed:
+    """A sequence of an iterable's items. It is consumed once, and only as far as is asked.
+
+    The items are kept, so let them be light, such as paths, and put costly work in `gl.map`.
+
+    Args:
+        length: How many items to use. Without it, `len()`, and so a loader, consumes them all.
+    """
+    return Indexed(iter(iterable), None if length is None else arguments.whole("length", length))

@@ -1,0 +1,1 @@
+"""`gl.images`: find, open and name a collection of images."""

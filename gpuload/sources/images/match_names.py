@@ -1,0 +1,120 @@
+"""Find the image that each row of a table names."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpuload.common import options as arguments
+from gpuload.sources.images.collection import Images
+from gpuload.tables.column import joint_groups
+from gpuload.tables.table import Table
+
+# The columns that are tried, in this order. Several are joined as a path.
+_USUAL = (
+    *(("store_path", "well", "fov"), ("store_path", "fov_name"), ("store_path", "fov")),
+    *[(name,) for name in ("image", "image_name", "image_id", "image_path", "fov_name")],
+    ("well", "fov"),
+    *[(name,) for name in ("fov", "slide", "slide_id", "path", "file", "filename", "image_index")],
+    ("ID",),
+)
+_AMBIGUOUS = -2
+_NAMES_SHOWN = 4
+
+
+def usual_columns(table: Table) -> list[str]:
+    """In a table of tracks, `id` is the cell's."""
+    usual = _USUAL[:-1] if table.find("track_id") else _USUAL
+    return next(filter(all, ([table.find(name) or "" for name in names] for names in usual)), [])
+
+
+def image_columns(table: Table, images: Images, given: str | Sequence[str] | None) -> list[str]:
+    """The columns that name the image. None are needed where there is only one."""
+    if given is not None:
+        found = list(arguments.names(given))
+    else:
+        found = usual_columns(table)
+        # Beside one slide, a numeric ID may be anything.
+        if found and found[0].casefold() == "id":
+            numeric = len(images) == 1 and table.column(found[0]).labels is None
+            unmatched = numeric and (_match(table, images, found)[0] < 0).all()
+            found = [] if unmatched else found
+    if not found and len(images) > 1:
+        raise ValueError(
+            f"there are {len(images):,} images, and no column that is known to name them: pass "
+            f"image= with one of {table.names}"
+        )
+    return found
+
+
+def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.ndarray:
+    if not columns:
+        return np.zeros(len(table), np.int32)
+    nameless = not any(images.paths) and table.column(columns[0]).labels is None
+    if nameless or table.find(columns[0]) == table.find("image_index"):
+        given = table.numbers(columns[0])
+        if (bad := np.flatnonzero((given < 0) | (given >= len(images)) | (given % 1 != 0))).size:
+            raise ValueError(
+                f"{table.describe(bad[0])} has {columns[0]}={given[bad[0]]}, but the images are "
+                f"numbered from 0 to {len(images) - 1}"
+            )
+        return given.astype(np.int32)
+    numbers, groups, texts = _match(table, images, columns)
+    if (bad := np.flatnonzero(numbers < 0)).size:
+        text, row = texts[groups[bad[0]]], f"{table.describe(bad[0])}{table.others(bad)}"
+        if not text:
+            raise ValueError(f"{row} names no image: its {' or '.join(columns)} is empty")
+        if numbers[bad[0]] == _AMBIGUOUS:
+            raise ValueError(
+                f"{row} names {text!r}, which fits several images: list each image once, and give "
+                "more of its path, or several columns as in image=['plate', 'fov']"
+            )
+        known = images.endings()
+        raise ValueError(
+            f"{row} names the image {text!r} in {'/'.join(columns)}, which is unknown"
+            f"{arguments.suggestion(text, known)}. There are {len(images):,}, such as "
+            f"{known[:_NAMES_SHOWN]}; to give their positions, call the column image_index"
+        )
+    return numbers
+
+
+def _match(
+    table: Table, images: Images, columns: Sequence[str]
+) -> tuple[np.ndarray, np.ndarray, list[str]]:
+    """Each row's image, below 0 for none; each row's group; and what each group calls its image."""
+    parts = [table.text(name) for name in columns]
+    groups = joint_groups(parts, len(table))
+    first = np.unique(groups, return_index=True)[1]
+    spelled = zip(*[part.take(first) for part in parts], strict=True)
+    texts = ["" if None in each else "/".join(map(str, each)) for each in spelled]
+    exact: dict[str, int] = {}
+    folded: dict[str, int] = {}
+    for number, (path, key) in enumerate(zip(images.paths, images.keys, strict=True)):
+        for alias in {*_aliases(path or ""), _plain(key or "")} - {""}:
+            for known, name in ((exact, alias), (folded, alias.casefold())):
+                known[name] = number if known.get(name, number) == number else _AMBIGUOUS
+
+    def look_up(text: str) -> int:
+        forms = (text, text.removesuffix(".0"), os.path.abspath(os.path.expanduser(text)))
+        for form in map(_plain, forms if text else ()):
+            if (number := exact.get(form, folded.get(form.casefold()))) is not None:
+                return number
+        return -1
+
+    return np.array([*map(look_up, texts)], np.int32)[groups], groups, texts
+
+
+def _plain(text: str) -> str:
+    parts = unicodedata.normalize("NFC", text).replace("\\", "/").split("/")
+    return "/".join(part.strip() for part in parts if part.strip() not in ("", "."))
+
+
+def _aliases(path: str) -> Iterator[str]:
+    """Each end of a path, with and without extensions such as ".ome.zarr"."""
+    *folders, name = _plain(path).split("/")
+    stem, extension = os.path.splitext(name)
+    bare = [stem, stem.removesuffix(".ome")] if not extension[1:].isdigit() else []
+    for start in range(len(folders) + 1):
+        for ending in (name, *bare):
+            yield "/".join([*folders[start:], ending])

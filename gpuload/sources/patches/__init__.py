@@ -1,0 +1,1 @@
+"""`gl.patches`: aligned patches of images, and where they are taken."""

@@ -1,0 +1,144 @@
+"""The images that patches are cut from: how their fields pair up, and where a patch fits."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpuload.runtime import threads
+from gpuload.sources.images.collection import Image, Images
+from gpuload.storage import patterns
+
+
+class Scene:
+    """Images are numbered as in the first field, and each is opened when it is first asked about.
+
+    Attributes:
+        axes: The coordinates of a corner: those of `size`, then the others but the channels'.
+        extent: A patch's length along each, which is 1 outside `size`.
+        padded: Whether a patch may leave its image.
+    """
+
+    def __init__(
+        self,
+        fields: dict[str, Images],
+        size: dict[str, int],
+        within: dict[str, tuple[int, int | None]],
+        padded: bool,
+    ) -> None:
+        self.fields, self.size, self.within, self.padded = fields, size, within, padded
+        (self.lead_name, self.lead), *_ = fields.items()
+        self._partners = {name: self.pair(name, field) for name, field in fields.items()}
+        first = {name: self.image(name, 0) for name in fields}
+        others = [axis for image in first.values() for axis in image.lengths if axis not in size]
+        self.axes = (*size, *dict.fromkeys(others))
+        self.extent = np.array([size.get(axis, 1) for axis in self.axes])
+        if unknown := within.keys() - set(self.axes):
+            raise ValueError(f"within names the axis {unknown.pop()!r}, but there are {self.axes}")
+        bounds = [within.get(axis, (0, None)) for axis in self.axes]
+        self._low = np.array([low for low, _ in bounds])
+        self._high = np.array([2**62 if high is None else high for _, high in bounds])
+        self._lengths = np.zeros((len(self.lead), len(self.axes)), np.int64)
+        self._chunks = np.zeros_like(self._lengths)
+        self._known = np.zeros(len(self.lead), bool)
+        for name, image in first.items():
+            self.check_order(name, image)
+        self.lengths(np.array([0]))
+
+    def __len__(self) -> int:
+        return len(self.lead)
+
+    def pair(self, name: str, field: Images) -> Sequence[int]:
+        """Which image of `field` goes with each of the first field's."""
+        lead = self.lead
+        if all(field.places) and all(lead.places) and set(field.places) != set(lead.places):
+            lone = min(map(str, set(field.places) ^ set(lead.places)))
+            raise ValueError(
+                f"{self.lead_name!r} and {name!r} hold different wells, such as {lone}: to pair "
+                "them in order all the same, give lists of image paths"
+            )
+        return patterns.pair(self.lead_name, lead.keys, name, field.keys, "images")
+
+    def check_order(self, name: str, image: Image) -> None:
+        """A bare mask beside a slide that is stored as (x, y) is as likely to be so too."""
+        for other in (self.image(field, 0) for field in self.fields):
+            turned = {"x", "y"} <= set(other.axes) and other.axes.index("x") < other.axes.index("y")
+            if turned and image.implied:
+                raise ValueError(
+                    f"nothing names the axes of {name!r} ({image.array.name}), and "
+                    f"{other.array.name} has x before y: pass axes='xy' or axes='yx' to gl.images"
+                )
+
+    def image(self, name: str, number: int) -> Image:
+        return self.fields[name][self._partners[name][number]]
+
+    def lengths(self, numbers: np.ndarray) -> np.ndarray:
+        """Of these images along each axis: (n, axes)."""
+        if not (known := self._known[numbers]).all():
+            threads.map_lookups(self._measure, np.unique(numbers[~known]).tolist())
+        return self._lengths[numbers]
+
+    def chunks(self, numbers: np.ndarray) -> np.ndarray:
+        """The first field's chunk shape in these images: (n, axes)."""
+        self.lengths(numbers)
+        return self._chunks[numbers]
+
+    def is_open(self, numbers: np.ndarray) -> np.ndarray:
+        return self._known[numbers]
+
+    def region(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the usable part of each image starts and ends."""
+        high = np.minimum(self.lengths(numbers), self._high)
+        return np.broadcast_to(self._low, high.shape), high
+
+    def limits(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest corner. An image smaller than a patch lies wholly in it."""
+        low, high = self.region(numbers)
+        return np.minimum(low, high - self.extent), np.maximum(low, high - self.extent)
+
+    def _measure(self, number: int) -> None:
+        found = {name: self.image(name, number) for name in self.fields}
+        owners: dict[str, str] = {}
+        for name, image in found.items():
+            self._check(name, image)
+            for axis, length in image.lengths.items():
+                other = found[owners.setdefault(axis, name)]
+                if other.lengths[axis] != length:
+                    raise ValueError(
+                        f"the fields differ in size along {axis!r}: {owners[axis]!r} "
+                        f"({other.array.name}) is {other.array.shape} {other.lengths}, but "
+                        f"{name!r} ({image.array.name}) is {image.array.shape} {image.lengths}. "
+                        "Choose levels of equal size with level="
+                    )
+        lead = found[self.lead_name]
+        chunks = dict(zip(lead.axes, lead.array.chunks, strict=True))
+        self._chunks[number] = [chunks.get(axis, 1) for axis in self.axes]
+        self._lengths[number] = [
+            found[owners[a]].lengths[a] if a in owners else 1 for a in self.axes
+        ]
+        self._known[number] = True
+
+    def _check(self, name: str, image: Image) -> None:
+        lengths, where = image.lengths, f"{name!r} ({image.array.name})"
+        for axis, wanted in self.size.items():
+            if axis not in lengths:
+                raise ValueError(
+                    f"size names the axis {axis!r}, but {where} has only {lengths}: use those "
+                    "names, or rename them with gl.images(axes=)"
+                )
+            if wanted > lengths[axis] and not self.padded:
+                raise ValueError(
+                    f"a patch of {self.size} is larger than {where}, which is {lengths}: make "
+                    f"{axis!r} at most {lengths[axis]}, or pass pad="
+                )
+        for axis, length in lengths.items():
+            if axis not in self.axes or length == 0:
+                raise ValueError(
+                    f"{where} is {lengths}, and its axis {axis!r} is empty or missing from the "
+                    f"first image, which has {list(self.axes)}: give it a source of its own"
+                )
+            low, high = self.within.get(axis, (0, None))
+            if axis in self.within and low + self.size.get(axis, 1) > min(length, high or length):
+                raise ValueError(
+                    f"within[{axis!r}]={self.within[axis]} leaves no room for a patch of "
+                    f"{self.size} in {where}, which is {lengths}"
+                )

@@ -1,1 +1,0 @@
-"""Where patches are taken: the values for `gl.patches(at=)`."""

@@ -1,0 +1,1 @@
+"""`gl.rows`: samples along the first axis of arrays."""

@@ -1,0 +1,1 @@
+"""`gl.time_windows`: variables of a grid at several times."""

@@ -1,0 +1,180 @@
+"""Members of zip archives. One that is stored uncompressed is read in place, by range."""
+
+import contextlib
+import lzma
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpuload.errors import ReadError
+from gpuload.storage.files import Extent, File, damaged
+from gpuload.storage.limits import MAX_CHUNK_BYTES
+from gpuload.storage.location import Hint, Location
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of two fields
+_MEMBER_BYTES = 300  # in the parsed directory
+_STEP_BYTES = 4 << 20
+# Checking a larger remote member's CRC would mean downloading it for the sake of a few ranges.
+_REMOTE_CHECK_BYTES = 64 << 20
+_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError, struct.error)
+
+
+class _Member(NamedTuple):
+    header: int
+    method: int
+    stored_nbytes: int
+    nbytes: int
+    crc: int
+    encrypted: bool
+
+
+class _Directory(NamedTuple):
+    members: dict[str, _Member]
+    compressed: bool  # whether any member is
+
+
+class ZipPath(Location):
+    def __init__(
+        self, archive: Location, inner: str = "", pin: tuple[File, _Directory] | None = None
+    ) -> None:
+        self.archive, self._inner, self._pin = archive, inner, pin
+        self.name = f"{archive.name}/{inner}" if inner else archive.name
+        self.remote = archive.remote
+
+    def child(self, key: str) -> "ZipPath":
+        return ZipPath(self.archive, f"{self._inner}/{key}" if self._inner else key, self._pin)
+
+    def parent(self) -> "ZipPath | None":
+        return ZipPath(self.archive, self._inner.rpartition("/")[0]) if self._inner else None
+
+    def pinned(self) -> "ZipPath":
+        return ZipPath(self.archive, self._inner, self._opened())
+
+    def _opened(self) -> tuple[File, _Directory]:
+        if self._pin is not None:
+            return self._pin
+        extent = self.archive.find(Hint(64 << 10, from_end=True))
+        if extent is None:
+            raise ReadError(f"{self.archive.name} does not exist, or was removed or renamed")
+        return extent.file, extent.file.parsed(_read_directory)
+
+    def find(self, hint: Hint = Hint()) -> Extent | None:  # noqa: B008
+        file, directory = self._opened()
+        member = directory.members.get(self._inner)
+        if member is None:
+            return None
+        if member.encrypted:
+            raise ReadError(f"{self.name} is encrypted: unpack the archive first")
+        if member.method == zipfile.ZIP_STORED:
+            offset = file.parsed(_checked_offset, member, self.name)
+            return Extent(file, offset, member.nbytes, self.name)
+        if member.nbytes > MAX_CHUNK_BYTES:
+            raise ReadError(
+                f"{self.name} is compressed and larger than the limit of {MAX_CHUNK_BYTES >> 30} "
+                "GiB: unpack the archive first"
+            )
+        return Extent(_Inflated(file, member, self.name), 0, member.nbytes, self.name)
+
+    def children(self) -> list[str] | None:
+        prefix = f"{self._inner}/" if self._inner else ""
+        below = (name for name in self._opened()[1].members if name.startswith(prefix))
+        return sorted({name[len(prefix) :].partition("/")[0] for name in below} - {"", "__MACOSX"})
+
+    def local_path(self) -> str | None:
+        return None if self._opened()[1].compressed else self.archive.local_path()
+
+
+@contextlib.contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ReadError:
+        raise
+    except NotImplementedError as error:
+        raise ReadError(f"{name} cannot be read ({error}): unpack the archive first") from error
+    except (*_FAULTS, OSError, OverflowError) as fault:
+        raise damaged(name, str(fault) or "it is cut short") from fault
+
+
+def _read_directory(file: File) -> tuple[_Directory, int]:
+    with _blaming(file.name), zipfile.ZipFile(file.view()) as archive:
+        # Of two members with one name the later counts: that is how zarr overwrites.
+        members = {
+            each.filename.replace("\\", "/").removeprefix("./").lstrip("/"): _Member(
+                each.header_offset,
+                each.compress_type,
+                each.compress_size,
+                each.file_size,
+                each.CRC,
+                bool(each.flag_bits & 1),
+            )
+            for each in archive.infolist()
+            if not each.filename.endswith("/")
+        }
+    compressed = any(member.method != zipfile.ZIP_STORED for member in members.values())
+    return _Directory(members, compressed), _MEMBER_BYTES * len(members)
+
+
+@contextlib.contextmanager
+def _stream(file: File, member: _Member, name: str) -> Iterator[tuple[zipfile.ZipExtFile, int]]:
+    """A member's content, whose CRC is verified at its end, and the offset of its stored bytes."""
+    with _blaming(name):
+        view = file.view()
+        view.seek(member.header)
+        signature, *lengths = _LOCAL_HEADER.unpack(view.read(_LOCAL_HEADER.size))
+        offset = view.seek(sum(lengths), 1)
+        if signature != b"PK\3\4" or offset + member.stored_nbytes > file.size:
+            raise ValueError("the archive's directory does not point at it")
+        info = zipfile.ZipInfo(name)
+        _, info.compress_type, info.compress_size, info.file_size, info.CRC, _ = member
+        yield zipfile.ZipExtFile(view, "r", info), offset
+
+
+def _checked_offset(file: File, member: _Member, name: str) -> tuple[int, int]:
+    with _stream(file, member, name) as (stream, offset):
+        if member.nbytes != member.stored_nbytes:
+            raise ValueError("its two sizes in the archive's directory differ")
+        if not (file.remote and member.nbytes > _REMOTE_CHECK_BYTES):
+            while stream.read(_STEP_BYTES):
+                pass
+    return offset, 0
+
+
+class _Inflated(File):
+    """A compressed member. It is inflated whole at the first read, and kept for one batch."""
+
+    __slots__ = ("_archive", "_data", "_lock", "_member")
+
+    def __init__(self, archive: File, member: _Member, name: str) -> None:
+        super().__init__(name, member.nbytes)
+        self._archive, self._member = archive, member
+        self._data: memoryview | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def version(self) -> Hashable | None:
+        version = self._archive.version
+        return version and (version, self._member)
+
+    def peek(self, offset: int, nbytes: int) -> bytes:
+        with _stream(self._archive, self._member, self.name) as (stream, _):
+            return stream.read(offset + nbytes)[offset:]
+
+    def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:
+        with self._lock:
+            if self._data is None:
+                self._data = self._inflate()
+        for _, offset, position, nbytes in rows:
+            buffer[position : position + nbytes] = self._data[offset : offset + nbytes]
+
+    def _inflate(self) -> memoryview:
+        data = bytearray()  # it grows as bytes come, since the stated size may be false
+        with _stream(self._archive, self._member, self.name) as (stream, _):
+            while piece := stream.read(_STEP_BYTES):
+                data += piece
+            if len(data) != self.size:
+                raise ValueError(f"it inflates to {len(data)} bytes instead of {self.size}")
+        return memoryview(data)

@@ -1,0 +1,1 @@
+"""Tools that inspect data, measure loading, show batches and stitch predictions."""

@@ -1,0 +1,1 @@
+"""`gpuload check`: test the installation and every route."""

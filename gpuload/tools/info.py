@@ -1,0 +1,57 @@
+"""`gpuload info`: how a store is laid out, and what reading patches of it costs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gpuload import random
+from gpuload.reading.read import explain_route
+from gpuload.reading.reader import PlanningReader
+from gpuload.runtime.device import DeviceLike
+from gpuload.tools.stores import Patch, open_images, random_patches
+
+_PLANNED = 64  # patches, each alone
+
+
+def info(
+    store: Any,
+    patch: Patch | None = None,
+    *,
+    device: DeviceLike = None,
+    channels: Sequence[str | int] | None = None,
+    level: int | str | None = None,
+    axes: str | None = None,
+) -> dict[str, Any]:
+    """The layout of a store's first image, and the route that reading it takes. Nothing is decoded.
+
+    Args:
+        store, channels, level, axes: As in `gl.images`.
+        patch: A size, such as `(15, 256, 256)` or "z=15,y=256,x=256". It adds `amplification`: the
+            bytes that are decoded for each one delivered, over patches at random places.
+    """
+    options = {"channels": channels, "level": level, "axes": axes}
+    found = open_images(store, options)
+    first, array = found[0], found[0].array
+    route, sharded = explain_route(array, device), bool(array.layout and array.layout.sharding)
+    result = {
+        "images": len(found),
+        "first": array.name,
+        "axes": list(first.axes),
+        "shape": list(array.shape),
+        "dtype": array.dtype.name,
+        "channels": list(first.channel_names or first.channels),
+        "labels": found.labels,
+        "chunks": list(array.chunks) if array.chunked else None,
+        "shards": np.multiply(array.chunks, array.grid).tolist() if sharded else None,
+        "codecs": array.codecs,
+        "route": route.name,
+        "reason": route.reason,
+    }
+    if patch is not None:
+        source, reader = random_patches(store, options, patch, _PLANNED), PlanningReader()
+        for index in np.arange(_PLANNED)[:, None]:
+            source.load(index, random.fold(random.key_of(0), index), reader)
+        ratio = reader.tally.sums["decoded_bytes"] / reader.tally.sums["delivered_bytes"]
+        result |= {"patch": source.size, "amplification": round(ratio, 2)}
+    return result

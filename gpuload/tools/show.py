@@ -1,0 +1,212 @@
+"""`gl.show`: pictures of a batch."""
+
+import functools
+import io
+import numbers
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuload import random
+from gpuload.common import options as arguments
+from gpuload.common.optional import require
+from gpuload.loader.loader import Loader
+from gpuload.loader.stages import takes_keys
+from gpuload.runtime import pytree
+from gpuload.sources.core.source import Source
+from gpuload.sources.patches.source import Patches
+
+_MASK_NAME = re.compile(r"mask|label|seg|valid", re.IGNORECASE)
+_FEW_LABELS = 16
+_OUTLINES = ("#ffb000", "#00c8ff", "#ff50c8")
+_INCHES, _MOST_ROWS = 1.5, 48
+_PROJECTIONS: dict[str, Callable[..., np.ndarray]] = {"max": np.fmax.reduce, "mean": np.mean}
+
+
+class _Row(NamedTuple):
+    label: str
+    planes: np.ndarray  # (B, Y, X), or (B, Y, X, 3)
+    masks: list[np.ndarray]  # each (B, C, Y, X)
+
+
+def _arrays(batch: Any, count: int) -> dict[str, np.ndarray]:
+    entries = batch if isinstance(batch, Mapping) else {"image": batch}
+    tensors = {n: v for n, v in entries.items() if isinstance(v, Tensor) and 3 <= v.ndim <= 5}
+    hosted = {name: value[:count].detach().cpu() for name, value in tensors.items()}
+    return {n: (v.float() if v.is_floating_point() else v).numpy() for n, v in hosted.items()}
+
+
+def _guess_masks(arrays: dict[str, np.ndarray]) -> list[str]:
+    return [
+        name
+        for number, (name, values) in enumerate(arrays.items())
+        if _MASK_NAME.search(name)
+        or (
+            number
+            and values.dtype.kind in "biu"
+            and (values.itemsize >= 4 or len(np.unique(values)) <= _FEW_LABELS)
+        )
+    ]
+
+
+def _planes(volume: np.ndarray, z: Any, *, mask: bool = False) -> np.ndarray:
+    """(B, C, Y, X) of (B, C, Z, Y, X)."""
+    if volume.ndim < 5:
+        return volume
+    if z in _PROJECTIONS:
+        return _PROJECTIONS["max" if mask else z](volume, axis=2)
+    depth = volume.shape[2]
+    if z != "middle" and not (isinstance(z, numbers.Integral) and -depth <= int(z) < depth):
+        raise ValueError(f"z={z!r} must be 'middle', 'max', 'mean', or a slice below {depth}")
+    return volume[:, :, depth // 2 if z == "middle" else z]
+
+
+def _rows(
+    arrays: dict[str, np.ndarray],
+    images: Sequence[str],
+    masks: Sequence[str],
+    depths: Sequence[Any],
+    channels: Mapping[str, Sequence[str]],
+    rgb: bool,
+) -> Iterator[_Row]:
+    for name in images:
+        image = arrays[name] if arrays[name].ndim > 3 else arrays[name][:, None]
+        fitting = {
+            m: arrays[m] if arrays[m].ndim == image.ndim else arrays[m][:, None] for m in masks
+        }
+        fitting = {m: v for m, v in fitting.items() if v.shape[2:] == image.shape[2:]}
+        view = name.rpartition("_")[0]  # "anchor_mask" goes with "anchor_image"
+        own = [v for m, v in fitting.items() if m.rpartition("_")[0] == view] or [*fitting.values()]
+        known = next((c for field, c in channels.items() if name.endswith(field)), ())
+        for z in depths if image.ndim == 5 else [None]:
+            planes, outlined = _planes(image, z), [_planes(m, z, mask=True) for m in own]
+            depth = "" if z is None else f"\nz: {z}"
+            if rgb and image.shape[1] == 3:
+                yield _Row(name + depth, np.moveaxis(planes, 1, -1), outlined)
+                continue
+            for c in range(image.shape[1]):
+                channel = known[c] if len(known) == image.shape[1] else f"channel {c}"
+                yield _Row(f"{name}\n{channel}{depth}", planes[:, c], outlined)
+
+
+def _outline(labels: np.ndarray) -> np.ndarray:
+    """The edges between pixels whose labels differ, as (n, 2 ends, xy)."""
+    down = np.argwhere((labels[:, 1:] != labels[:, :-1]).any(axis=0))[:, None, ::-1]
+    across = np.argwhere((labels[:, :, 1:] != labels[:, :, :-1]).any(axis=0))[:, None, ::-1]
+    ends = np.array([[-0.5, 0.5], [0.5, 0.5]])
+    return np.concatenate([down + ends, across + ends[:, ::-1]])
+
+
+@functools.cache
+def _figure_class() -> type:
+    import matplotlib.pyplot as plt
+
+    class Picture(plt.Figure):
+        def _ipython_display_(self) -> None:
+            """Once only, though a notebook shows both a cell's result and every open figure."""
+            from IPython.display import Image, display
+
+            self.savefig(png := io.BytesIO(), format="png")
+            plt.close(self)
+            display(Image(png.getvalue()))
+
+    return Picture
+
+
+def _draw(rows: list[_Row]) -> Any:
+    plt = require("matplotlib.pyplot", "draw batches")
+    lines = require("matplotlib.collections", "draw batches").LineCollection
+    columns = max(len(row.planes) for row in rows)
+    size = (_INCHES * columns + 0.8, _INCHES * len(rows))
+    figure = plt.figure(figsize=size, layout="constrained", FigureClass=_figure_class())
+    for row, axes in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
+        planes = row.planes.astype(np.float32)
+        finite = planes[np.isfinite(planes)]
+        low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
+        if planes.ndim == 4:  # colours keep their scale, unless they were standardized
+            low, high = (low, high) if low < -0.5 else (0, 255 if 2 < high < 300 else max(high, 1))
+        scaled = ((planes - low) / (high - low or 1)).clip(0, 1)
+        for sample, axis in enumerate(axes):
+            axis.set(xticks=[], yticks=[], frame_on=False)
+            if sample < len(planes):
+                axis.imshow(scaled[sample], cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+                for mask, colour in zip(row.masks, _OUTLINES * len(row.masks), strict=False):
+                    outline = lines(_outline(mask[sample]), colors=colour, linewidths=0.8)
+                    axis.add_collection(outline, autolim=False)
+        # Names come from users' files, so a dollar sign is no formula.
+        axes[0].set_ylabel(f"{row.label}\n{low:.3g} to {high:.3g}", fontsize=7, parse_math=False)
+    return figure
+
+
+def show(
+    batch: Any,
+    transform: Any = None,
+    *,
+    images: str | Sequence[str] | None = None,
+    masks: str | Sequence[str] | None = None,
+    z: int | str | Sequence[int | str] = "middle",
+    channels: Sequence[str] | None = None,
+    rgb: bool | None = None,
+    samples: int = 8,
+    seed: int = 0,
+) -> Any:
+    """Draw a column for each sample and a row for each channel, with the masks outlined.
+
+    The samples of a row share one contrast, whose range is in the row's label.
+
+    Args:
+        batch: A batch; or a source or a loader, which also give the channels' names.
+        transform: Draw the batch before and after this. It may also be the batch that came out.
+        images, masks: The entries to draw and to outline. By default names and values decide.
+        z: For volumes, a slice's number, "middle", or the projection "max" or "mean"; or a list.
+        channels: Their names.
+        rgb: Draw three channels as colour. By default, uint8 is.
+        samples: The most to draw.
+        seed: For the transform's draws, and a source's samples.
+
+    Returns:
+        The matplotlib figure. A notebook shows it; in a script, call its `savefig`.
+    """
+    count, names = arguments.whole("samples", samples), dict[str, Sequence[str]]()
+    if isinstance(batch, Source):
+        batch = Loader(batch, count, shuffle=True, seed=seed, device="cpu", world_size=1)
+    if isinstance(batch, Loader):
+        for source in batch.source.walk() if isinstance(batch.source, Source) else ():
+            if isinstance(source, Patches):
+                names |= {name: field[0].channel_names for name, field in source.fields.items()}
+        batch = batch.peek()
+    batch = pytree.map_tensors(Tensor.detach, batch)
+    names = names if channels is None else {"": channels}
+    stages = {"": _arrays(batch, count)}
+    if not stages[""]:
+        raise ValueError(
+            "the batch has no image: give (B, C, Y, X) or (B, C, Z, Y, X), a dict of those, or "
+            "gl.patches(...)"
+        )
+    if transform is not None:
+        after = transform
+        if callable(transform):
+            lead = batch[next(iter(stages[""]))] if isinstance(batch, Mapping) else batch
+            with torch.no_grad():
+                given = pytree.map_tensors(Tensor.clone, batch)
+                after = transform(given, *[random.keys(len(lead), seed)] * takes_keys(transform))
+        stages = {"before: ": stages[""], "after: ": _arrays(after, count)}
+    known = [name for arrays in stages.values() for name in arrays]
+    if unknown := {*arguments.names(images), *arguments.names(masks)} - set(known):
+        raise ValueError(f"the batch has no image {min(unknown)!r}, only {known}")
+    first = next(iter(stages.values()))
+    colour = next(iter(first.values())).dtype == np.uint8 if rgb is None else rgb
+    depths, rows = [z] if isinstance(z, str | numbers.Integral) else z, []
+    for stage, arrays in stages.items():
+        outlined = _guess_masks(arrays) if masks is None else arguments.names(masks)
+        drawn = arguments.names(images) or [n for n in arrays if n not in outlined] or list(arrays)
+        present = ([name for name in each if name in arrays] for each in (drawn, outlined))
+        found = _rows(arrays, *present, depths, names, colour)  # type: ignore[arg-type, call-arg]
+        rows += [row._replace(label=stage + row.label) for row in found]
+    if len(rows) > _MOST_ROWS:
+        raise ValueError(f"that makes {len(rows)} rows: choose images=, or slice out some channels")
+    return _draw(rows)

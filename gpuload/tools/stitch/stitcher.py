@@ -1,0 +1,223 @@
+"""`gl.stitch`."""
+
+import functools
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import zarr
+from zarr.codecs import BloscCodec
+
+from gpuload.common import options as arguments
+from gpuload.common.sizes import parse_bytes
+from gpuload.sources.combine.split import Subset
+from gpuload.sources.core.source import Source
+from gpuload.sources.patches.source import Patches
+from gpuload.storage import paths
+from gpuload.tools.stitch.canvas import Canvas, Pending
+
+_SIGMA = 1 / 8  # of a tile's length
+_CHUNK_VOXELS = 1 << 18
+_METADATA = ("zarr.json", ".zarray", ".zgroup")
+
+
+def _weights(size: list[int], blend: str) -> np.ndarray:
+    along = [np.exp(-0.5 * ((np.arange(n) + 0.5 - n / 2) / (n * _SIGMA)) ** 2) for n in size]
+    bell = functools.reduce(np.multiply.outer, along)
+    return (bell if blend == "gaussian" else np.ones_like(bell)).astype(np.float32)
+
+
+def _array_names(endings: list[str]) -> list[str]:
+    bare = [re.sub(r"(?<=[^/])(\.ome)?\.[A-Za-z]\w*(?=/|$)", "", name) for name in endings]
+    return bare if len(set(bare)) == len(bare) else endings
+
+
+class Stitcher:
+    """See `gl.stitch`.
+
+    Attributes:
+        names: For several images, each one's array within the group.
+    """
+
+    def __init__(
+        self,
+        source: Patches,
+        tiles: np.ndarray,
+        path: Path,
+        blend: str,
+        dtype: Any,
+        budget: int,
+        overwrite: bool,
+    ) -> None:
+        self.path, self.names = path, _array_names(source.scene.lead.endings(above=0))
+        self._scene, self._dtype, self._overwrite = source.scene, dtype, overwrite
+        self._check_target()
+        sized, self._all = len(source.size), len(tiles) == len(source)
+        self._image, corner, _ = source.places.unkeyed(tiles)
+        self._origin, self._corner = corner[:, :sized], np.roll(corner, -sized, axis=1)
+        self._by_image = self._image.argsort(kind="stable")
+        self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))
+        self._seen = np.zeros(len(tiles), bool)
+        self._weights = _weights(list(source.size.values()), blend)
+        self._canvases: dict[int, Canvas] = {}
+        self._kind: tuple[int, np.dtype] | None = None  # channels and dtype of the predictions
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._folder = Path(tempfile.mkdtemp(".partial", f"{path.name}.", path.parent))
+        self._pending = Pending(self._folder, budget)
+        self._root, self._done = self._folder / path.name, False
+        weakref.finalize(self, _remove_if_empty, self._folder)
+
+    def _check_target(self) -> None:
+        if not os.path.lexists(self.path):
+            return
+        if not self._overwrite:
+            raise FileExistsError(
+                f"{self.path} exists: choose another path, or pass overwrite=True"
+            )
+        if not any((self.path / name).exists() for name in _METADATA):
+            raise FileExistsError(f"{self.path} is no zarr store, so it is not overwritten")
+        ours = self.path.resolve()
+        for name in (p for field in self._scene.fields.values() for p in field.paths if p):
+            if ours.is_relative_to(theirs := Path(name).resolve()) or theirs.is_relative_to(ours):
+                raise FileExistsError(
+                    f"{self.path} holds the input {name}, so it is not overwritten"
+                )
+
+    def add(self, batch: Mapping[str, Any], predictions: Any) -> None:
+        """Blend in a batch's predictions: (B, C, *size) or (B, *size), on any device.
+
+        Tiles may come in any order. One that comes again is ignored.
+        """
+        if self._done:
+            raise ValueError(f"{self.path} is finished, and takes no more tiles")
+        indices, origins = (torch.as_tensor(batch[n]).cpu().numpy() for n in ("index", "origin"))
+        if indices.max() >= len(self._seen) or not np.array_equal(self._origin[indices], origins):
+            raise ValueError("this batch is not from the source that gl.stitch was given")
+        tiles, size = torch.as_tensor(predictions).detach().cpu(), self._weights.shape
+        tiles = tiles[:, None] if tiles.ndim == len(size) + 1 else tiles
+        if (len(tiles), *tiles.shape[2:]) != (len(indices), *size) or tiles.is_complex():
+            raise ValueError(
+                f"the predictions are {tuple(predictions.shape)}, but must be real and as large as "
+                f"the tiles: ({len(indices)}, C, {', '.join(map(str, size))})"
+            )
+        narrow = tiles.is_floating_point() and tiles.element_size() < 4
+        values = (tiles.float() if narrow else tiles).numpy()
+        self._kind = self._kind or (values.shape[1], values.dtype)
+        if self._kind != (values.shape[1], values.dtype):
+            raise ValueError(
+                f"these predictions are {values.shape[1]} × {values.dtype}, not {self._kind}"
+            )
+        stored = np.dtype(self._dtype or values.dtype)
+        if values.dtype.kind != "f" and (values.astype(stored) != values).any():
+            raise ValueError(f"the predictions reach {values.max()}, which {stored} cannot hold")
+        for index, tile in zip(indices.tolist(), values, strict=True):
+            if not self._seen[index]:
+                number = int(self._image[index])
+                canvas = self._canvases[number] = self._canvases.get(number) or self._start(number)
+                canvas.add(self._corner[index].tolist(), tile, self._pending)
+                self._seen[index] = True
+                if not canvas.due:
+                    del self._canvases[number]
+
+    def _start(self, number: int) -> Canvas:
+        assert self._kind is not None
+        scene, (channels, dtype), sized = self._scene, self._kind, self._weights.ndim
+        lengths = scene.lengths(np.array([number]))[0].tolist()
+        side = round(_CHUNK_VOXELS ** (1 / sized))
+        chunks = [min(side, n) for n in lengths[:sized]]
+        array = zarr.create_array(
+            self._root,
+            name=self.names[number] if len(self.names) > 1 else None,
+            shape=(*lengths[sized:], channels, *lengths[:sized]),
+            chunks=(*[1] * len(lengths[sized:]), channels, *chunks),
+            dtype=self._dtype or dtype,
+            compressors=BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"),
+            dimension_names=(*scene.axes[sized:], "c", *scene.axes[:sized]),
+        )
+        tiles = self._by_image[self._bounds[number] : self._bounds[number + 1]]
+        return Canvas(number, array, self._corner[tiles], self._weights)
+
+    def close(self) -> None:
+        """Give the result its name. It raises, and stays open, while tiles are missing."""
+        if self._done:
+            return
+        if (absent := np.flatnonzero(~self._seen)).size:
+            raise ValueError(
+                f"{len(absent):,} of {len(self._seen):,} tiles have not been added, such as sample "
+                f"{absent[0]}: use a loader with world_size=1, and no drop_last or sampler. The "
+                f"finished chunks are in {self._root}"
+            )
+        for number in np.flatnonzero((np.diff(self._bounds) == 0) & self._all).tolist():
+            self._start(number)  # an image that is all background
+        self._bounds = np.arange(len(self._bounds))
+        try:
+            self._check_target()
+        except FileExistsError as error:
+            raise FileExistsError(f"{error}. The result is in {self._root}") from None
+        if os.path.lexists(self.path):
+            os.rename(self.path, self._folder / f"{self.path.name}.replaced")
+        os.rename(self._root, self.path)
+        self._done = True
+        shutil.rmtree(self._folder)
+
+    def __enter__(self) -> "Stitcher":
+        return self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        if kind is None:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<Stitcher: {self._seen.sum():,} of {len(self._seen):,} tiles for {self.path}>"
+
+
+def _remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def stitch(
+    source: Source,
+    path: str | os.PathLike[str],
+    *,
+    blend: str = "gaussian",
+    dtype: Any = None,
+    memory: int | str = "1GB",
+    overwrite: bool = False,
+) -> Stitcher:
+    """Collect predictions for a source's tiles into zarr. Use it in a `with` block, and `add` each.
+
+    One image gives an array (*other axes, C, *size's axes), and several give a group of those.
+    Overlapping floats are averaged by weight, and of integers the heaviest wins. Where no tile
+    lies, the result is 0. It grows in a ".partial" folder beside `path`, and is renamed once it is
+    whole.
+
+    Args:
+        source: From `gl.patches`, at `gl.grid` or at a table; or a split or subset of that.
+        blend: "gaussian" trusts a tile's middle most, and "mean" all of it alike.
+        dtype: To store, if not the predictions'. Floats are rounded and clipped to an integer type.
+        memory: For chunks that wait for more tiles. The rest wait on disk.
+        overwrite: Replace a zarr store at `path`, once the result is whole.
+    """
+    tiles = np.arange(len(source))
+    while isinstance(source, Subset):
+        tiles = source.indices[tiles]
+        source = source.members[0]
+    if not isinstance(source, Patches) or not source.places.is_settled():
+        raise TypeError(
+            "stitch needs tiles with fixed places: gl.patches(..., at=gl.grid()), or a part of "
+            "those"
+        )
+    if paths.is_url(path):
+        raise ValueError("stitch writes to a local path")
+    arguments.choice("blend", blend, ("gaussian", "mean"))
+    dtype = arguments.dtype(dtype)
+    target, budget = Path(paths.local_path(path)), parse_bytes(memory, "memory")
+    return Stitcher(source, tiles, target, blend, dtype, budget, overwrite)

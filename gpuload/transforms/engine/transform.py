@@ -1,0 +1,144 @@
+"""`Transform`: a sequence of steps, with their numbers, as a callable."""
+
+import functools
+import itertools
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuload import random
+from gpuload.transforms.engine import run as running
+from gpuload.transforms.engine.entries import with_untouched_images_float
+from gpuload.transforms.engine.run import OUTERMOST, Log, Stage
+from gpuload.transforms.engine.step import Roles, Step
+
+_serial = itertools.count()
+
+
+@functools.lru_cache(maxsize=256)
+def private_copy(function: Callable[..., Any], owner: Hashable) -> Callable[..., Any]:
+    """`function` with a code object of its own for each `owner`.
+
+    Dynamo keeps its graphs on the code object, and allows each only eight.
+    """
+    name = f"{function.__name__}_{next(_serial)}"
+    code = function.__code__.replace(co_name=name)
+    return types.FunctionType(code, function.__globals__, name, function.__defaults__)
+
+
+class Transform(torch.nn.Module):
+    """A pure function `f(batch, keys=None) -> batch`. Every step and every `compose` is one.
+
+    It has no state. It is a module only because `torch.compile` then enters it through `forward`,
+    which can have a code object for each structure.
+    """
+
+    def __init__(self, stages: tuple[Stage, ...], roles: Roles, numbers: Tensor, text: str) -> None:
+        super().__init__()
+        self.stages = stages
+        self.roles = roles
+        self.numbers = numbers
+        self.text = text
+        self._placed = {numbers.device: numbers}
+        self.forward = types.MethodType(private_copy(_forward, self.structure), self)
+
+    @property
+    def structure(self) -> Hashable:
+        return self.stages, self.roles
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Transform, (self.stages, self.roles, self.numbers, self.text)
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def numbers_on(self, device: torch.device) -> Tensor:
+        """The numbers, uploaded once for each GPU."""
+        if torch.compiler.is_compiling() or device.type != "cuda":
+            return self.numbers.to(device)
+        if device not in self._placed:
+            with torch.inference_mode(False):
+                self._placed[device] = self.numbers.to(device)
+        return self._placed[device]
+
+    def run(self, batch: Any, keys: Tensor, numbers: Tensor, log: Log | None = None) -> Any:
+        """Apply the steps. `keys` and `numbers` are on the batch's device."""
+        images = self.roles.within(OUTERMOST).images or ()
+        if isinstance(batch, Tensor):
+            if len(images) != 1:
+                raise TypeError(
+                    f"a bare tensor is one image, but images={list(images)}: pass a dict"
+                )
+            result = self.run({images[0]: batch}, keys, numbers, log)
+            return result.get(images[0], result)  # `views` leaves no single image
+        result = running.run(self.stages, dict(batch), OUTERMOST, keys, numbers, log)
+        return with_untouched_images_float(result, batch, images)
+
+
+def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
+    lead = leading_tensor(batch, self)
+    keys, numbers = checked_keys(keys, lead), self.numbers_on(lead.device)
+    if lead.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(lead.device.type):
+        with torch.autocast(lead.device.type, enabled=False):  # a user's step may convolve
+            return self.run(batch, keys, numbers)
+    return self.run(batch, keys, numbers)
+
+
+def leading_tensor(batch: Any, transform: Any) -> Tensor:
+    """The tensor whose length and device are the batch's: its image, or else its largest entry."""
+    if isinstance(batch, Tensor) and batch.ndim:
+        return batch
+    if not isinstance(batch, Mapping):
+        raise TypeError(f"a batch is a dict of tensors or one tensor, not a {type(batch).__name__}")
+    tensors = {name: v for name, v in batch.items() if isinstance(v, Tensor) and v.ndim}
+    roles = transform.roles if isinstance(transform, Transform) else Roles()
+    for name in roles.within(OUTERMOST).images or ():
+        if name in tensors:
+            return tensors[name]
+    if not tensors:
+        kinds = [f"{name!r} is {type(value).__name__}" for name, value in batch.items()]
+        raise TypeError(f"the batch holds no tensor with a batch axis: {kinds}")
+    most = max([tensor.ndim for tensor in tensors.values()])
+    return [tensor for tensor in tensors.values() if tensor.ndim == most][0]  # noqa: RUF015
+
+
+def checked_keys(keys: Tensor | None, lead: Tensor) -> Tensor:
+    """The caller's keys or fresh ones, on the batch's device."""
+    if keys is None:
+        keys = random.keys(lead.shape[0])
+    if not isinstance(keys, Tensor) or keys.dtype != torch.int64:
+        kind = keys.dtype if isinstance(keys, Tensor) else type(keys).__name__
+        raise TypeError(f"keys must be an int64 tensor, not {kind}: use gl.random.keys(B, seed)")
+    if keys.shape != lead.shape[:1]:
+        raise ValueError(
+            f"keys has shape {tuple(keys.shape)}, but the batch is {tuple(lead.shape)}: give one "
+            "key for each sample"
+        )
+    return keys.to(lead.device, non_blocking=lead.device.type != "cpu")
+
+
+def as_numbers(numbers: Sequence[float]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(numbers, dtype=torch.float64, device="cpu")
+
+
+def single(step: Step, numbers: Sequence[float], text: str) -> Transform:
+    """The transform that is one step."""
+    stage = Stage(step, (), Roles(), 0, len(numbers))
+    return Transform((stage,), Roles(), as_numbers(numbers), text)
+
+
+class Identity:
+    """Makes any callable hashable, by identity."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.function is self.function
