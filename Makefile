@@ -4,7 +4,7 @@ BIN := .venv/bin
 CUDA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),cu13)
 OLDEST := .venv/oldest
 OLDEST_PACKAGES := torch==2.11.0 $(if $(CUDA),triton==3.6.0)
-COMPILER_TESTS := $(addprefix tests/test_,compile.py compile_cache.py cuda_tracing.py bracketing.py)
+COMPILER_TESTS := $(addprefix tests/transforms/test_,compile.py compile_cache.py cuda_tracing.py bracketing.py)
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 .PHONY: demo test test-oldest lint bench

@@ -29,3 +29,14 @@ def box(origin, size):
 
 def prefetch_threads():
     return [thread for thread in threading.enumerate() if thread.name == "gpuload-prefetch"]
+
+
+class Corners(torch.utils.data.Dataset):
+    def __init__(self, array):
+        self.array = array
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        return gl.read(self.array, [(i, 0, 0)], (1, 2, 2), "cpu")[0, 0].int()

@@ -1,6 +1,7 @@
 """Every step, for the suites that run over all of them, and batches to run them on."""
 
 import kornia
+import numpy as np
 import torch
 
 from gpuload import transforms as T
@@ -133,3 +134,9 @@ class CountingBackend:
     def __call__(self, graph, inputs):
         self.graphs.append(graph)
         return graph.forward
+
+
+def each_image(function, batch):
+    return torch.tensor(
+        np.array([[function(channel) for channel in sample] for sample in batch.numpy()])
+    )

@@ -8,7 +8,15 @@ import zipfile
 import numcodecs
 import numpy as np
 import zarr
-from zarr.codecs import BloscCodec, BytesCodec, Crc32cCodec, GzipCodec, TransposeCodec, ZstdCodec
+from zarr.codecs import (
+    BloscCodec,
+    BytesCodec,
+    Crc32cCodec,
+    GzipCodec,
+    ShardingCodec,
+    TransposeCodec,
+    ZstdCodec,
+)
 
 import gpuload as gl
 
@@ -157,3 +165,24 @@ def zip_folder(folder, archive, method=zipfile.ZIP_STORED, prefix=""):
 def backdate(path):
     """A server's files count as settled by the time of their last change."""
     os.utime(path, (0, time.time() - 60))
+
+
+# Layouts whose codecs the planner does not know.
+GENERAL = {
+    "bz2": v2(numcodecs.BZ2()),
+    "lzma-fortran": v2(numcodecs.LZMA(), order="F"),
+    "delta-blosc": v2(numcodecs.Blosc(), filters=[numcodecs.Delta("u2")]),
+    "shuffle-crc32": v2(numcodecs.CRC32(), filters=[numcodecs.Shuffle(2)]),
+    "v3-filter": {"filters": [{"name": "numcodecs.delta", "configuration": {"dtype": "u2"}}]},
+    "two-compressors": {"compressors": [blosc(), GzipCodec(), Crc32cCodec()]},
+    "sharded-two-compressors": {
+        "compressors": [ZstdCodec(), blosc()],
+        "shards": (8, 32, 48),
+    },
+    "nested-shards": {
+        "serializer": ShardingCodec(chunk_shape=(2, 8, 12)),
+        "compressors": None,
+        "shards": (8, 32, 48),
+    },
+    "compressed-shard": {"serializer": ShardingCodec(chunk_shape=(2, 8, 12))},
+}

@@ -82,7 +82,12 @@ def test_tests_whose_packages_are_absent_can_be_skipped():
     hide += " raise ModuleNotFoundError(f'No module named {name!r}')\n"
     program = f"import sys, pytest\n{hide}sys.meta_path.insert(0, Hide())\n"
     program += "sys.exit(pytest.main(sys.argv[1:]))"
-    tests = ["tests/test_scale.py", "tests/test_random.py", "-k", "test_scale or keys"]
+    tests = [
+        "tests/reading/test_scale.py",
+        "tests/runtime/test_random.py",
+        "-k",
+        "test_scale or keys",
+    ]
     command = [sys.executable, "-c", program, "-qrs", "--skip-missing", *tests]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "h5py is not installed" in done.stdout and done.returncode == 0, done.stdout

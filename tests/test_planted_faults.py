@@ -13,7 +13,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 EXECUTOR, FETCH, MEMORY = (f"reading/cuda/{name}.py" for name in ("executor", "fetch", "memory"))
-ROUTES, PREFETCH, LOADER = "test_routes.py", "test_prefetch.py", "test_loader.py"
+ROUTES = "reading/test_routes.py"
+PREFETCH = "loader/test_prefetch.py"
+LOADER = "loader/test_loader.py"
 
 # The file, the text, what replaces it, and the tests that must notice.
 FAULTS = {
@@ -74,13 +76,13 @@ FAULTS = {
         "reading/cuda/kernels/verify.cu",
         "if (i >= count) return;",
         "if (i >= count - 1) return;",
-        "test_damage.py",
+        "reading/test_damage.py",
     ),
     "only the last wave is inspected": (
         EXECUTOR,
         "for wave in queued:\n",
         "for wave in queued[-1:]:\n",
-        "test_overlap.py",
+        "loader/test_overlap.py",
     ),
     "cuFile does not wait for its allocation": (
         FETCH,
@@ -88,18 +90,23 @@ FAULTS = {
         "pass  # earlier",
         ROUTES,
     ),
-    "batches do not share the budget": (MEMORY, "<= self.budget", "<= 2**62", "test_overlap.py"),
+    "batches do not share the budget": (
+        MEMORY,
+        "<= self.budget",
+        "<= 2**62",
+        "loader/test_overlap.py",
+    ),
     "a refilled cache is trusted": (
         "reading/cuda/arena.py",
         "self.generation != self.arena.generation or ",
         "",
-        "test_gpu_cache.py",
+        "reading/cuda/test_gpu_cache.py",
     ),
     "the cache crops before the upload of the other chunks": (
         "reading/cuda/caching.py",
         "gpu.wait(earlier)",
         "pass",
-        "test_gpu_cache.py",
+        "reading/cuda/test_gpu_cache.py",
     ),
 }
 

@@ -78,7 +78,7 @@ def test_dynamo_traces_histograms_of_short_and_long_rows(dtype, side, where, pas
 
 
 def test_the_makefile_names_the_oldest_supported_torch():
-    root = Path(__file__).parents[1]
+    root = Path(__file__).parents[2]
     needs = tomllib.loads((root / "pyproject.toml").read_text())["project"]["dependencies"]
     tested = re.search(r"torch==(\d+\.\d+)\.0", (root / "Makefile").read_text())[1]
     assert f"torch>={tested}" in needs

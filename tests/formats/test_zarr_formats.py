@@ -5,38 +5,18 @@ import pickle
 import sys
 import zipfile
 
-import numcodecs
 import numpy as np
 import pytest
 import tensorstore as ts
 import zarr
-from zarr.codecs import BytesCodec, Crc32cCodec, GzipCodec, ShardingCodec, TransposeCodec, ZstdCodec
+from zarr.codecs import BytesCodec, Crc32cCodec, TransposeCodec
 from zarr.storage import MemoryStore, ZipStore
 
 import gpuload as gl
 from tests import stores
-from tests.stores import LAYOUTS, SHAPE, assert_reads, values, write, zip_folder
+from tests.stores import GENERAL, LAYOUTS, SHAPE, assert_reads, values, write, zip_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:zarr", "ignore:Duplicate name")
-
-GENERAL = {
-    "bz2": stores.v2(numcodecs.BZ2()),
-    "lzma-fortran": stores.v2(numcodecs.LZMA(), order="F"),
-    "delta-blosc": stores.v2(numcodecs.Blosc(), filters=[numcodecs.Delta("u2")]),
-    "shuffle-crc32": stores.v2(numcodecs.CRC32(), filters=[numcodecs.Shuffle(2)]),
-    "v3-filter": {"filters": [{"name": "numcodecs.delta", "configuration": {"dtype": "u2"}}]},
-    "two-compressors": {"compressors": [stores.blosc(), GzipCodec(), Crc32cCodec()]},
-    "sharded-two-compressors": {
-        "compressors": [ZstdCodec(), stores.blosc()],
-        "shards": (8, 32, 48),
-    },
-    "nested-shards": {
-        "serializer": ShardingCodec(chunk_shape=(2, 8, 12)),
-        "compressors": None,
-        "shards": (8, 32, 48),
-    },
-    "compressed-shard": {"serializer": ShardingCodec(chunk_shape=(2, 8, 12))},
-}
 
 
 @pytest.mark.parametrize("layout", GENERAL)

@@ -8,13 +8,7 @@ from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from tests.steps import make_batch
-
-
-def each_image(function, batch):
-    return torch.tensor(
-        np.array([[function(channel) for channel in sample] for sample in batch.numpy()])
-    )
+from tests.steps import each_image, make_batch
 
 
 @pytest.mark.parametrize("ndim", [2, 3])

@@ -23,7 +23,7 @@ from gpuload.reading.routing.routes import Route
 from tests import servers, stores
 from tests.batches import prefetch_threads
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class Watched:

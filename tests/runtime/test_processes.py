@@ -12,7 +12,7 @@ import torch
 
 import gpuload as gl
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",

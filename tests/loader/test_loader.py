@@ -177,7 +177,7 @@ def test_a_pickled_loader_goes_on_alike(source):
 
 
 def test_a_state_of_version_1_goes_on_where_it_was_saved():
-    saved = json.loads((Path(__file__).parent / "fixtures/loader_state_v1.json").read_text())
+    saved = json.loads((Path(__file__).parents[1] / "fixtures/loader_state_v1.json").read_text())
     loader = numbers(saved["state"]["length"], 4)
     loader.load_state_dict(saved["state"])
     assert epoch(loader) == saved["rest_of_epoch"]

@@ -10,8 +10,7 @@ from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from tests.steps import make_batch
-from tests.test_geometry import each_image
+from tests.steps import each_image, make_batch
 
 KEYS = gl.random.keys(4, 0)
 IMAGE = make_batch()["image"]

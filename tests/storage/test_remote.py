@@ -16,6 +16,7 @@ from moto.server import ThreadedMotoServer
 
 import gpuload as gl
 from tests import stores
+from tests.batches import Corners
 from tests.servers import serve
 from tests.stores import LAYOUTS, assert_reads, values, write
 
@@ -163,17 +164,6 @@ def test_a_cache_saves_the_download(tmp_path, server):
     server.sent = 0
     assert_reads(array, data, device="cpu", cache=cache)
     assert server.sent < data.nbytes / 20
-
-
-class Corners(torch.utils.data.Dataset):
-    def __init__(self, array):
-        self.array = array
-
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, i):
-        return gl.read(self.array, [(i, 0, 0)], (1, 2, 2), "cpu")[0, 0].int()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

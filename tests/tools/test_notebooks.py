@@ -96,7 +96,7 @@ def test_twenty_pipelines_with_other_numbers_share_one_graph(source):
 
 @pytest.mark.inductor
 def test_the_tutorial_runs_in_a_kernel(tmp_path):
-    notebook = nbformat.read(Path(__file__).parents[1] / "docs/tutorial.ipynb", 4)
+    notebook = nbformat.read(Path(__file__).parents[2] / "docs/tutorial.ipynb", 4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=500)
     for number, cell in enumerate(notebook.cells):
         outputs = cell.get("outputs", [])

@@ -82,7 +82,7 @@ def test_statistics_equal_numpys_and_reach_the_samples(tmp_path, capsys, dtype, 
 
 
 def test_a_statistics_file_of_version_1_opens(tmp_path):
-    file = Path(__file__).parent / "fixtures/statistics_v1.json"
+    file = Path(__file__).parents[1] / "fixtures/statistics_v1.json"
     np.save(tmp_path / "ramp.npy", np.arange(12, dtype="u1").reshape(2, 2, 3))
     for scope, means in {
         "dataset": [5.5, 5.5],

@@ -14,8 +14,16 @@ from gpuload.reading.cuda import caching
 from gpuload.runtime import device as devices
 from gpuload.storage import files
 from tests import servers, stores
-from tests.stores import LAYOUTS, SHAPE, assert_reads, assert_same_bytes, read, values, write
-from tests.test_zarr_formats import GENERAL
+from tests.stores import (
+    GENERAL,
+    LAYOUTS,
+    SHAPE,
+    assert_reads,
+    assert_same_bytes,
+    read,
+    values,
+    write,
+)
 
 simulated = pytest.mark.simulated_cuda
 WHOLE = [(0, 0, 0)], SHAPE

@@ -14,9 +14,8 @@ import gpuload as gl
 from gpuload.runtime import cores
 from gpuload.storage import files
 from tests import stores
-from tests.stores import LAYOUTS, assert_reads, values, write
-from tests.test_remote import Corners
-from tests.test_zarr_formats import GENERAL
+from tests.batches import Corners
+from tests.stores import GENERAL, LAYOUTS, assert_reads, values, write
 
 
 @pytest.fixture

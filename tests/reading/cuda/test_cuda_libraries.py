@@ -19,7 +19,7 @@ from tests.simulated.nvcomp import DECODERS, header_parameters, include_folder
 
 pytest.importorskip("nvidia.libnvcomp", reason="these checks need the cu12 or cu13 extra")
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[3]
 KERNELS = re.findall(r"__global__ void (\w+)", source.text())
 
 
@@ -189,7 +189,7 @@ def test_the_core_and_the_kernels_run_clean_under_address_sanitizer(tmp_path):
     def library(name):
         return subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
 
-    modules = [f"tests/test_{name}.py" for name in ("read_properties", "damage", "core")]
+    modules = [f"tests/reading/test_{name}.py" for name in ("read_properties", "damage", "core")]
     reads = "(cpu-host or simulated-staged) and (any_layout or random_damage or truncated)"
     output = run(
         *("-m", "pytest", "-qxs", "-p", "no:cacheprovider", *modules),
