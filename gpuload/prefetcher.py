@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpuload.common import options as arguments
-from gpuload.common.sizes import parse_bytes
+from gpuload.common.options import check_int, parse_bytes
 from gpuload.errors import StallWarning
 from gpuload.runtime import device as devices
 from gpuload.runtime import pytree, stalls, threads, turns
@@ -39,7 +38,7 @@ class Limits(NamedTuple):
     def of(cls, depth: int, memory: int | str, timeout: float | None) -> "Limits":
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout={timeout!r} must be a number of seconds, or None")
-        return cls(arguments.whole("depth", depth), parse_bytes(memory, "memory"), timeout or None)
+        return cls(check_int("depth", depth), parse_bytes(memory, "memory"), timeout or None)
 
 
 class _Slot(NamedTuple):

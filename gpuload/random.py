@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 
 __all__ = ["fold", "keys", "normal", "uniform"]
 
@@ -42,7 +42,7 @@ def _hash(x: Int64) -> Int64:
 
 
 def _hashed_keys(x: Int64) -> Int64:
-    return stored(_hash(x)) if isinstance(x, Tensor) else _hash(x)
+    return materialize(_hash(x)) if isinstance(x, Tensor) else _hash(x)
 
 
 def keys(n: int, seed_or_generator: int | torch.Generator | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 
-def stored(values: Tensor) -> Tensor:
+def materialize(values: Tensor) -> Tensor:
     """Make Inductor compute `values` once, instead of inlining their formula at every use.
 
     Inlining repeats per-sample work for every voxel. It also costs compile time that doubles with

@@ -1,44 +1,45 @@
-"""Check the options that many functions share."""
+"""Check and convert the options that many functions share, such as sizes in bytes."""
 
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def check_int(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name}={value!r} must be a whole number, at least {least}")
     return int(value)
 
 
-def share(name: str, value: Any) -> float:
+def check_fraction(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name}={value!r} must be a share, from 0 to 1")
     return float(value)
 
 
-def choice(name: str, value: Any, allowed: Sequence[Any]) -> Any:
+def check_choice(name: str, value: Any, allowed: Sequence[Any]) -> Any:
     if value not in allowed:
         raise ValueError(f"{name}={value!r} is not one of {tuple(allowed)}")
     return value
 
 
-def names(value: str | Iterable[str] | None) -> tuple[str, ...]:
+def as_names(value: str | Iterable[str] | None) -> tuple[str, ...]:
     """None, one name or several, as a tuple."""
     return () if value is None else (value,) if isinstance(value, str) else tuple(value)
 
 
-def dtype(value: Any) -> np.dtype | None:
+def as_dtype(value: Any) -> np.dtype | None:
     """NumPy's for a name, or for a type of NumPy's or torch's."""
     name = str(value)
     return None if value is None else np.dtype(name[6:] if name.startswith("torch.") else value)
 
 
-def proportions(name: str, values: Any, count: int, each: str) -> np.ndarray:
+def check_weights(name: str, values: Any, count: int, each: str) -> np.ndarray:
     """`count` weights, scaled to add up to 1."""
     weights = np.asarray(values, np.float64)
     if weights.shape != (count,):
@@ -67,3 +68,18 @@ def suggestion(wrong: str, known: Iterable[str]) -> str:
     """Words for a message about a mistyped name; empty if none is near."""
     near = difflib.get_close_matches(wrong, list(known), 1, 0.5)
     return f" (the nearest is {near[0]!r})" if near else ""
+
+
+def parse_bytes(size: int | float | str, option: str, *, zero: bool = False) -> int:
+    """A size such as 4096, "500MB" or "1.5 GiB", in bytes."""
+    text = f"{size:f}" if isinstance(size, numbers.Real) else str(size).lower()
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?\s*", text)
+    if match is None or isinstance(size, bool) or (float(match[1]) == 0 and not zero):
+        raise ValueError(f"{option}={size!r} is not a size: give bytes, or text such as '2GB'")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
+def format_bytes(nbytes: float) -> str:
+    """Such as "1.5 GB"."""
+    power = min(max(len(str(int(nbytes))) - 1, 0) // 3, 4)
+    return f"{nbytes / 1000**power:.3g} {' kMGT'[power].strip()}B"

@@ -8,7 +8,7 @@ import numpy as np
 
 
 @dataclasses.dataclass
-class Table:
+class Columns:
     """Base for dataclasses whose fields are columns of equal length."""
 
     def __len__(self) -> int:
@@ -36,6 +36,11 @@ def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Repeat row i `counts[i]` times. Returns each copy's row and its number within that row."""
     rows = np.arange(len(counts)).repeat(counts)
     return rows, np.arange(len(rows)) - starts(counts)[rows]
+
+
+def run_positions(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """All the positions in runs that have these starts and lengths."""
+    return np.repeat(first - starts(lengths), lengths) + np.arange(lengths.sum())
 
 
 def changes(*columns: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gpuload.common import options as arguments
+from gpuload.common.options import suggestion
 
 _ADVICE = {
     "num_workers": (
@@ -32,7 +32,7 @@ _SAMPLERS = {
 
 def refuse(options: Mapping[str, Any], known: list[str]) -> None:
     for name in options:
-        advice = f": {_ADVICE[name]}" if name in _ADVICE else arguments.suggestion(name, known)
+        advice = f": {_ADVICE[name]}" if name in _ADVICE else suggestion(name, known)
         raise TypeError(f"gl.Loader has no option {name}={advice}")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from gpuload.common import options as arguments
+from gpuload.common.options import check_int
 from gpuload.loader import dataloader_options
 from gpuload.loader.head_start import HeadStart
 from gpuload.loader.report import Report
@@ -100,7 +100,7 @@ class Loader:
                 "collate_fn and threads are for datasets: gpuload's sources make whole batches, on "
                 "every core. GPULOAD_THREADS sets how many"
             )
-        self.batch_size, self._rule = arguments.whole("batch_size", batch_size), sampler or Rule()
+        self.batch_size, self._rule = check_int("batch_size", batch_size), sampler or Rule()
         self._limits = Limits.of(depth, memory, timeout)
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self._announced = False  # whether a cache on the GPU knows the size of the data
@@ -122,7 +122,7 @@ class Loader:
         self.device = self._gpu.device if self._gpu else torch.device("cpu")
         self._reader = Reader(self._gpu, given["route"], given["device_memory"], self._cache)
         self._stream = self._gpu and self._gpu.new_stream()
-        self._report, count = Report(str(self.device)), arguments.whole("threads", given["threads"])
+        self._report, count = Report(str(self.device)), check_int("threads", given["threads"])
         self._stages = Stages(self._source, self._reader, given["collate_fn"], count, self._report)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpuload.common.sizes import spell_bytes
+from gpuload.common.options import format_bytes
 from gpuload.reading.routing.routes import Route
 
 _IDLE_SHARE = 0.05  # a loop that waits less than this is fed
@@ -121,7 +121,7 @@ class Report:
         """Each wave has a fixed latency, so fewer take less of the GPU."""
         if self.gpu_waves < _MANY_WAVES * self._gpu_reads or not self.gpu_waves:
             return ""
-        wanted = spell_bytes(self.one_wave_bytes * _HEADROOM)
+        wanted = format_bytes(self.one_wave_bytes * _HEADROOM)
         return f"pass device_memory='{wanted}' to decode a read in one wave"
 
     def _route_lines(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gpuload.common.sizes import parse_bytes, spell_bytes
+from gpuload.common.options import format_bytes, parse_bytes
 from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda.arena import Arena
@@ -62,7 +62,7 @@ class Cache:
     def __repr__(self) -> str:
         where = " on the GPU" if self.on_gpu else ""
         return (
-            f"<Cache{where}: {spell_bytes(self.nbytes)} of {spell_bytes(self.budget)}, "
+            f"<Cache{where}: {format_bytes(self.nbytes)} of {format_bytes(self.budget)}, "
             f"{self.hits:,} hits, {self.misses:,} misses>"
         )
 

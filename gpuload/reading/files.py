@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuload.common.lazy import lazy_property
-from gpuload.common.segments import Table, as_tuples, changes, expand, starts
+from gpuload.common.segments import Columns, as_tuples, changes, expand, starts
 from gpuload.errors import FallbackWarning
 from gpuload.reading.native import library
 from gpuload.reading.native.jobs import Job, Struct
@@ -27,7 +27,7 @@ Row = tuple[int, ...]
 
 
 @dataclass
-class Ranges(Table):
+class Ranges(Columns):
     """Bytes to fetch, sorted by wave and by position."""
 
     wave: np.ndarray

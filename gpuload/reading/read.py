@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload.common.options import parse_bytes
 from gpuload.common.segments import c_strides
-from gpuload.common.sizes import parse_bytes
 from gpuload.formats.array import Array
 from gpuload.formats.open import open_array
 from gpuload.reading.cache import Cache, shared_cache

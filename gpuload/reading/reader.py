@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.sizes import parse_bytes
+from gpuload.common.options import parse_bytes
 from gpuload.errors import ReadError, RouteError
 from gpuload.formats.array import Array
 from gpuload.reading.cache import Cache

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from gpuload import random
-from gpuload.common import options as arguments
+from gpuload.common.options import apportion
 
 _ROUNDS = 8
 _LARGEST_TABLE = 1 << 16
@@ -56,5 +56,5 @@ def deal(count: int, shares: np.ndarray, seed: int, what: str) -> np.ndarray:
             f"{count} {what} cannot be split into {len(shares)} parts: split by something finer, "
             "with by="
         )
-    parts = np.repeat(np.arange(len(shares)), arguments.apportion(count, shares))
+    parts = np.repeat(np.arange(len(shares)), apportion(count, shares))
     return parts[permute(np.arange(count), count, random.fold(random.key_of(seed), 0))]

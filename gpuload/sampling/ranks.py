@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from gpuload.common import options as arguments
+from gpuload.common.options import check_int
 from gpuload.runtime.device import Cuda
 
 
@@ -15,7 +15,7 @@ def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The rank and the world size, from `torch.distributed` unless they are given."""
     if world_size is None:
         world_size = dist.get_world_size() if _distributed() else 1
-    world_size = arguments.whole("world_size", world_size)
+    world_size = check_int("world_size", world_size)
     if rank is None:
         if world_size > 1 and not _distributed():
             raise ValueError(f"world_size={world_size} needs rank= too, without torch.distributed")

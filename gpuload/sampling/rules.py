@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import as_names, check_fraction, check_int, check_weights
 from gpuload.sampling.selections import Drawn, InGroups, InRuns, InTurn
 from gpuload.tables.column import Column, joint_groups
 from gpuload.tables.converting import convert
@@ -78,7 +78,7 @@ def _is_names(value: Any) -> bool:
 
 def _columns(source: Any, option: str, given: Any) -> list[Column]:
     if isinstance(given, str) or (_is_names(given) and len(given) != len(source)):
-        return [source.column(name) for name in arguments.names(given)]
+        return [source.column(name) for name in as_names(given)]
     column = convert(given)
     if column.values.shape != (len(source),):
         raise ValueError(
@@ -92,7 +92,7 @@ def _weights(source: Any, given: Any) -> np.ndarray:
     column, *more = _columns(source, "weights", given)
     if more or column.labels is not None:
         raise ValueError("weights must be a number for each sample. For classes, pass balance=")
-    return arguments.proportions("weights", column.values, len(source), "samples")
+    return check_weights("weights", column.values, len(source), "samples")
 
 
 def _groups(source: Any, option: str, given: Any) -> np.ndarray | None:
@@ -140,7 +140,6 @@ def sampler(
     if local is not None and any(each is not None for each in (weights, balance, group)):
         raise ValueError("local chooses a batch's samples by chunk, so it goes only with steps=")
     steps, local = (
-        None if v is None else arguments.whole(n, v)
-        for n, v in (("steps", steps), ("local", local))
+        None if v is None else check_int(n, v) for n, v in (("steps", steps), ("local", local))
     )
-    return Rule(weights, balance, group, arguments.share("mix", mix), steps, local)
+    return Rule(weights, balance, group, check_fraction("mix", mix), steps, local)

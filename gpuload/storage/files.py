@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpuload.common.sizes import parse_bytes
+from gpuload.common.options import parse_bytes
 from gpuload.errors import FallbackWarning, ReadError
 from gpuload.runtime.lru import Lru
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.common import options as arguments
 from gpuload.common.optional import require
+from gpuload.common.options import as_names, check_choice
 from gpuload.storage import paths, patterns
 from gpuload.storage.location import LocalPath
 from gpuload.tables.converting import Cells, arrow
@@ -43,7 +43,7 @@ def table(
         text: Columns to keep as text, though they look like numbers. "007" stays text anyway.
         decimal: "." or ",", for a CSV file in which "1,234" could be read in two ways.
     """
-    arguments.choice("decimal", decimal, (None, ".", ","))
+    check_choice("decimal", decimal, (None, ".", ","))
     if isinstance(where, Table):
         return where
     if isinstance(where, str | os.PathLike):
@@ -52,7 +52,7 @@ def table(
         raw, origin = _from_memory(where), Origin("the table")
     if not raw:
         raise ValueError(f"{origin.name} has no columns")
-    return Table(raw, origin, arguments.names(text))
+    return Table(raw, origin, as_names(text))
 
 
 def _by_name(names: Iterable[Any], columns: Iterable[Any], where: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.common import options as arguments
+from gpuload.common.options import suggestion
 from gpuload.tables import converting
 from gpuload.tables.column import Column
 from gpuload.tables.converting import Cells
@@ -117,7 +117,7 @@ class Table:
         if (found := self.find(str(name))) is None:
             raise ValueError(
                 f"{self._origin.name} has no column {name!r}"
-                f"{arguments.suggestion(str(name), self.names)}: its columns are {self.names}"
+                f"{suggestion(str(name), self.names)}: its columns are {self.names}"
             )
         return found
 

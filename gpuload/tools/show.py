@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.common import options as arguments
 from gpuload.common.optional import require
+from gpuload.common.options import as_names, check_int
 from gpuload.loader.loader import Loader
 from gpuload.loader.stages import takes_keys
 from gpuload.runtime import pytree
@@ -171,7 +171,7 @@ def show(
     Returns:
         The matplotlib figure. A notebook shows it; in a script, call its `savefig`.
     """
-    count, names = arguments.whole("samples", samples), dict[str, Sequence[str]]()
+    count, names = check_int("samples", samples), dict[str, Sequence[str]]()
     if isinstance(batch, Source):
         batch = Loader(batch, count, shuffle=True, seed=seed, device="cpu", world_size=1)
     if isinstance(batch, Loader):
@@ -196,14 +196,14 @@ def show(
                 after = transform(given, *[random.keys(len(lead), seed)] * takes_keys(transform))
         stages = {"before: ": stages[""], "after: ": _arrays(after, count)}
     known = [name for arrays in stages.values() for name in arrays]
-    if unknown := {*arguments.names(images), *arguments.names(masks)} - set(known):
+    if unknown := {*as_names(images), *as_names(masks)} - set(known):
         raise ValueError(f"the batch has no image {min(unknown)!r}, only {known}")
     first = next(iter(stages.values()))
     colour = next(iter(first.values())).dtype == np.uint8 if rgb is None else rgb
     depths, rows = [z] if isinstance(z, str | numbers.Integral) else z, []
     for stage, arrays in stages.items():
-        outlined = _guess_masks(arrays) if masks is None else arguments.names(masks)
-        drawn = arguments.names(images) or [n for n in arrays if n not in outlined] or list(arrays)
+        outlined = _guess_masks(arrays) if masks is None else as_names(masks)
+        drawn = as_names(images) or [n for n in arrays if n not in outlined] or list(arrays)
         present = ([name for name in each if name in arrays] for each in (drawn, outlined))
         found = _rows(arrays, *present, depths, names, colour)  # type: ignore[arg-type, call-arg]
         rows += [row._replace(label=stage + row.label) for row in found]

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.sizes import spell_bytes
+from gpuload.common.options import format_bytes
 from gpuload.formats.array import Array
 from gpuload.runtime.device import Cuda, Stream
 from gpuload.storage.files import FileChangedError
@@ -82,8 +82,8 @@ class Arena:
                     self.memory, self._gpu = gpu.empty((self.budget,), torch.uint8), gpu
             except torch.OutOfMemoryError as error:
                 raise torch.OutOfMemoryError(
-                    f"the cache's budget is {spell_bytes(self.budget)}, but {gpu.device} has only "
-                    f"{spell_bytes(gpu.free_bytes())} free: give it less"
+                    f"the cache's budget is {format_bytes(self.budget)}, but {gpu.device} has only "
+                    f"{format_bytes(gpu.free_bytes())} free: give it less"
                 ) from error
         return self.memory
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.common.segments import Table
+from gpuload.common.segments import Columns
 from gpuload.reading.native import library
 from gpuload.runtime import threads
 from gpuload.runtime.cores import thread_count
@@ -29,7 +29,7 @@ class Struct:
         self.address = ctypes.addressof(self._words)
 
     @classmethod
-    def of(cls, name: str, table: Table) -> "Struct":
+    def of(cls, name: str, table: Columns) -> "Struct":
         """A table's count, and its columns as int64."""
         given, names = vars(table), library.SOURCE.fields(name)[1:]
         columns = {each: np.ascontiguousarray(given[each], np.int64) for each in names}

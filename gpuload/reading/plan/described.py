@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuload.common.segments import Table, c_strides
+from gpuload.common.segments import Columns, c_strides
 from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Codec
 
@@ -14,7 +14,7 @@ _PER_AXIS = 7  # how many columns have a value for each axis
 
 
 @dataclass
-class Described(Table):
+class Described(Columns):
     """A row for each array. One with fewer axes than the read has leading axes of length 1."""
 
     shape: np.ndarray  # (n, ndim), like the next six

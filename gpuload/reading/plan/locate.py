@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuload.common.segments import Table
+from gpuload.common.segments import Columns
 from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cache import Cache, Entry
@@ -28,7 +28,7 @@ class Kind(enum.IntEnum):
 
 
 @dataclass
-class Chunks(Table):
+class Chunks(Columns):
     array: np.ndarray  # position in the list of arrays
     kind: np.ndarray
     file: np.ndarray  # position in the list of files

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuload.common.lazy import lazy_property
-from gpuload.common.segments import Table, changes, expand, round_up, starts
+from gpuload.common.segments import Columns, changes, expand, round_up, starts
 from gpuload.formats.array import Array
 from gpuload.reading.cache import Cache, Entry
 from gpuload.reading.files import Files
@@ -32,7 +32,7 @@ _SPAN_BYTES = 16 << 20
 
 
 @dataclass
-class Spans(Table):
+class Spans(Columns):
     """Runs of decoded bytes, sorted by file, chunk and start."""
 
     chunk: np.ndarray
@@ -41,7 +41,7 @@ class Spans(Table):
 
 
 @dataclass
-class Boxes(Table):
+class Boxes(Columns):
     """Strided copies from spans to the output, sorted by span. Axes are in stored order."""
 
     span: np.ndarray

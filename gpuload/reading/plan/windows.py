@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuload.common.segments import Table
+from gpuload.common.segments import Columns
 from gpuload.formats.array import Array
 
 Pad = complex | str | None
@@ -16,7 +16,7 @@ _TORCH_MODES = {"replicate": "edge", "circular": "wrap"}
 
 
 @dataclass
-class Windows(Table):
+class Windows(Columns):
     """Boxes of arrays, each with its place in a flat output.
 
     An array with fewer axes than the table is taken to have leading axes of length 1. Since the
@@ -38,7 +38,7 @@ class Regions(Windows):
 
 
 @dataclass
-class Fills(Table):
+class Fills(Columns):
     """Boxes of the output that take one value: padding, and chunks that were never written."""
 
     value: np.ndarray

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from gpuload import random
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import apportion, check_weights
 from gpuload.common.segments import starts
 from gpuload.reading.reader import Reader
 from gpuload.sources.combine.split import part_of
@@ -33,7 +33,7 @@ class Concat(Source):
         self._promoted = _promotions(members)
         self._lengths = np.array([len(member) for member in members])
         total = int(self._lengths.sum())
-        self._counts = self._lengths if weights is None else arguments.apportion(total, weights)
+        self._counts = self._lengths if weights is None else apportion(total, weights)
         if (empty := np.flatnonzero((self._lengths == 0) & (self._counts > 0))).size:
             raise ValueError(f"source {empty[0]} has a weight, but no samples")
         self._starts, self._length = starts(self._counts), total
@@ -138,7 +138,7 @@ class Concat(Source):
         weights = self._weights
         if weights is not None:
             weights = weights * [len(member) > 0 for member in members]
-            weights = arguments.proportions("a part's weights", weights, len(members), "sources")
+            weights = check_weights("a part's weights", weights, len(members), "sources")
         return Concat(members, weights)
 
     def _joined(self, name: str, columns: list[Column]) -> Column:
@@ -195,4 +195,4 @@ def concat(sources: Iterable[Any], weights: Sequence[float] | None = None) -> Co
     _check_channels(members)
     if weights is None:
         return Concat(members, None)
-    return Concat(members, arguments.proportions("weights", weights, len(members), "sources"))
+    return Concat(members, check_weights("weights", weights, len(members), "sources"))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuload import random
-from gpuload.common import options as arguments
+from gpuload.common.options import as_names, check_choice, check_fraction, check_int
 from gpuload.reading.reader import PlanningReader, Reader
 from gpuload.runtime import threads, turns
 from gpuload.runtime.cores import thread_count
@@ -195,9 +195,9 @@ def map(
         raise TypeError(f"fn is a {type(fn).__name__}, not a function: call gl.map(source, fn)")
     inner = as_source(source)
     if isinstance(max_failures, numbers.Integral):
-        most: float = arguments.whole("max_failures", max_failures, 0)
+        most: float = check_int("max_failures", max_failures, 0)
     else:
-        most = arguments.share("max_failures", max_failures) * len(inner)
-    replacing = arguments.choice("on_error", on_error, ("raise", "replace")) == "replace"
-    count = None if workers is None else arguments.whole("workers", workers)
-    return Map(inner, fn, count, processes, most if replacing else None, arguments.names(ragged))
+        most = check_fraction("max_failures", max_failures) * len(inner)
+    replacing = check_choice("on_error", on_error, ("raise", "replace")) == "replace"
+    count = None if workers is None else check_int("workers", workers)
+    return Map(inner, fn, count, processes, most if replacing else None, as_names(ragged))

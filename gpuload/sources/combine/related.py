@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuload import random
-from gpuload.common import options as arguments
+from gpuload.common.options import as_names
 from gpuload.sources.core.source import Source
 from gpuload.sources.patches.source import Patches
 from gpuload.tables.column import joint_groups
@@ -111,4 +111,4 @@ def related(
         if not numeric or not bounds[0] <= bounds[-1]:
             raise ValueError(f"offset={offset!r} must give a number, or a range (low, high)")
         gap = name, float(bounds[0]), float(bounds[-1])
-    return Relation(arguments.names(same), arguments.names(different), gap, bool(across_images))
+    return Relation(as_names(same), as_names(different), gap, bool(across_images))

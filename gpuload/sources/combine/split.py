@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import as_names, check_weights
 from gpuload.reading.reader import Reader
 from gpuload.sampling.permutation import deal
 from gpuload.sources.core.adapters import Records, as_source
@@ -84,8 +84,8 @@ def split(
             for patches and for a table that names one, so a field of view or a slide is never on
             both sides. "index", and the default for the other sources, is each sample alone.
     """
-    inner, columns = as_source(source), arguments.names(by)
-    weights = arguments.proportions("shares", shares, np.size(shares), "parts")
+    inner, columns = as_source(source), as_names(by)
+    weights = check_weights("shares", shares, np.size(shares), "parts")
     if by is None and any(isinstance(each, Patches) for each in inner.walk()):
         columns = ("image",)
     elif by is None and isinstance(inner, Records):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.segments import starts
+from gpuload.common.segments import run_positions, starts
 from gpuload.reading.reader import Reader
 from gpuload.runtime.device import Cuda
 from gpuload.sources.core import cutouts
@@ -51,11 +51,6 @@ def ragged_layout(lengths: np.ndarray) -> Parts:
     return {"batch": Derived(_owners, lengths), "ptr": Derived(_pointers, lengths)}
 
 
-def spread(first: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """All the positions in runs that have these starts and lengths."""
-    return np.repeat(first - starts(lengths), lengths) + np.arange(lengths.sum())
-
-
 def take(part: Any, rows: np.ndarray, gpu: Cuda | None) -> Any:
     """A copy of some items."""
     if isinstance(part, np.ndarray):
@@ -67,7 +62,9 @@ def take(part: Any, rows: np.ndarray, gpu: Cuda | None) -> Any:
         return part.view(_BITS.get(part.dtype, part.dtype)).index_select(0, index).view(part.dtype)
     if isinstance(part, Ragged):
         lengths = part.lengths[rows]
-        return Ragged(take(part.values, spread(starts(part.lengths)[rows], lengths), gpu), lengths)
+        return Ragged(
+            take(part.values, run_positions(starts(part.lengths)[rows], lengths), gpu), lengths
+        )
     if isinstance(part, Derived):
         return Derived(part.function, part.values[rows])
     if isinstance(part, Cutouts | Results):

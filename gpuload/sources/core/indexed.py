@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gpuload.common import options as arguments
+from gpuload.common.options import check_int
 
 
 class Indexed:
@@ -67,4 +67,4 @@ def indexed(iterable: Iterable[Any], length: int | None = None) -> Indexed:
     Args:
         length: How many items to use. Without it, `len()`, and so a loader, consumes them all.
     """
-    return Indexed(iter(iterable), None if length is None else arguments.whole("length", length))
+    return Indexed(iter(iterable), None if length is None else check_int("length", length))

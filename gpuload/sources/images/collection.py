@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import check_choice
 from gpuload.formats.array import Array
 from gpuload.formats.open import is_group, open_array, open_target, target_of
 from gpuload.formats.zarr import ome
@@ -325,7 +325,7 @@ def images(
     if not entries:
         raise ValueError(f"there are no images in {where!r}")
     named = None if axes is None else axis_names(axes)
-    scope = arguments.choice("statistics", statistics, (None, *stored_stats.SCOPES))
+    scope = check_choice("statistics", statistics, (None, *stored_stats.SCOPES))
     beside = stored_stats.default_file(where) if scope else None
     statistics_file = statistics_file or (beside if beside and os.path.exists(beside) else None)
     file = None if statistics_file is None else stored_stats.SideFile(statistics_file)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpuload.common import options as arguments
+from gpuload.common.options import as_names, suggestion
 from gpuload.sources.images.collection import Images
 from gpuload.tables.column import joint_groups
 from gpuload.tables.table import Table
@@ -32,7 +32,7 @@ def usual_columns(table: Table) -> list[str]:
 def image_columns(table: Table, images: Images, given: str | Sequence[str] | None) -> list[str]:
     """The columns that name the image. None are needed where there is only one."""
     if given is not None:
-        found = list(arguments.names(given))
+        found = list(as_names(given))
     else:
         found = usual_columns(table)
         # Beside one slide, a numeric ID may be anything.
@@ -73,7 +73,7 @@ def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.nd
         known = images.endings()
         raise ValueError(
             f"{row} names the image {text!r} in {'/'.join(columns)}, which is unknown"
-            f"{arguments.suggestion(text, known)}. There are {len(images):,}, such as "
+            f"{suggestion(text, known)}. There are {len(images):,}, such as "
             f"{known[:_NAMES_SHOWN]}; to give their positions, call the column image_index"
         )
     return numbers

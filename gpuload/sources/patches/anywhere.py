@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpuload import random
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import check_fraction, check_int
 from gpuload.runtime import turns
 from gpuload.runtime.lru import Lru
 from gpuload.sources.patches.aligned import Scene
@@ -156,7 +156,7 @@ class _Foreground(Drawn):
 def _placement(
     kind: type[Drawn], text: str, n: int, seed: int | None, mask: Any, share: float, test: Any
 ) -> Placement:
-    count = arguments.whole("n", n)
+    count = check_int("n", n)
     text += ")" if seed is None else f", fixed=True, seed={seed})"
 
     def bind(scene: Scene) -> Places:
@@ -186,7 +186,7 @@ def anywhere(
     if mask is None and (min_share or test):
         raise ValueError("min_share and test need mask=")
     text = f"anywhere({n}" + f", min_share={min_share}" * (mask is not None)
-    share = arguments.share("min_share", min_share)
+    share = check_fraction("min_share", min_share)
     return _placement(Drawn, text, n, int(seed) if fixed else None, mask, share, test)
 
 
@@ -212,5 +212,5 @@ def foreground(
     if field is None:
         raise TypeError("field must name the mask, as in gl.foreground('mask', 1000)")
     text = f"foreground({field if isinstance(field, str) else 'a mask'!r}, {n}, share={share:.3g}"
-    exact = arguments.share("share", share)
+    exact = check_fraction("share", share)
     return _placement(_Foreground, text, n, int(seed) if fixed else None, field, exact, test)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuload import random
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import as_names, check_choice
 from gpuload.sources.images import match_names
 from gpuload.sources.images.collection import axis_names
 from gpuload.sources.patches.aligned import Scene
@@ -223,7 +223,7 @@ def _delivered(scene: Scene, table: Table, wanted: Any, used: list[str]) -> dict
     if wanted is None:
         skipped = {table.find(name) for name in (*used, *taken)}
         wanted = [name for name in table.names if name not in skipped]
-    names = wanted if isinstance(wanted, Mapping) else {n: n for n in arguments.names(wanted)}
+    names = wanted if isinstance(wanted, Mapping) else {n: n for n in as_names(wanted)}
     if clash := names.keys() & taken:
         name = min(clash)
         raise ValueError(
@@ -233,7 +233,7 @@ def _delivered(scene: Scene, table: Table, wanted: Any, used: list[str]) -> dict
 
 
 def _placement(where: Any, options: _Options) -> Placement:
-    arguments.choice("border", options.border, _BORDERS)
+    check_choice("border", options.border, _BORDERS)
     if not isinstance(options.downsample, numbers.Real) or not options.downsample > 0:
         raise ValueError(f"downsample={options.downsample!r} must be a number above 0")
     named = dict(zip(axis_names(options.coordinates), options.coordinates.values(), strict=True))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import check_choice, check_fraction, check_int
 from gpuload.common.progress import progress
 from gpuload.common.segments import starts
 from gpuload.sources.images.collection import axis_names
@@ -106,7 +106,7 @@ def _steps(scene: Scene, overlap: Any, moving: np.ndarray) -> np.ndarray:
     steps = scene.extent.copy()
     for axis, value in given.items():
         fraction = isinstance(value, numbers.Real) and 0 < float(value) < 1
-        voxels = int(value * size[axis]) if fraction else arguments.whole("overlap", value, 0)
+        voxels = int(value * size[axis]) if fraction else check_int("overlap", value, 0)
         if voxels >= size[axis]:
             raise ValueError(
                 f"overlap={value} must be less than the patch, whose {axis!r} is {size[axis]}: "
@@ -136,8 +136,8 @@ def grid(
         min_share: The least share of foreground in a tile that is kept. It must have some.
         test: Tells foreground, given the mask's values as (C, ...). By default it is what is not 0.
     """
-    shifted = arguments.choice("border", border, ("shift", "pad")) == "shift"
-    share, text = arguments.share("min_share", min_share), f"grid(overlap={overlap})"
+    shifted = check_choice("border", border, ("shift", "pad")) == "shift"
+    share, text = check_fraction("min_share", min_share), f"grid(overlap={overlap})"
     if mask is None and (min_share or test):
         raise ValueError("min_share and test need mask=")
 

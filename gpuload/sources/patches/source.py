@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.common import options as arguments
+from gpuload.common.options import check_int
 from gpuload.formats.array import Array
 from gpuload.reading.plan.windows import Pad, padding
 from gpuload.reading.reader import Reader
@@ -135,7 +135,7 @@ def _size(size: Any) -> dict[str, int]:
         raise ValueError(
             f"size={size} must name each axis once, and not 'c': use channels= for that"
         )
-    return {axis: arguments.whole(f"size[{axis!r}]", n) for axis, n in lengths.items()}
+    return {axis: check_int(f"size[{axis!r}]", n) for axis, n in lengths.items()}
 
 
 def _range(axis: str, bounds: Any) -> tuple[int, int | None]:
@@ -145,9 +145,9 @@ def _range(axis: str, bounds: Any) -> tuple[int, int | None]:
         bounds = (bounds.start or 0, bounds.stop)
     if not isinstance(bounds, Sequence) or len(bounds) != 2 or isinstance(bounds, range):
         raise TypeError(f"within[{axis!r}]={bounds!r} must be (start, stop), or one position")
-    low = arguments.whole(f"the start of within[{axis!r}]", bounds[0], 0)
+    low = check_int(f"the start of within[{axis!r}]", bounds[0], 0)
     stop = f"the stop of within[{axis!r}]"
-    return low, None if bounds[1] is None else arguments.whole(stop, bounds[1], low + 1)
+    return low, None if bounds[1] is None else check_int(stop, bounds[1], low + 1)
 
 
 def _pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:

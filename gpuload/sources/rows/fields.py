@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.segments import c_strides, starts
+from gpuload.common.segments import c_strides, run_positions, starts
 from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Codec
 from gpuload.formats.memory import IndexedArray
@@ -120,7 +120,7 @@ class Field:
             return parts.take(units, rows, gpu)
         widths = self.widths[files]
         first = self._starts[files] + (0 if self.constant else rows * widths)
-        return parts.take(units, parts.spread(first, widths) if self.ragged else first, gpu)
+        return parts.take(units, run_positions(first, widths) if self.ragged else first, gpu)
 
     def fetch(self, files: np.ndarray, rows: np.ndarray, reader: Reader) -> np.ndarray:
         """From the files: mapped where they are plain, and else by one plan for each dtype."""
@@ -134,13 +134,13 @@ class Field:
                 encoded.setdefault(self.arrays[number].dtype, []).append(samples)
                 continue
             taken = data[None][np.zeros_like(samples)] if self.constant else data[rows[samples]]
-            places = parts.spread(first[samples], widths[samples])
+            places = run_positions(first[samples], widths[samples])
             result[places] = taken.reshape(len(places), *self.unit)
         for samples in map(np.concatenate, encoded.values()):
             present, which = np.unique(files[samples], return_inverse=True)
             arrays = [self.arrays[number] for number in present.tolist()]
             taken = _planned(arrays, which, None if self.constant else rows[samples], reader)
-            places = parts.spread(first[samples], widths[samples])
+            places = run_positions(first[samples], widths[samples])
             result[places] = taken.reshape(len(places), *self.unit)
         return result
 

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
+from gpuload.common.options import as_dtype, as_names, format_bytes, parse_bytes
 from gpuload.common.segments import starts
-from gpuload.common.sizes import parse_bytes, spell_bytes
 from gpuload.formats import hdf5
 from gpuload.formats.array import Array
 from gpuload.formats.open import open_array
@@ -58,7 +57,7 @@ class Rows(Source):
             for name, field in self._fields.items()
         ]
         kept = "preloaded" if self._preloading else "read as needed"
-        size = f"{spell_bytes(self._nbytes)}, {kept}"
+        size = f"{format_bytes(self._nbytes)}, {kept}"
         return f"{len(self):,} rows in {len(self._counts):,} files ({size}){''.join(lines)}"
 
     def identity(self) -> dict[str, Any]:
@@ -198,7 +197,7 @@ def rows(
     budget = (
         2**62 * preload if isinstance(preload, bool) else parse_bytes(preload, "preload", zero=True)
     )
-    ragged, declared, dtype = arguments.names(ragged), arguments.names(per_file), dtype or {}
+    ragged, declared, dtype = as_names(ragged), as_names(per_file), dtype or {}
     if not isinstance(dtype, Mapping):
         raise TypeError(f"dtype={dtype!r} must name its fields, as in {{'pos': 'float32'}}")
     if unknown := {*ragged, *declared, *dtype} - fields.keys():
@@ -220,7 +219,7 @@ def rows(
         arrays[name] = [opened[i] for i in order]
     constant = _constants(arrays, ragged) if per_file is None else set(declared)
     built = {
-        n: Field(n, a, n in constant, n in ragged, arguments.dtype(dtype.get(n)))
+        n: Field(n, a, n in constant, n in ragged, as_dtype(dtype.get(n)))
         for n, a in arrays.items()
     }
     return Rows(built, _row_counts(built), budget)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from gpuload import random
-from gpuload.common import options as arguments
 from gpuload.common.fingerprint import digest
 from gpuload.common.moments import Moments
+from gpuload.common.options import as_names, check_int
 from gpuload.common.progress import progress
 from gpuload.reading.reader import Reader
 from gpuload.sources.core import cutouts
@@ -204,7 +204,7 @@ def time_windows(
     if not isinstance(offsets, Mapping) or not offsets:
         raise TypeError("offsets must name each entry, as in {'input': [-1, 0], 'target': [1]}")
     listed = variables if isinstance(variables, Mapping) else dict.fromkeys(offsets, variables)
-    names = {entry: arguments.names(own) for entry, own in listed.items()}
+    names = {entry: as_names(own) for entry, own in listed.items()}
     if names.keys() != offsets.keys() or not all(names.values()):
         raise ValueError(f"variables={variables!r} must name some for each of {list(offsets)}")
     opened, select, size = Store(store, storage_options), select or {}, size or {}
@@ -214,7 +214,7 @@ def time_windows(
         for axis, length in zip(array.axes or (), array.shape, strict=False):
             if lengths.setdefault(axis, length) != length:
                 raise ValueError(f"{array.name} has {length} along {axis!r}, not {lengths[axis]}")
-    if unknown := {time, *select, *size, *arguments.names(wrap)} - lengths.keys():
+    if unknown := {time, *select, *size, *as_names(wrap)} - lengths.keys():
         raise ValueError(f"no variable has the axis {min(unknown)!r}: they have {list(lengths)}")
     # The grid is the last two axes of those that every variable has.
     common = [
@@ -222,7 +222,7 @@ def time_windows(
     ]
     crop = {axis: lengths[axis] for axis in lengths if axis in (*common[-2:], *size)} | dict(size)
     for axis, length in crop.items():
-        if arguments.whole(f"size[{axis!r}]", length) > lengths[axis] or axis in (time, *select):
+        if check_int(f"size[{axis!r}]", length) > lengths[axis] or axis in (time, *select):
             raise ValueError(f"size has {axis}={length}, which does not fit the grid, {lengths}")
     if not crop or time in select or any(not crop.keys() <= set(x.axes or ()) for x in arrays):
         found = {array.name: array.axes for array in arrays}

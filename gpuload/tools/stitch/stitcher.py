@@ -15,8 +15,7 @@ import torch
 import zarr
 from zarr.codecs import BloscCodec
 
-from gpuload.common import options as arguments
-from gpuload.common.sizes import parse_bytes
+from gpuload.common.options import as_dtype, check_choice, parse_bytes
 from gpuload.sources.combine.split import Subset
 from gpuload.sources.core.source import Source
 from gpuload.sources.patches.source import Patches
@@ -217,7 +216,7 @@ def stitch(
         )
     if paths.is_url(path):
         raise ValueError("stitch writes to a local path")
-    arguments.choice("blend", blend, ("gaussian", "mean"))
-    dtype = arguments.dtype(dtype)
+    check_choice("blend", blend, ("gaussian", "mean"))
+    dtype = as_dtype(dtype)
     target, budget = Path(paths.local_path(path)), parse_bytes(memory, "memory")
     return Stitcher(source, tiles, target, blend, dtype, budget, overwrite)

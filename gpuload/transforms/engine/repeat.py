@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.common import options as arguments
+from gpuload.common.options import check_int
 from gpuload.transforms.engine.transform import checked_keys, leading_tensor
 
 
@@ -44,4 +44,4 @@ def repeat(transform: Callable[..., Any], count: int) -> Repeated:
     """
     if not callable(transform):
         raise TypeError(f"transform={transform!r} is not callable: call T.repeat(transform, count)")
-    return Repeated(transform, arguments.whole("count", count))
+    return Repeated(transform, check_int("count", count))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms.engine.entries import Batch
 from gpuload.transforms.engine.step import DECISIONS, SPARE_DRAWS, Draws, Roles, Step
 from gpuload.transforms.engine.warp import Geometric, Move, warp
@@ -91,11 +91,11 @@ def _draw(stages: Sequence[Stage], keys: Tensor, numbers: Tensor) -> tuple[Tenso
         result = torch.zeros_like(row)
         for i, value in enumerate(values):
             result = torch.where(row == i, value, result) if value else result
-        return stored(result)
+        return materialize(result)
 
     for level in range(max([0, *[len(stage.path) for stage in stages]])):
         position = by_stage([s.path[level] if level < len(s.path) else -1 for s in stages])
-        folded = stored(torch.where(position < 0, folded, random.fold(folded, position)))
+        folded = materialize(torch.where(position < 0, folded, random.fold(folded, position)))
     bits = random.table(folded)
     values = random.to_uniform(bits)
     if len(numbers):
@@ -103,7 +103,7 @@ def _draw(stages: Sequence[Stage], keys: Tensor, numbers: Tensor) -> tuple[Tenso
         low, high = [numbers[i.clamp(0, len(numbers) - 1)].float() for i in (at, at + 1)]
         spare = torch.where(column < DECISIONS, (values < low).float(), values)
         values = torch.where(column < SPARE_DRAWS, spare, low + (high - low) * values)
-    return folded[..., 0], bits, stored(values)
+    return folded[..., 0], bits, materialize(values)
 
 
 def _gated(step: Step, enabled: Tensor, changed: Batch, before: Batch, roles: Roles) -> Batch:

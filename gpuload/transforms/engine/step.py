@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms.engine.entries import Batch, entry
 
 Shape = tuple[int, ...]
@@ -63,7 +63,7 @@ class Draws(NamedTuple):
         if not shape:
             return self.note(name, self.values[:, SPARE_DRAWS + at])
         low, drawn = self.number(at), self._many(SPARE_DRAWS + at, shape)
-        return self.note(name, stored(low + (self.number(at + 1) - low) * drawn))
+        return self.note(name, materialize(low + (self.number(at + 1) - low) * drawn))
 
     def uniform(self, purpose: int = 0, shape: Sequence[int] = ()) -> Tensor:
         """Draws from [0, 1) for one of four purposes: float32, (B, *shape)."""

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import entries
 from gpuload.transforms.engine.entries import Batch
@@ -169,7 +169,7 @@ def _pull_back(
 
     def add_edge(coords: Coords, shape: Shape, move: Move) -> Coords:
         assert move.step.padding is not None
-        coords = [stored(c) if c.is_floating_point() else c for c in coords]
+        coords = [materialize(c) if c.is_floating_point() else c for c in coords]
         edges.insert(0, _Edge(coords, shape, move.step.padding, move.step.fill(move.draws)))
         return coords
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.intensity import gain
 from gpuload.transforms.functional.statistics import mean
 from gpuload.transforms.functional.tensors import along, spread
@@ -53,7 +53,7 @@ def adjust_color(
     white: Tensor,
 ) -> Tensor:
     """torchvision's four adjustments, in that order, each followed by clipping."""
-    image = _clip(gain(stored(image), brightness), white)
+    image = _clip(gain(materialize(image), brightness), white)
     level = spread(mean(_gray(image)), image.ndim)
     image = _clip(level + gain(image - level, contrast), white)
     gray = _gray(image)

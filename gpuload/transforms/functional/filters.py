@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.resampling import Tap, grid, linear_taps, weigh
 from gpuload.transforms.functional.tensors import along, spread
 
@@ -31,13 +31,13 @@ def _gaussian(sigma: Tensor, radius: int) -> Tensor:
     distance = torch.arange(-radius, radius + 1, device=sigma.device).abs()
     weights = torch.exp(-0.5 * (distance / sigma.clamp(min=1e-3)[:, None]).square())
     weights = torch.where(distance <= TRUNCATE * sigma[:, None] + 0.5, weights, 0.0)
-    return stored(weights / weights.sum(1, keepdim=True))
+    return materialize(weights / weights.sum(1, keepdim=True))
 
 
 def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
     size, radius = image.shape[axis], weights.shape[1] // 2
     wrapped = torch.arange(-radius, size + radius, device=image.device) % (2 * size)
-    padded = stored(image.index_select(axis, torch.minimum(wrapped, 2 * size - 1 - wrapped)))
+    padded = materialize(image.index_select(axis, torch.minimum(wrapped, 2 * size - 1 - wrapped)))
     terms = []
     for tap in range(weights.shape[1]):
         weight = spread(weights[:, tap], image.ndim)
@@ -64,8 +64,8 @@ def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
         length = spread(lengths[:, column].to(torch.int32), index.ndim)
         coarse = torch.minimum((index + 0.5) * length / size - 0.5, length - 1)
         sources = [
-            (stored(((2 * i + 1) * size // (2 * length)).clamp(0, size - 1)), weight)
-            for i, weight in linear_taps(stored(coarse), size)
+            (materialize(((2 * i + 1) * size // (2 * length)).clamp(0, size - 1)), weight)
+            for i, weight in linear_taps(materialize(coarse), size)
         ]
         taps.append(sources)
     return weigh(image, taps)

@@ -7,7 +7,7 @@ Images are (B, C, *spatial) of any real dtype, and results are float32. Paramete
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.statistics import extremes, mean
 from gpuload.transforms.functional.tensors import along, spread
 
@@ -76,7 +76,10 @@ def poisson(rate: Tensor, normal: Tensor) -> Tensor:
     Small rates sum the distribution exactly. Larger ones use its Cornish-Fisher expansion, whose
     cumulative distribution is off by less than 0.001.
     """
-    small, quantile = stored(rate.clamp(max=_EXACT_RATE)), stored(torch.special.ndtr(normal))
+    small, quantile = (
+        materialize(rate.clamp(max=_EXACT_RATE)),
+        materialize(torch.special.ndtr(normal)),
+    )
     term = total = torch.exp(-small)
     count = torch.zeros_like(small)
     for k in range(1, _EXACT_TERMS + 1):

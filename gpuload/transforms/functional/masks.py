@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.tensors import along, as_signed, spread
 
 
@@ -25,7 +25,7 @@ def dilate(mask: Tensor, radius: Sequence[int]) -> Tensor:
     """The largest label within a box that reaches `radius` voxels along each of the last axes."""
     result = orderable(mask)
     for axis in range(-len(radius), 0):
-        source, index = stored(result), along(mask, axis).flatten()
+        source, index = materialize(result), along(mask, axis).flatten()
         for shift in range(1, radius[axis] + 1):
             for moved in (index - shift, index + shift):
                 neighbour = source.index_select(axis, moved.clamp(0, mask.shape[axis] - 1))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 
 KEY_BITS = {torch.uint8: 8, torch.int8: 8, torch.uint16: 16, torch.int16: 16, torch.float32: 32}
 # From this length on, a row repays a histogram of 65,536 bins.
@@ -107,9 +107,9 @@ def _descend(totals: Tensor, histogram: Tensor, rank: Tensor) -> tuple[Tensor, T
     at, passed = histogram.long() * bins, torch.zeros_like(rank)
     for bit in reversed(range(bins.bit_length() - 1)):  # a binary search, which is one kernel
         total = flat.gather(-1, at + ((1 << bit) - 1))
-        at = stored(torch.where(total <= rank, at + (1 << bit), at))
+        at = materialize(torch.where(total <= rank, at + (1 << bit), at))
         passed = torch.where(total <= rank, total, passed)
-    return stored((at % bins).to(torch.int32)), rank - passed
+    return materialize((at % bins).to(torch.int32)), rank - passed
 
 
 def _to_keys(rows: Tensor) -> Tensor:

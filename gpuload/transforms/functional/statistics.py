@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms.functional import bracketing, selection
 
 
@@ -34,13 +34,13 @@ def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor
     position = selection.position(q.double(), count)
     weight = position - position.floor()
     value = torch.where((weight > 0) & (low != high), low + weight * (high - low), low)
-    return stored(torch.where(count.unsqueeze(-1) > 0, value, torch.nan).float())
+    return materialize(torch.where(count.unsqueeze(-1) > 0, value, torch.nan).float())
 
 
 def mean(image: Tensor) -> Tensor:
     """float32, (B, C)."""
     rows = image.flatten(2).float()
-    return stored(_mean(rows, ~rows.isnan()).float())
+    return materialize(_mean(rows, ~rows.isnan()).float())
 
 
 def mean_and_std(image: Tensor, where: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,7 @@ def mean_and_std(image: Tensor, where: Tensor | None = None) -> tuple[Tensor, Te
     counted = ~rows.isnan() if where is None else _counted(rows, where)
     centre = _mean(rows, counted)
     variance = _mean((rows - centre.float().unsqueeze(-1)).double().square(), counted)
-    return stored(centre.float()), stored(variance.sqrt().float())
+    return materialize(centre.float()), materialize(variance.sqrt().float())
 
 
 def extremes(image: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
 from gpuload.transforms.engine.entries import Batch
@@ -79,9 +79,11 @@ class _Affine(Geometric):
             value, plane = self._draw(draws, name, number, which), (axes[0], axes[-1])
             if option == "degrees":
                 angle = value * (sign * math.pi / 180)
-                at = F.rotate(at, plane, stored(torch.cos(angle)), stored(torch.sin(angle)))
+                at = F.rotate(
+                    at, plane, materialize(torch.cos(angle)), materialize(torch.sin(angle))
+                )
             elif option == "shear":
-                at = F.shear(at, plane, stored(torch.tan(value * (sign * math.pi / 180))))
+                at = F.shear(at, plane, materialize(torch.tan(value * (sign * math.pi / 180))))
             elif option == "scale":
                 at[axes[0]] = at[axes[0]] * spread(value if forward else 1 / value, len(shape) + 1)
             else:

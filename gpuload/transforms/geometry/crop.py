@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import entries, options
 from gpuload.transforms.engine.entries import Batch
@@ -90,7 +90,8 @@ class _WeightedCrop(_RandomCrop):
         )
         centre = F.draw_voxel(weights, draws.uniform(0, (len(shape),)))
         return [
-            stored((at - size[a] // 2).clamp(0, shape[a] - size[a])) for a, at in enumerate(centre)
+            materialize((at - size[a] // 2).clamp(0, shape[a] - size[a]))
+            for a, at in enumerate(centre)
         ]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
 from gpuload.transforms.engine.entries import Batch
@@ -40,19 +40,21 @@ class _Elastic(Geometric):
         axes = self._axes(shape)
         spacing = [draws.number(8 - len(shape) + axis) for axis in axes]
         magnitude = spread(draws.between("magnitude", 1), len(shape) + 1)
-        direction = stored(draws.normal((len(axes), _WAVES, len(axes))))
+        direction = materialize(draws.normal((len(axes), _WAVES, len(axes))))
         length = (
             spread(draws.between("wavelength", 3), 4)
             * direction.square().sum(-1, keepdim=True).sqrt()
         )
-        vectors = stored(2 * math.pi * direction / length.clamp(min=1e-20) * torch.stack(spacing))
-        phases = stored(2 * math.pi * draws.uniform(1, (len(axes), _WAVES)))
+        vectors = materialize(
+            2 * math.pi * direction / length.clamp(min=1e-20) * torch.stack(spacing)
+        )
+        phases = materialize(2 * math.pi * draws.uniform(1, (len(axes), _WAVES)))
 
         def displace(origin: Coords, at: Coords, sign: int) -> Coords:
             result, field_at = list(origin), [at[axis].float() for axis in axes]
             for i, axis in enumerate(axes):
                 shift = magnitude / spacing[i] * F.waves(field_at, vectors[:, i], phases[:, i])
-                result[axis] = stored(origin[axis] + sign * shift)
+                result[axis] = materialize(origin[axis] + sign * shift)
             return result
 
         if not forward:

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
 from gpuload.transforms.engine.options import Channels, Names, Range, Ranges
@@ -79,7 +79,7 @@ def _low_resolution(subject: Subject, draws: Draws, count: int | None) -> Tensor
     lengths = [
         (scale * size).round().clamp(min=1) for scale, size in zip(scales, sizes, strict=True)
     ]
-    return F.lower_resolution(subject.image, stored(torch.stack(lengths, 1)))
+    return F.lower_resolution(subject.image, materialize(torch.stack(lengths, 1)))
 
 
 def random_low_resolution(
@@ -98,7 +98,7 @@ def _channel_shift(subject: Subject, draws: Draws, count: int | None, per_channe
     for i in range(len(axes)):
         low, high = [draws.number(end + 2 * (i if count else 0)) for end in (1, 2)]
         shifts.append(low + (drawn[..., i] * (high - low + 1)).floor())
-    return F.shift_channels(image, draws.note("shift", stored(torch.stack(shifts, -1))))
+    return F.shift_channels(image, draws.note("shift", materialize(torch.stack(shifts, -1))))
 
 
 def random_channel_shift(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gpuload.common.inductor import stored
+from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
 from gpuload.transforms.engine.options import Channels, Names, Range, Ranges
@@ -104,7 +104,7 @@ def _histogram_shift(subject: Subject, draws: Draws, points: int) -> Tensor:
     shift = (
         (draws.uniform(0, (points,)) - 0.5) * draws.number(1) * ((place > 0) & (place < points - 1))
     )
-    return F.remap(subject.image, draws.note("levels", stored((place + shift) / (points - 1))))
+    return F.remap(subject.image, draws.note("levels", materialize((place + shift) / (points - 1))))
 
 
 def random_histogram_shift(
@@ -138,7 +138,7 @@ def _cutout(subject: Subject, draws: Draws, axes: int | None, boxes: int) -> Ten
         ]
         sizes.append((fraction * shape[axis]).round().clamp(min=1))
         starts.append((places[..., i] * (shape[axis] - sizes[-1] + 1)).floor())
-    start, size = [stored(torch.stack(each, -1).to(torch.int32)) for each in (starts, sizes)]
+    start, size = [materialize(torch.stack(each, -1).to(torch.int32)) for each in (starts, sizes)]
     return F.cutout(
         subject.image, draws.note("start", start), draws.note("size", size), draws.number(-1)
     )
@@ -166,7 +166,7 @@ def random_cutout(
 
 
 def _channel_dropout(subject: Subject, draws: Draws, keep_one: bool) -> Tensor:
-    drawn = stored(draws.uniform(0, subject.image.shape[1:2]))
+    drawn = materialize(draws.uniform(0, subject.image.shape[1:2]))
     dropped = drawn < draws.number(1)
     if keep_one and len(subject.channels) == subject.channel_count:
         dropped = dropped & (drawn < drawn.amax(1, keepdim=True))
