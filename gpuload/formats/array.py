@@ -1,9 +1,10 @@
-"""What every array offers to the reader."""
+"""`Array`: what every format offers to the reader."""
 
+import enum
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +15,21 @@ from gpuload.formats.codecs.layout import Layout, Sharding
 from gpuload.storage.files import Extent
 from gpuload.storage.limits import MAX_AXES, MAX_CHUNK_BYTES
 
-# Given a place in the grid of files and chunk numbers within that file: where each chunk's
-# stored bytes lie, or None for a chunk that was never written.
+# Takes a file's index in the grid of files, and slots: the C-order numbers of chunks in that file.
+# Returns where each chunk's stored bytes lie, or None for a chunk that was never written.
 Finder = Callable[[tuple[int, ...], list[int]], list[Extent | None]]
-MISSING = ("fill", "error")
+
+
+class ReadMode(enum.Enum):
+    """Who decodes an array's data. Only a planned array can be decoded on a GPU."""
+
+    PLANNED = enum.auto()  # `finder` locates chunks, and the reader decodes them by `layout`
+    BY_CHUNK = enum.auto()  # `finder` locates chunks, and `read_chunk` decodes each whole
+    BY_WINDOW = enum.auto()  # no bytes can be located, and `read_window` slices the data
 
 
 class ChunkFiles(NamedTuple):
-    """Local files that are named after their place in the grid, and so can be found at once."""
+    """Local files that are named after their grid index, so that many can be found in one call."""
 
     pattern: str  # a path, with %d for each axis
     alternative: str | None  # tried where the first is absent
@@ -48,8 +56,8 @@ class Array:
     missing = "fill"
     missing_chunks = 0
     remote = False
-    runs_user_code = False  # so it is read for one batch at a time
-    anchor: str | None = None  # a local file beside chunks that lie in local files as they are
+    runs_user_code = False  # if so, it is read for one batch at a time
+    anchor: str | None = None  # a file beside the chunks, if they can be read from a local disk
 
     def __init__(
         self,
@@ -80,10 +88,8 @@ class Array:
         self.fill_value = np.array(fill_value).astype(self.dtype)
         self.layout = layout
         self.chunk_nbytes = math.prod(self.chunks) * dtype.itemsize
-        if self.chunked and (
-            min(self.chunks, default=1) < 1 or self.chunk_nbytes > MAX_CHUNK_BYTES
-        ):
-            raise bad_chunks(name, self.chunks)
+        if chunks and (min(chunks) < 1 or self.chunk_nbytes > MAX_CHUNK_BYTES):
+            raise bad_chunks(name, chunks)
 
     @property
     def ndim(self) -> int:
@@ -92,6 +98,11 @@ class Array:
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype.name)
+
+    @property
+    def mode(self) -> ReadMode:
+        """How it is read. A subclass that is read by window overrides this."""
+        return ReadMode.BY_CHUNK if self.layout is None else ReadMode.PLANNED
 
     @property
     def codecs(self) -> str:
@@ -103,10 +114,7 @@ class Array:
         return os.stat(self.anchor or "").st_dev
 
     def finder(self, *, sparing: bool = False) -> Finder | None:
-        """Finds chunks as they are now, for one batch. None if `read_region` is the only way.
-
-        If `sparing`, looking for a remote chunk does not download it as well.
-        """
+        """Locates the current chunks, for one batch. `sparing` avoids downloading them as well."""
         return None
 
     def chunk_files(self) -> ChunkFiles | None:
@@ -114,29 +122,34 @@ class Array:
         return None
 
     def file_name(self, index: tuple[int, ...]) -> str:
-        """What messages call the file at a place in the grid of files."""
+        """What messages call the file at an index in the grid of files."""
         return self.name
 
     def read_chunk(self, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
-        """Decode the chunk at a place in the grid of chunks, for an array with no `layout`.
-
-        The result may stop at the array's border.
-        """
+        """Decode the chunk at an index in the grid of chunks. It may stop at the array's border."""
         raise NotImplementedError
 
-    def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
-        """Decode a region within one chunk, for an array with no `finder`."""
+    def read_window(self, window: tuple[slice, ...]) -> np.ndarray:
+        """The values in a window, which lies within one chunk."""
         raise NotImplementedError
+
+    def read_region(self, window: tuple[slice, ...]) -> np.ndarray:
+        return self.read_window(window)
 
     def __repr__(self) -> str:
         encoding = self.layout or self.dtype
         return f"<Array {self.name} shape={self.shape} chunks={self.chunks} {encoding}>"
 
 
+def chunk_counts(shape: Sequence[int], chunks: Sequence[int]) -> tuple[int, ...]:
+    """The number of chunks along each axis. An empty axis has one."""
+    return tuple(max(-(-length // step), 1) for length, step in zip(shape, chunks, strict=True))
+
+
 def check_dtype(name: str, dtype: np.dtype) -> None:
     if dtype.hasobject:
         raise TypeError(f"{name} holds objects, not numbers, and pickled data is never loaded")
-    if dtype.kind not in "biufc" or dtype.char in "gG":
+    if dtype.kind not in "biufc" or dtype.char in "gG":  # those are the long doubles
         raise TypeError(f"{name} holds {dtype}, which no tensor can: only numbers are read")
 
 
@@ -145,3 +158,7 @@ def bad_chunks(name: str, chunks: Any) -> ReadError:
         f"{name} has chunks of shape {chunks}: a chunk must hold between one element and the "
         f"limit of {MAX_CHUNK_BYTES >> 30} GiB"
     )
+
+
+def replaced(name: str) -> ReadError:
+    return ReadError(f"{name} was replaced by another shape, dtype or encoding: open it again")

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from gpuload.errors import ReadError
-from gpuload.formats.array import Array
+from gpuload.formats.array import Array, ReadMode
 
 
 class IndexedArray(Array):
     """Anything with a shape, a dtype and slicing. It is not copied, so reads see later changes."""
+
+    mode = ReadMode.BY_WINDOW
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, np.ma.MaskedArray):
@@ -35,7 +37,7 @@ class IndexedArray(Array):
     def runs_user_code(self) -> bool:  # type: ignore[override]
         return not isinstance(self.data, np.ndarray)
 
-    def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
+    def read_window(self, region: tuple[slice, ...]) -> np.ndarray:
         try:
             part = self.data[region]
             data = np.asarray(part)
@@ -49,11 +51,13 @@ class IndexedArray(Array):
 class DeviceArray(Array):
     """A torch tensor or CuPy array on a GPU. Windows are cut there, without leaving it."""
 
+    mode = ReadMode.BY_WINDOW
+
     def __init__(self, data: Any) -> None:
         self.tensor: Tensor = data.detach() if isinstance(data, Tensor) else torch.from_dlpack(data)
         shape = tuple(self.tensor.shape)
         dtype = np.dtype(str(self.tensor.dtype).removeprefix("torch."))
         super().__init__(f"a GPU array of shape {shape}", shape, dtype)
 
-    def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
+    def read_window(self, region: tuple[slice, ...]) -> np.ndarray:
         return self.tensor[region].cpu().numpy()

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from gpuload.formats.array import MISSING, Array
-from gpuload.formats.hdf5 import parse_hdf5
+from gpuload.formats.array import Array
+from gpuload.formats.hdf5 import dataset_names, parse_hdf5
 from gpuload.formats.memory import DeviceArray, IndexedArray
 from gpuload.formats.npy import parse_npy
 from gpuload.formats.single_file import PackedArray
@@ -23,6 +23,7 @@ from gpuload.storage.paths import Target
 
 _ARRAYS_TO_SUGGEST = 8
 _NODES_SEARCHED = 64
+MISSING = ("fill", "error")
 
 
 def open_array(
@@ -67,6 +68,13 @@ def target_of(
     if isinstance(where, Location):
         return Target("folder", where if key is None else where / str(key).strip("/"))
     return None
+
+
+def datasets_in(path: str) -> list[str] | None:
+    """The sorted paths of the datasets in an HDF5 file. None for a file of another format."""
+    target = paths.resolve(path)
+    extent = target.location.find() if target.format == "hdf5" else None
+    return sorted(dataset_names(extent.file)) if extent else None
 
 
 def is_group(target: Target) -> bool:

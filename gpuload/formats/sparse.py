@@ -6,13 +6,15 @@ import numpy as np
 
 from gpuload.common.optional import require
 from gpuload.errors import ReadError
-from gpuload.formats.array import Array
+from gpuload.formats.array import Array, ReadMode
 from gpuload.storage.files import File, damaged
 from gpuload.storage.location import Location
 
 
 class SparseArray(Array):
     """The matrix lives in the shared cache. Only the windows that are read become dense."""
+
+    mode = ReadMode.BY_WINDOW
 
     def __init__(self, archive: Location) -> None:
         self._archive = archive
@@ -25,7 +27,7 @@ class SparseArray(Array):
             raise ReadError(f"{self._archive.name} has vanished since it was opened")
         return extent.file.parsed(_load)
 
-    def read_region(self, region: tuple[slice, ...]) -> np.ndarray:
+    def read_window(self, region: tuple[slice, ...]) -> np.ndarray:
         matrix = self._matrix()
         if (matrix.shape, matrix.dtype) != (self.shape, self.dtype):
             raise damaged(self.name, "another matrix has taken its place: open it again")

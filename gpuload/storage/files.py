@@ -27,6 +27,7 @@ _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 T = TypeVar("T")
 # Parsed indexes and tables, by file version.
 TABLES = Lru(parse_bytes(os.environ.get("GPULOAD_INDEX_CACHE", "512MiB"), "GPULOAD_INDEX_CACHE"))
+INDEX_CACHE = TABLES
 
 
 class FileChangedError(ReadError):
