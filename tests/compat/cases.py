@@ -1,0 +1,610 @@
+"""What is recorded: how to make each object, and how to use it.
+
+Paths are relative to the folder that `data.write` filled. Every name starts with its area.
+"""
+
+import contextlib
+import functools
+import glob
+import itertools
+import os
+import pkgutil
+import shutil
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+import zarr
+
+import gpuload as gl
+from gpuload import transforms as T
+from tests.compat import data, user_code
+
+SERVER = "GPULOAD_TEST_SERVER"  # the environment variable with the URL of the data's folder
+ROLES = {"masks": ["mask"], "points": ["points"]}
+
+
+class Case(NamedTuple):
+    make: Callable
+    use: Callable  # takes the object, and returns what is compared
+    warm: Callable | None = None  # what happens before the second pickle, if not `use`
+
+
+CASES = {}
+
+
+def add(area, use, makers, warm=None):
+    CASES.update({f"{area}-{name}": Case(make, use, warm) for name, make in makers.items()})
+
+
+# Transforms
+
+STEPS = {
+    "apply": {"fn": user_code.halve, "per_slice": True},
+    "center_crop": {"size": (10, 10)},
+    "pad": {"by": 1, "multiple": (4, 4), "fill": 3, "mask_fill": 2},
+    "random_affine": {"degrees": 40, "scale": (0.8, 1.2), "shear": 9, "translate": 2, "p": 0.9},
+    "random_elastic": {"magnitude": (0.5, 1.5), "wavelength": 9, "padding": "reflection"},
+    "random_zoom": {"padding": "border"},
+    "random_flip": {},
+    "resize": {"size": (15, 13)},
+    "zoom": {"factor": (0.9, 1.1)},
+    "random_weighted_crop": {"size": (11, 11), "weights": "mask"},
+    "random_crop": {"size": (9, 9)},
+    "random_quarter_turn": {},
+    "random_transpose": {},
+    "random_color_jitter": {
+        "brightness": 0.2,
+        "contrast": 0.3,
+        "saturation": 0.2,
+        "hue": 0.1,
+        "white": 255,
+    },
+    "random_hsv": {"hue": 0.1, "saturation": 0.2, "value": 0.2, "white": 255},
+    "random_stain_jitter": {"white": 255},
+    "random_poisson_noise": {"photons": (0.5, 2), "p": 0.5},
+    "random_gamma": {"per_channel": True},
+    "random_gain": {"channels": [2, 0]},
+    "random_offset": {"offset": (-9, 9)},
+    "random_contrast": {},
+    "random_invert": {"maximum": 255, "p": 0.5},
+    "random_histogram_shift": {},
+    "random_blur": {},
+    "random_sharpen": {},
+    "random_low_resolution": {},
+    "random_channel_shift": {},
+    "random_multiplicative_noise": {},
+    "random_noise": {"std": (1, 3)},
+    "normalize": {"center": "index", "width": [1, 2, 3]},
+    "normalize_range": {"low": -50, "high": 300, "clip": True},
+    "percentile_normalize": {"lower": 2, "upper": 98},
+    "standardize": {"where": "mask"},
+    "random_cutout": {"count": 2, "fill": 1},
+    "random_channel_dropout": {"rate": 0.4},
+    "project_z": {"mode": ["max", "center", "mean"], "center_where": "index"},
+    "dilate": {},
+    "mask_pyramid": {"factors": (3,)},
+    "one_hot": {"classes": 3},
+    "cast": {"dtype": torch.float64, "channels_last": True},
+}
+NEED_A_SQUARE = ("random_quarter_turn", "random_transpose", "mask_pyramid")
+# More options, where they change what a step holds.
+VARIANTS = {
+    "random_affine_by_axis": lambda: T.random_affine(
+        [5, 9, 20], [(0.9, 1.1), (0.6, 0.8)], [3, 4, 5], spacing=(2, 1, 1), antialias=True, fill=7
+    ),
+    "random_elastic_by_axis": lambda: T.random_elastic(1, 7, axes=(-2, -1), spacing=(3, 1, 1)),
+    "random_flip_on": lambda: T.random_flip(axes=(-1,), p=0.7, on=["image", "mask", "points"]),
+    "percentile_normalize_masked": lambda: T.percentile_normalize(
+        clip=True, where="mask", per_channel=False
+    ),
+}
+
+
+def keys():
+    return gl.random.keys(4, 7)
+
+
+def step(name):
+    return getattr(T, name)(**STEPS[name])
+
+
+def use_step(transform, ndims, square=False):
+    """Compose it too, as a user may do with a step from a checkpoint."""
+    steps = [T.center_crop((12, 12)), transform] if square else [transform]
+    composed = T.compose(*steps, **ROLES)
+    batches = [data.batch(ndim) for ndim in ndims]
+    return {
+        "batch": [composed(batch, keys()) for batch in batches],
+        "drawn": [T.drawn(composed, batch, keys()) for batch in batches],
+        "text": repr(transform),
+    }
+
+
+for name in STEPS:
+    ndims = (3,) if name == "project_z" else (2, 3)
+    use = functools.partial(use_step, ndims=ndims, square=name in NEED_A_SQUARE)
+    add("transforms-step", use, {name: functools.partial(step, name)})
+add("transforms-step", functools.partial(use_step, ndims=(3,)), VARIANTS)
+
+
+def recipe(ndim):
+    """Every step, in one transform."""
+    steps = [step(name) for name in STEPS if ndim == 3 or name != "project_z"]
+    return T.compose(branches(), *steps, **ROLES, valid="valid")
+
+
+def branches():
+    either = T.one_of(T.random_gain(), T.random_affine(20), weights=(1, 2), p=0.9)
+    group = T.compose(T.random_flip(p=1), T.random_offset(), p=0.5)
+    return T.compose(either, group, user_code.add_noise, **ROLES)
+
+
+def geometry():
+    steps = T.random_flip(), T.one_of(T.random_affine(30), T.random_zoom()), T.center_crop((8, 9))
+    return T.compose(*steps, **ROLES)
+
+
+def short():
+    return T.compose(T.random_flip(), T.random_gain(), **ROLES)
+
+
+def call(transform, ndim=2):
+    repr(transform)
+    return transform(data.batch(ndim), keys())
+
+
+def use_geometry(transform):
+    moved = call(transform)
+    back = T.invert(transform, (12, 14), **ROLES, valid="valid")(moved, keys())
+    return {"moved": moved, "back": back, "read_size": T.read_size(transform, (8, 9))}
+
+
+def use_inverse(inverse):
+    return inverse(call(geometry()), keys())
+
+
+add("transforms", call, {"recipe_2d": lambda: recipe(2)})
+add("transforms", lambda transform: call(transform, 3), {"recipe_3d": lambda: recipe(3)})
+add("transforms", use_geometry, {"geometry": geometry})
+add("transforms", use_inverse, {"invert": lambda: T.invert(geometry(), (12, 14), **ROLES)})
+add(
+    "transforms",
+    call,
+    {
+        "branches": branches,
+        "views": lambda: T.compose(T.views(a=short(), b=T.random_noise(2)), **ROLES),
+        "repeat": lambda: T.repeat(short(), 2),
+        "compile": lambda: T.compile(T.random_gain(), backend="eager"),
+    },
+)
+# Inductor is slow, and rounds differently, so this one is not called.
+add("transforms", lambda made: call(made.uncompiled), {"inductor": lambda: T.compile(short())})
+
+
+# Sources
+
+
+def plate(**options):
+    return gl.images("plate.zarr", **options)
+
+
+def slides():
+    return gl.images("slides/{ID}.npy", axes="yxc")
+
+
+def volumes(at, **options):
+    fields = {"image": plate(channels=["GFP", "Phase"]), "mask": plate(label="nuclei")}
+    return gl.patches(fields, {"z": 2, "y": 6, "x": 8}, at, **options)
+
+
+def cells():
+    at = gl.centers("tracks/{image}/*.csv", border="drop")
+    return gl.patches(plate(statistics="timepoint"), {"z": 2, "y": 4, "x": 6}, at)
+
+
+def corners(**options):
+    return gl.patches(slides(), (8, 6), gl.corners("patches.csv", **options))
+
+
+def triplets():
+    positive = gl.related(same="track_id", offset={"t": 1})
+    negative = gl.related(same="t", different="track_id", across_images=True)
+    return gl.views(cells(), positive=positive, negative=negative, again=gl.related())
+
+
+def molecules(**options):
+    fields = {name: f"molecules/*_{name}.npy" for name in ("pos", "z", "energy")}
+    return gl.rows(fields, ragged=["pos", "z"], **options)
+
+
+def weather(**options):
+    offsets = {"input": [-1, 0], "target": [2]}
+    return gl.time_windows("weather.zarr", ["temperature"], offsets, **options)
+
+
+def with_statistics_file():
+    gl.stats("plate.zarr", "statistics.json", overwrite=True)
+    return plate(statistics="image", statistics_file="statistics.json")
+
+
+def loader(source, batch_size=4, **options):
+    return gl.Loader(source, batch_size, **{"shuffle": True, "seed": 3, "device": "cpu"} | options)
+
+
+def two_epochs(made):
+    with made:
+        return {"epochs": [list(made), list(made)], "state": made.state_dict()}
+
+
+def use_source(source):
+    repr(source)
+    return two_epochs(loader(source)) | {"length": len(source), "sample": source[1]}
+
+
+def use_and_split(source):
+    parts = gl.split(source, [0.6, 0.4], seed=1)
+    return use_source(source) | {"parts": [loader(part).peek() for part in parts]}
+
+
+def use_images(images):
+    repr(images)
+    first = images[0]
+    size = (4, 6) if "z" not in first.axes else (2, 4, 6)
+    found = {"length": len(images), "labels": images.labels, "image": use_image(first)}
+    return found | two_epochs(loader(gl.patches(images, size, gl.anywhere(6))))
+
+
+def use_image(image):
+    names = ("axes", "channels", "channel_names", "lengths")
+    return {name: getattr(image, name) for name in names} | {"shape": image.array.shape}
+
+
+PADS = {"image": "reflect", "mask": -1}
+BRIGHT = {"test": user_code.is_bright, "min_share": 0.3}
+add(
+    "sources",
+    use_and_split,
+    {
+        "anywhere": lambda: volumes(gl.anywhere(10), within={"z": (1, 4)}),
+        "foreground": lambda: volumes(gl.foreground("mask", 10, share=0.5), pad=PADS),
+        "centers": cells,
+        "corners": corners,
+        "grid": lambda: gl.patches(slides(), (16, 12), gl.grid(2)),
+        "views": triplets,
+        "rows_preloaded_ragged": molecules,
+        "rows_mapped_ragged": lambda: molecules(preload=0),
+        "time_windows": weather,
+        "map_table": lambda: gl.map("patches.csv", user_code.describe_row, ragged=["digits"]),
+        "concat": lambda: gl.concat([corners(), corners(border="shift")]),
+        "subset": lambda: gl.subset(corners(), [9, 2, 4, 5, 5, 12, 17]),
+    },
+)
+add(
+    "sources",
+    use_source,
+    {
+        "anywhere_fixed": lambda: gl.patches(slides(), (8, 6), gl.anywhere(7, fixed=True, seed=2)),
+        "anywhere_masked": lambda: gl.patches(
+            slides(), (8, 6), gl.anywhere(7, mask=slides(), **BRIGHT)
+        ),
+        "anywhere_padded": lambda: gl.patches(slides(), (32, 6), gl.anywhere(5), pad="reflect"),
+        "grid_masked": lambda: gl.patches(slides(), (8, 6), gl.grid(mask=slides(), **BRIGHT)),
+        "centers_one_channel": lambda: gl.patches(
+            plate(),
+            {"y": 8, "x": 8},
+            gl.centers(
+                {"image": ["A/1/0", "B/1/0"], "y": [1, 9], "x": [7, 30], "dye": ["GFP", "Phase"]},
+                channel="dye",
+            ),
+            pad=5,
+        ),
+        "rows_preloaded": lambda: gl.rows({"row": "plane.npy"}, dtype={"row": "float32"}),
+        "rows_mapped": lambda: gl.rows({"row": "plane.npy"}, preload=0),
+        "rows_in_memory": lambda: gl.rows({"row": data.plane()}),
+        "rows_hdf5": lambda: gl.rows({"pos": "molecules.h5/*/pos"}, preload=0, ragged=["pos"]),
+        "time_windows_cropped": lambda: weather(
+            select={"level": [850]},
+            between=(None, "2017"),
+            size={"latitude": 4, "longitude": 5},
+            wrap="longitude",
+        ),
+        "map_dataset": lambda: gl.map(range(9), user_code.square, workers=2),
+        "map_patches": lambda: gl.map(corners(), user_code.add_up_image),
+        "map_processes": lambda: gl.map(range(9), user_code.square, workers=1, processes=True),
+        "map_replacing": lambda: gl.map(
+            range(12), user_code.refuse_multiples_of_five, on_error="replace"
+        ),
+        "concat_weighted": lambda: gl.concat([corners(), corners()], weights=[3, 1]),
+        "concat_datasets": lambda: gl.concat([user_code.Dataset(), user_code.Dataset()]),
+        "split_by_column": lambda: gl.split(corners(), [0.7, 0.3], by="patient")[0],
+        "split_anywhere": lambda: gl.split(volumes(gl.anywhere(9)), [0.7, 0.3])[0],
+        "split_views": lambda: gl.split(triplets(), [0.7, 0.3])[0],
+        "split_time_windows": lambda: gl.split(weather(), [0.6, 0.4])[0],
+    },
+)
+add(
+    "sources",
+    lambda source: two_epochs(loader(source)),
+    {
+        "dataset": user_code.Dataset,
+        "split_table": lambda: gl.split(gl.table("patches.csv"), [0.7, 0.3], by="patient")[0],
+        "indexed": lambda: gl.indexed(iter(range(100, 200)), length=9),
+    },
+)
+add(
+    "sources",
+    lambda at: two_epochs(loader(gl.patches(slides(), (16, 12), at))),
+    {
+        "placement_anywhere": lambda: gl.anywhere(5),
+        "placement_foreground": lambda: gl.foreground("image", 5),
+        "placement_centers": lambda: gl.centers("patches.csv", border="shift"),
+        "placement_corners": lambda: gl.corners("patches.csv", border="shift"),
+        "placement_grid": gl.grid,
+    },
+)
+add(
+    "sources",
+    lambda relation: two_epochs(loader(gl.views(cells(), other=relation))),
+    {"related": lambda: gl.related(same="track_id", offset={"t": 1})},
+)
+
+
+# Formats
+
+
+def use_array(array):
+    repr(array)
+    names = ("shape", "chunks", "axes", "fill_value", "missing", "ndim")
+    windows = gl.read(array, [[0, 0], [7, 13], [16, 25]], (6, 5), device="cpu", pad=9)
+    found = {name: getattr(array, name) for name in names}
+    return found | {"dtype": array.dtype.name, "windows": windows}
+
+
+def use_table(table):
+    repr(table)
+    large = table.filter(table["area"] > 0.5)
+    found = {"names": table.names, "rows": large.rows, "kind": large["kind"]}
+    return found | two_epochs(loader(table))
+
+
+def in_zarr_store():
+    return zarr.create_array(zarr.storage.MemoryStore(), data=data.plane(), chunks=(10, 16))
+
+
+FILES = {
+    "zarr_v2": "v2.zarr",
+    "zarr_v3": "v3.zarr",
+    "zarr_sharded": "sharded.zarr",
+    "zarr_filtered": "filtered.zarr",
+    "zarr_zipped": "zarr.zip",
+    "npy": "plane.npy",
+    "npz": "planes.npz/second",
+    "sparse": "sparse.npz",
+    "hdf5_gzip": "plane.h5/gzip",
+    "hdf5_lzf": "plane.h5/lzf",
+    "tiff_zlib": "zlib.tif",
+    "tiff_lzw": "lzw.tif",
+}
+add("formats-array", use_array, {n: functools.partial(gl.open_array, p) for n, p in FILES.items()})
+add(
+    "formats-array",
+    use_array,
+    {
+        "numpy": lambda: gl.open_array(data.plane()),
+        "device": lambda: gl.open_array(user_code.DeviceData(torch.arange(560).view(20, 28))),
+        "zarr_store": lambda: gl.open_array(in_zarr_store()),
+        "http": lambda: gl.open_array(f"{os.environ[SERVER]}/sharded.zarr", missing="error"),
+    },
+)
+add(
+    "formats-images",
+    use_images,
+    {
+        "plate": lambda: plate(channels=["GFP"]),
+        "label": lambda: plate(label="nuclei"),
+        "statistics_file": with_statistics_file,
+        "template": slides,
+        "list": lambda: gl.images(["zlib.tif", "v3.zarr", data.plane()]),
+    },
+)
+add("formats-images", use_image, {"one": lambda: plate()[1]})
+add(
+    "formats-table",
+    use_table,
+    {
+        "csv": lambda: gl.table("patches.csv"),
+        "filtered": lambda: gl.table("patches.csv", text=["ID"]).filter(kind=["fat", "stroma"]),
+        "columns": lambda: gl.table({"area": np.arange(6) / 4, "kind": list("abcabc")}),
+    },
+)
+
+
+def error(path):
+    return pkgutil.resolve_name(path)("a message")
+
+
+def use_error(raised):
+    kinds = (gl.ReadError, gl.RouteError, gl.FallbackWarning, gl.StallWarning, ValueError)
+    return {"text": str(raised), "kinds": [isinstance(raised, kind) for kind in kinds]}
+
+
+# The last four are private, but users catch them as their bases.
+ERRORS = {
+    "ReadError": ("formats", "gpuload"),
+    "RouteError": ("formats", "gpuload"),
+    "FallbackWarning": ("formats", "gpuload"),
+    "StallWarning": ("formats", "gpuload"),
+    "FileChangedError": ("formats", "gpuload.formats.storage.files"),
+    "AxesError": ("formats", "gpuload.sources.images"),
+    "WorkerError": ("loader", "gpuload.sources.processes"),
+    "StartError": ("reading", "gpuload.reading.cuda.engine"),
+}
+for name, (area, module) in ERRORS.items():
+    add(f"{area}-error", use_error, {name: functools.partial(error, f"{module}:{name}")})
+
+
+# Loaders
+
+SAMPLERS = {
+    "weights": {"weights": "area"},
+    "weights_array": {"weights": np.arange(18.0), "steps": 3},
+    "balance": {"balance": "kind"},
+    "group": {"group": "patient"},
+    "group_mixed": {"group": "ID", "balance": "kind", "mix": 0.25},
+    "local": {"local": 2},
+    "steps": {"steps": 3},
+}
+
+
+def sampled(name):
+    return loader(corners(), sampler=gl.sampler(**SAMPLERS[name]))
+
+
+def augmented(**options):
+    augment = T.compose(T.random_flip(), T.random_noise(2), masks=["mask"])
+    return loader(volumes(gl.anywhere(14)), transform=augment, **options)
+
+
+def use_loader(made):
+    repr(made)
+    found = {"before": made.state_dict(), "length": len(made)} | two_epochs(made)
+    return found | {"report": use_report(made.explain())}
+
+
+def stop_in_second_epoch(made):
+    made.set_epoch(1)
+    with made:
+        next(iter(made))
+
+
+def resume(made):
+    made.load_state_dict(made.state_dict())
+    return use_loader(made)
+
+
+def resumed():
+    made = augmented()
+    stop_in_second_epoch(made)
+    made.load_state_dict(made.state_dict())
+    return made
+
+
+def use_place(sampler):
+    state = sampler.state_dict()
+    sampler.load_state_dict(state | {"epoch": 2})
+    sampler.set_epoch(3)
+    return [state, sampler.state_dict()]
+
+
+def report():
+    made = loader(cells(), cache="1MB", sampler=gl.sampler(local=2))
+    two_epochs(made)
+    return made.explain()
+
+
+def use_report(made):
+    """Times vary, and so does how far a loader has read ahead."""
+    repr(made)
+    return {name: getattr(made, name) for name in ("device", "batches", "samples", "failures")}
+
+
+def use_finding(finding):
+    str(finding)
+    return {name: getattr(finding, name) for name in ("name", "status", "remedy")}
+
+
+def finding():
+    with contextlib.closing(gl.check("v3.zarr", "cpu")) as findings:
+        return next(findings)
+
+
+def tiles():
+    return gl.patches(slides(), (16, 12), gl.grid(2))
+
+
+def add_tiles(stitcher, count=2):
+    """Too few to finish an image: a pickle does not hold the unfinished store."""
+    for batch in itertools.islice(loader(tiles(), 2, shuffle=False), count):
+        stitcher.add(batch, batch["image"].float())
+    with pytest.raises(ValueError):
+        stitcher.close()
+    for unfinished in glob.glob("stitched.zarr.*"):
+        shutil.rmtree(unfinished)
+    return {"names": stitcher.names, "path": stitcher.path.name}
+
+
+add(
+    "loader",
+    use_loader,
+    {
+        "augmented": augmented,
+        "resumed": resumed,
+        "in_order": lambda: augmented(shuffle=False, drop_last=True, cache=gl.Cache("1MB")),
+        "rank_0": lambda: augmented(rank=0, world_size=2),
+        "rank_1": lambda: augmented(rank=1, world_size=2),
+        "rank_1_groups": lambda: loader(
+            corners(), 3, rank=1, world_size=2, sampler=gl.sampler(group="patient")
+        ),
+        "local_anywhere": lambda: augmented(sampler=gl.sampler(local=2)),
+        "dataset": lambda: loader(user_code.Dataset(), transform=T.random_flip(), threads=2),
+        "collate_fn": lambda: loader(range(10), collate_fn=user_code.collate_sum),
+        "table": lambda: loader(gl.table("patches.csv")),
+    },
+    warm=stop_in_second_epoch,
+)
+add("loader", resume, {"mid_epoch": augmented}, warm=stop_in_second_epoch)
+add(
+    "loader-sampler",
+    lambda rule: two_epochs(loader(corners(), sampler=rule)),
+    {name: functools.partial(gl.sampler, **options) for name, options in SAMPLERS.items()},
+)
+add(
+    "loader-place",
+    use_place,
+    {name: lambda name=name: sampled(name).sampler for name in ("balance", "group", "local")}
+    | {
+        "table": lambda: loader(gl.table("patches.csv")).sampler,
+        "dataset": lambda: loader(range(9)).sampler,
+    },
+)
+add("loader", use_report, {"report": report})
+add("loader", use_finding, {"finding": finding})
+add("loader", list, {"prefetch": lambda: gl.prefetch([torch.arange(3)] * 2, device="cpu")})
+add(
+    "loader",
+    add_tiles,
+    {"stitcher": lambda: gl.stitch(tiles(), "stitched.zarr")},
+    warm=functools.partial(add_tiles, count=1),
+)
+
+
+# Reading
+
+
+def use_cache(cache):
+    repr(cache)
+    array = gl.open_array("v3.zarr")
+    windows = [gl.read(array, [[3, 4]], (5, 6), device="cpu", cache=cache) for _ in range(2)]
+    return {"windows": windows, "budget": cache.budget, "lookups": cache.hits + cache.misses}
+
+
+add("reading", use_cache, {"cache": lambda: gl.Cache("1MB")})
+add("reading", lambda route: route.name, {"route": lambda: gl.explain_route("v3.zarr", "cpu")})
+
+
+# A checkpoint
+
+
+def hyperparameters():
+    return {"transform": short(), "source": triplets(), "loader": augmented(), "rate": 0.1}
+
+
+def use_hyperparameters(saved):
+    return {
+        "transform": call(saved["transform"]),
+        "source": use_source(saved["source"]),
+        "loader": two_epochs(saved["loader"]),
+    }
