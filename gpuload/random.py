@@ -1,7 +1,7 @@
 """Keys and draws. Every random value is a pure function of a sample's int64 key.
 
-The generator is SplitMix64, used by counter. It is plain integer arithmetic, so it fuses into the
-kernel that consumes it and gives the same bits on every device.
+The generator is SplitMix64, applied to a counter. It is plain integer arithmetic, so it fuses into
+the kernel that consumes it and gives the same bits on every device.
 """
 
 import math
@@ -21,24 +21,24 @@ Shape = int | Sequence[int]
 Int64 = TypeVar("Int64", Tensor, np.ndarray)
 
 # SplitMix64's constants as signed numbers, since torch has no arithmetic on uint64.
-_STEP = 0x9E3779B97F4A7C15 - 2**64
-_FIRST = 0xBF58476D1CE4E5B9 - 2**64
-_SECOND = 0x94D049BB133111EB - 2**64
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
+_MIX_2 = 0x94D049BB133111EB - 2**64
 # Keeps the keys that `fold` makes apart from the bits that the draws use.
 _FOLD = 0x5851F42D4C957F2D
-_OWN_BITS = 24
+_PRIVATE_BITS = 24  # of a key: the low bits, which `leading` leaves out
 
 
-def _top(x: Int64, count: int) -> Int64:
-    """The highest `count` bits, as a number that is never negative."""
+def _high_bits(x: Int64, count: int) -> Int64:
+    """The highest `count` bits: a logical shift, which int64 lacks."""
     return (x >> (64 - count)) & ((1 << count) - 1)
 
 
 def _hash(x: Int64) -> Int64:
-    x = x * _STEP
-    x = (x ^ _top(x, 34)) * _FIRST
-    x = (x ^ _top(x, 37)) * _SECOND
-    return x ^ _top(x, 33)
+    x = x * _GAMMA
+    x = (x ^ _high_bits(x, 34)) * _MIX_1
+    x = (x ^ _high_bits(x, 37)) * _MIX_2
+    return x ^ _high_bits(x, 33)
 
 
 def _hashed_keys(x: Int64) -> Int64:
@@ -54,8 +54,8 @@ def keys(n: int, seed_or_generator: int | torch.Generator | None = None) -> Tens
     if seed_or_generator is None:
         return torch.randint(2**62, (n,), device="cpu")
     if isinstance(seed_or_generator, torch.Generator):
-        where = seed_or_generator.device
-        return torch.randint(2**62, (n,), generator=seed_or_generator, device=where).cpu()
+        device = seed_or_generator.device
+        return torch.randint(2**62, (n,), generator=seed_or_generator, device=device).cpu()
     return torch.from_numpy(fold(key_of(seed_or_generator), np.arange(n)))
 
 
@@ -86,7 +86,7 @@ def stream(seeds: Tensor, shape: Shape) -> Tensor:
 
 def below(keys: Int64, limit: Any) -> Int64:
     """Draw one integer in [0, limit) per key."""
-    return _top(_hash(_hash(keys) + 1), 63) % limit
+    return _high_bits(_hash(_hash(keys) + 1), 63) % limit
 
 
 def fraction(keys: np.ndarray) -> np.ndarray:
@@ -95,18 +95,18 @@ def fraction(keys: np.ndarray) -> np.ndarray:
 
 
 def leading(keys: np.ndarray) -> np.ndarray:
-    """The bits of a key that samples share when they are to lie near each other."""
-    return keys & -(1 << _OWN_BITS)
+    """The high bits of each key. A local shuffle makes them equal for patches of one chunk."""
+    return keys & -(1 << _PRIVATE_BITS)
 
 
-def to_uniform(drawn: Tensor) -> Tensor:
-    return _top(drawn, 24).to(torch.int32).float() * 2.0**-24
+def to_uniform(random_bits: Tensor) -> Tensor:
+    return _high_bits(random_bits, 24).to(torch.int32).float() * 2.0**-24
 
 
-def to_normal(drawn: Tensor) -> Tensor:
-    # Box and Muller's method. 31 bits for the radius carry the tails to 6.6 deviations.
-    area = (_top(drawn, 31).to(torch.int32).float() + 0.5) * 2.0**-31
-    angle = ((drawn & 0xFFFFFF).to(torch.int32).float() - 2.0**23) * (math.pi * 2.0**-23)
+def to_normal(random_bits: Tensor) -> Tensor:
+    # The Box-Muller transform. With 31 bits for the radius, the tails reach 6.6 deviations.
+    area = (_high_bits(random_bits, 31).to(torch.int32).float() + 0.5) * 2.0**-31
+    angle = ((random_bits & 0xFFFFFF).to(torch.int32).float() - 2.0**23) * (math.pi * 2.0**-23)
     return torch.sqrt(-2.0 * torch.log(area)) * torch.cos(angle)
 
 

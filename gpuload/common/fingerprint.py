@@ -1,4 +1,4 @@
-"""Short fingerprints, which saved states hold. Changing them would refuse those states."""
+"""Short hashes. Saved states hold them, so a change here would invalidate those states."""
 
 import hashlib
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def digest(*values: Any) -> str:
-    """A short hash of arrays and of other values' text, which is the same on every machine."""
+    """Hash arrays by their values and anything else by its `repr`, alike on every machine."""
     result = hashlib.sha256()
     for value in values:
         if isinstance(value, np.ndarray):

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def require(module: str, purpose: str, package: str | None = None) -> Any:
-    """The module. `purpose` completes "... is needed to"; `package` is its name for pip."""
+    """Import `module`. `purpose` completes "... is needed to"; `package` is its name for pip."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -9,7 +9,7 @@ T = TypeVar("T")
 def progress(
     items: Iterable[T], doing: str, unit: str, total: int | None = None, shown: bool = True
 ) -> Iterable[T]:
-    """The items. After a second, a bar appears on standard error, and it goes when they end."""
+    """Yield the items. After a second, a bar appears on standard error until they end."""
     from tqdm import tqdm
 
     tqdm.monitor_interval = 0  # or it would leave a thread behind

@@ -1,4 +1,4 @@
-"""Tables as columns of NumPy arrays, and the few operations that planning does on them."""
+"""Columns of NumPy arrays, and vectorized operations on segments: runs of consecutive rows."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -22,18 +22,18 @@ class Columns:
         return type(self)(*[column[rows] for column in columns])
 
     @classmethod
-    def join(cls, tables: Sequence[Self]) -> Self:
-        columns = zip(*[vars(table).values() for table in tables], strict=True)
+    def join(cls, parts: Sequence[Self]) -> Self:
+        columns = zip(*[vars(part).values() for part in parts], strict=True)
         return cls(*map(np.concatenate, columns))
 
 
 def starts(counts: np.ndarray) -> np.ndarray:
-    """Where each item begins when items of these sizes are laid end to end."""
+    """Where each segment begins, if segments of these lengths are laid end to end."""
     return counts.cumsum() - counts
 
 
 def expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Repeat row i `counts[i]` times. Returns each copy's row and its number within that row."""
+    """Repeat row i `counts[i]` times. Returns each repeat's row, and its number from 0."""
     rows = np.arange(len(counts)).repeat(counts)
     return rows, np.arange(len(rows)) - starts(counts)[rows]
 
@@ -53,7 +53,7 @@ def changes(*columns: np.ndarray) -> np.ndarray:
 
 
 def heads_of(opens: np.ndarray) -> np.ndarray:
-    """The rows at which `opens` is true, and then the number of rows."""
+    """Segment boundaries: the rows at which `opens` is true, and then the number of rows."""
     marks = np.ones(len(opens) + 1, bool)
     marks[:-1] = opens
     return marks.nonzero()[0]

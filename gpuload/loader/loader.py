@@ -33,7 +33,7 @@ from gpuload.sampling.state import Sampler
 from gpuload.sources.combine.map import Map
 from gpuload.sources.core.adapters import Items, as_source
 
-_ONE_BATCH = Limits(2, 2**62, None)  # with room to find that no other follows
+_ONE_BATCH = Limits(2, 2**62)  # with room to find that no other follows
 _PLANNED_BATCHES = 8  # to estimate what a local shuffle saves
 
 

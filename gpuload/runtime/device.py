@@ -25,7 +25,7 @@ class Cuda:
         self.device = torch.device("cuda", index)
 
     def new_stream(self, *, urgent: bool = False) -> Stream:
-        """A stream that never waits for the default one unless told to."""
+        """A stream that does not synchronize with the default stream."""
         return torch.cuda.Stream(self.device, priority=-1 if urgent else 0)
 
     def select(self) -> None:
@@ -49,14 +49,14 @@ class Cuda:
         return int(self.current_stream().cuda_stream)
 
     def record(self, *, timed: bool = False) -> Event:
-        """Mark the work queued so far."""
+        """An event that completes when the work queued so far does."""
         # A thread that waits for a blocking event sleeps, and does not spin.
         event = torch.cuda.Event(enable_timing=timed, blocking=True)
         event.record(self.current_stream())
         return event
 
     def seconds_between(self, first: Event, last: Event) -> float:
-        """On the GPU's own clock. Both events are `timed`, and have passed."""
+        """Elapsed time on the GPU's clock. Both events must be `timed`, and complete."""
         return first.elapsed_time(last) / 1000
 
     def wait(self, event: Event) -> None:
@@ -84,7 +84,7 @@ class Cuda:
         target.copy_(source, non_blocking=True)
 
     def keep(self, tensor: Tensor) -> None:
-        """Keep memory from another stream out of reuse until this stream is done with it."""
+        """`record_stream`: keep the tensor's memory from reuse until this stream is done."""
         for part in _dense_parts(tensor):
             part.record_stream(self.current_stream())
 
@@ -129,8 +129,8 @@ def cuda(index: int) -> Cuda:
 def resolve(device: DeviceLike) -> Cuda | None:
     """The GPU that `device` names, or None for the CPU.
 
-    None means CUDA where there is one. With no index, the calling thread's current GPU is meant,
-    or the local rank's while that is still GPU 0.
+    None means CUDA where there is one. "cuda" with no index means the calling thread's current
+    GPU. While that is still GPU 0, it means the GPU that `LOCAL_RANK` names.
     """
     if device is None:
         if not count():

@@ -2,17 +2,18 @@
 
 import collections
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
+from gpuload.runtime.fork import after_fork
+
 ENTRY_BYTES = 600  # what a key and its bookkeeping take
 
 
 class Lru:
-    """The least recently used entries go first. The newest stays, however large."""
+    """The least recently used items are evicted first. The newest stays, however large."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -20,25 +21,24 @@ class Lru:
         _ALL.add(self)
 
     def clear(self) -> None:
-        self._entries: collections.OrderedDict[Hashable, tuple[Any, int]]
-        self._entries = collections.OrderedDict()
+        self._items = collections.OrderedDict[Hashable, tuple[Any, int]]()  # value, bytes
         self._lock = threading.Lock()
         self.nbytes = 0
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
-            entry = self._entries.get(key)
-            if entry is None:
+            if (item := self._items.get(key)) is None:
                 return None
-            self._entries.move_to_end(key)
-            return entry[0]
+            self._items.move_to_end(key)
+            return item[0]
 
     def get_all(self, keys: Sequence[Hashable]) -> list[Any]:
         """`get` for each key, with no Python call for each."""
         with self._lock:
-            entries = list(map(self._entries.get, keys))
-            collections.deque(map(self._entries.move_to_end, itertools.compress(keys, entries)), 0)
-        return [entry and entry[0] for entry in entries]
+            found = list(map(self._items.get, keys))
+            hits = itertools.compress(keys, found)
+            collections.deque(map(self._items.move_to_end, hits), maxlen=0)  # runs the map
+        return [item and item[0] for item in found]
 
     def put(self, key: Hashable, value: Any, nbytes: int) -> None:
         self.put_all([(key, value, nbytes)])
@@ -46,11 +46,12 @@ class Lru:
     def put_all(self, items: Iterable[tuple[Hashable, Any, int]]) -> None:
         with self._lock:
             for key, value, nbytes in items:
-                if key not in self._entries:
-                    self._entries[key] = value, nbytes + ENTRY_BYTES
+                if key not in self._items:
+                    self._items[key] = value, nbytes + ENTRY_BYTES
                     self.nbytes += nbytes + ENTRY_BYTES
-            while self.nbytes > self.budget and len(self._entries) > 1:
-                self.nbytes -= self._entries.popitem(last=False)[1][1]
+            while self.nbytes > self.budget and len(self._items) > 1:
+                _, (_, evicted_bytes) = self._items.popitem(last=False)
+                self.nbytes -= evicted_bytes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.budget,)
@@ -59,11 +60,8 @@ class Lru:
 _ALL: weakref.WeakSet[Lru] = weakref.WeakSet()
 
 
-def _after_fork() -> None:
+@after_fork
+def _clear_locked_caches() -> None:
     for cache in _ALL:
         if cache._lock.locked():  # by a thread that the child does not have
             cache.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -16,8 +16,6 @@ import torch
 
 from gpuload.runtime import threads
 
-_POLL_SECONDS = 0.1
-
 
 class WorkerError(RuntimeError):
     """A worker has died, or its error cannot be pickled."""
@@ -50,20 +48,19 @@ def _reply(function: Callable[..., Any], request: bytes) -> bytes:
 
 class _Worker:
     def __init__(self, function: Callable[..., Any]) -> None:
-        # With fork nothing is pickled, so a function from a notebook works. Only on Linux is it
-        # safe.
+        # Fork pickles nothing, so a function from a notebook works. It is safe only on Linux.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self._connection, theirs = context.Pipe()
-        arguments = (function, theirs, os.getpid())
+        self._connection, child_end = context.Pipe()
+        arguments = (function, child_end, os.getpid())
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
-        theirs.close()
+        child_end.close()
         self.end = weakref.finalize(self, _end, self._process, self._connection, os.getpid())
 
     def call(self, request: bytes) -> bytes:
         with contextlib.suppress(EOFError, OSError):
             self._connection.send_bytes(request)
-            while not self._connection.poll(_POLL_SECONDS) and self._process.is_alive():
+            while not self._connection.poll(threads.POLL_SECONDS) and self._process.is_alive():
                 threads.check_stop()
             if self._connection.poll():
                 return self._connection.recv_bytes()
@@ -79,38 +76,43 @@ def _end(process: Any, connection: Any, owner: int) -> None:
 
 
 class Workers:
-    """They end with `close`, when this is dropped, and when the parent dies."""
+    """A pool of processes. They end on `close`, when the pool is dropped, or with the parent."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._process = function, os.getpid()
+        self._function = function
+        self._forget_workers()
+
+    def _forget_workers(self) -> None:
+        self._pid = os.getpid()
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        self._made: list[weakref.finalize] = []
+        self._finalizers: list[weakref.finalize] = []  # one for each worker
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workers, (self._function,)
 
     def start(self, count: int) -> None:
-        if self._inline():
+        if self._runs_inline():
             return
-        self._made = [end for end in self._made if end.alive]
-        for _ in range(count - len(self._made)):
+        self._finalizers = [end for end in self._finalizers if end.alive]
+        for _ in range(count - len(self._finalizers)):
             self._idle.put(self._new())
 
-    def _inline(self) -> bool:
-        """A forked copy has none of the workers, and a `DataLoader`'s worker may not have any."""
-        if self._process != os.getpid():
-            self._process, self._idle, self._made = os.getpid(), queue.SimpleQueue(), []
+    def _runs_inline(self) -> bool:
+        """True in a daemon process, such as a `DataLoader`'s worker, which may have no children."""
+        if self._pid != os.getpid():  # a forked copy has none of the workers
+            self._forget_workers()
         return multiprocessing.current_process().daemon
 
     def _new(self) -> _Worker:
         worker = _Worker(self._function)
-        self._made.append(worker.end)
+        self._finalizers.append(worker.end)
         return worker
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._inline():
+        if self._runs_inline():
             return self._function(*arguments)
-        request, idle = pickle.dumps(arguments), self._idle
+        request = pickle.dumps(arguments)
+        idle = self._idle
         try:
             worker = idle.get_nowait()
         except queue.Empty:
@@ -120,12 +122,12 @@ class Workers:
         except BaseException:
             worker.end()
             raise
-        idle.put(worker)  # after `close` this is an old queue, which takes the worker with it
+        idle.put(worker)  # after `close` this queue is dropped, and that ends the worker
         if error is not None:
             try:
                 raise error
             finally:
-                del error, worker, idle
+                del error, worker, idle  # or the traceback would keep them in a reference cycle
         return result
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Reach the tensors in a batch, however it is nested."""
+"""Find and replace the tensors in a batch, however it is nested."""
 
 import copy
 import dataclasses
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+from gpuload.runtime.device import Cuda
 
 _LEAVES = frozenset([str, int, float, type(None)])  # common, and slow to rule out otherwise
 
@@ -35,10 +37,9 @@ def map_tensors(function: Callable[[Tensor], Tensor], batch: Any) -> Any:
         return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         record = copy.copy(batch)
-        for field in dataclasses.fields(batch):  # this way frozen ones work too
-            object.__setattr__(
-                record, field.name, map_tensors(function, getattr(batch, field.name))
-            )
+        for field in dataclasses.fields(batch):
+            value = map_tensors(function, getattr(batch, field.name))
+            object.__setattr__(record, field.name, value)  # works on frozen ones too
         return record
     return batch
 
@@ -56,6 +57,16 @@ def tensors(batch: Any) -> list[Tensor]:
     return [t for value in batch for t in tensors(value)] if isinstance(batch, list | tuple) else []
 
 
-def nbytes(tensor: Tensor) -> int:
-    """A sparse tensor counts as nothing, since it cannot say."""
-    return tensor.nbytes if tensor.layout == torch.strided else 0
+def to_device(batch: Any, gpu: Cuda | None) -> tuple[Any, int]:
+    """Queue the batch's upload on the current stream; None is the CPU. Also returns its bytes."""
+    nbytes = 0
+
+    def move(tensor: Tensor) -> Tensor:
+        nonlocal nbytes
+        if tensor.layout == torch.strided:  # a sparse tensor has no `nbytes`
+            nbytes += tensor.nbytes
+        if gpu is None:
+            return tensor.cpu()
+        return tensor if gpu.holds(tensor) else gpu.upload(tensor)
+
+    return map_tensors(move, batch), nbytes

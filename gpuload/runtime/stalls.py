@@ -1,40 +1,69 @@
-"""Say what a thread waits for, from its stack. Nothing is recorded while all goes well."""
+"""Report what a late batch waits for, from its threads' stacks. It costs nothing until then."""
 
 import sys
 import sysconfig
+import time
+import warnings
 from types import FrameType
+from typing import Any
 
+from gpuload.errors import StallWarning
 from gpuload.runtime import threads
+from gpuload.runtime.turns import Line
 
-_STANDARD = sysconfig.get_path("stdlib")
-_SHOWN = 3
+_STALL_SECONDS = 30.0  # before the first warning; each later one waits twice as long
+_MAX_CAUSES = 3
+_STDLIB = sysconfig.get_path("stdlib")
+# In these packages, `self.name` is the name of a file, an archive or a server.
+_READERS = ("gpuload.formats.", "gpuload.storage.", "gpuload.reading.native.")
 
 
-def describe(thread: int) -> str:
-    """The files that this thread and its helpers are reading, or the code that they are in."""
+def take_or_warn(line: Line) -> Any:
+    """Wait for the line's first batch. Warn while it is late, and raise at the line's timeout."""
+    began = time.monotonic()
+    warn_after = _STALL_SECONDS
+    timeout = line.limits.timeout
+    while True:
+        try:
+            if result := line.take(began + min(warn_after, timeout) - time.monotonic()):
+                return result
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(_describe(line, began))
+            raise
+        if line.closed:  # by another thread
+            raise StopIteration
+        if timeout <= warn_after:
+            raise TimeoutError(_describe(line, began))
+        warnings.warn(_describe(line, began), StallWarning, stacklevel=1)
+        warn_after *= 2
+
+
+def _describe(line: Line, began: float) -> str:
+    thread = line.awaited_thread
     frames = sys._current_frames()
     stacks = [frames[each] for each in (thread, *threads.helpers_of(thread)) if each in frames]
-    found = list(dict.fromkeys(filter(None, map(_activity, stacks))))
-    more = f" and {len(found) - _SHOWN} more" * (len(found) > _SHOWN)
-    return ", ".join(found[:_SHOWN]) + more if found else "gpuload's own work, or the GPU"
+    causes = list(dict.fromkeys(filter(None, map(_activity, stacks))))
+    cause = ", ".join(causes[:_MAX_CAUSES]) or "gpuload's own work, or the GPU"
+    if len(causes) > _MAX_CAUSES:
+        cause += f" and {len(causes) - _MAX_CAUSES} more"
+    return f"no batch has come for {time.monotonic() - began:.1f} s: it waits for {cause}"
 
 
 def _activity(frame: FrameType | None) -> str:
-    names = [""]  # of a server or an archive, and of the file in it
+    """The file that a stack is reading, or else its innermost frame in the user's code."""
+    names = [""]  # the longest has both the server or archive, and the file in it
     while frame is not None:
-        module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        path = code.co_filename
-        standard = path.startswith((_STANDARD, "<frozen")) and "-packages" not in path
-        if module.startswith(("gpuload.formats.", "gpuload.storage.", "gpuload.reading.native.")):
-            name = getattr(frame.f_locals.get("self"), "name", "")
-            names += [name] if isinstance(name, str) else []
+        module = frame.f_globals.get("__name__", "")
+        path = frame.f_code.co_filename
+        in_stdlib = path.startswith((_STDLIB, "<frozen")) and "-packages" not in path
+        if module.startswith(_READERS):
+            if isinstance(name := getattr(frame.f_locals.get("self"), "name", ""), str):
+                names.append(name)
         elif module == "gpuload.runtime.processes":
             return "a worker process of gl.map"
-        elif (
-            module == "gpuload.runtime.threads"
-        ):  # what lies further out only waits for the helpers
+        elif module == threads.__name__:  # the outer frames only wait for the helpers
             break
-        elif not (standard or module.startswith(("gpuload.", "obstore")) or any(names)):
-            return f"{code.co_qualname} at {path}:{frame.f_lineno}"
+        elif not (in_stdlib or module.startswith(("gpuload.", "obstore")) or any(names)):
+            return f"{frame.f_code.co_qualname} at {path}:{frame.f_lineno}"
         frame = frame.f_back
     return max(names, key=len)

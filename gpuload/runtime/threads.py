@@ -1,7 +1,6 @@
 """The threads that fetch and decode. They start at first use and never delay the program's exit."""
 
 import contextlib
-import os
 import queue
 import threading
 import time
@@ -9,14 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from gpuload.runtime.cores import thread_count
+from gpuload.runtime.fork import after_fork
 
 T = TypeVar("T")
-_BRIEF_SECONDS, _PATIENCE_SECONDS = 150e-6, 1e-3
-WAITING_THREADS = 16
-REQUESTS_A_CALL, _REQUESTS_IN_ALL = 64, 256  # in flight at once
+WAITING_THREADS = 16  # for calls that wait on a file system
+REQUESTS_A_CALL = 64  # requests to servers that one call has in flight
 POLL_SECONDS = 0.05
+_MAX_REQUESTS = 256  # that all calls together have in flight
+_LOOKUP_SECONDS = 150e-6  # a lookup that takes longer than this is waiting
+_GRACE_SECONDS = 1e-3  # by which lookups may fall behind that rate
 _LOCAL = threading.local()
-_OWNERS: dict[int, int] = {}
+_OWNERS: dict[int, int] = {}  # for each helper thread, the thread that it works for
 
 
 class Stopped(BaseException):
@@ -34,15 +36,16 @@ def check_stop() -> None:
 
 
 def helpers_of(thread: int) -> list[int]:
-    """The threads that are at work for another one."""
-    found, owners = [thread], dict(_OWNERS)
+    """The threads that work for this one, directly or through others."""
+    found = [thread]
+    owners = dict(_OWNERS)  # a copy, since other threads change it
     for each in found:
         found += [helper for helper in owners if owners[helper] == each and helper not in found]
     return found[1:]
 
 
 def wait_for(thread: threading.Thread) -> None:
-    """Until it ends, or the caller is stopped. Meanwhile it counts as the caller's helper."""
+    """Wait until it ends, or the caller is stopped. It counts as the caller's helper meanwhile."""
     _OWNERS[thread.ident or 0] = threading.get_ident()
     try:
         while thread.is_alive():
@@ -97,6 +100,8 @@ class _Job:
 
 
 class _Pool:
+    """Daemon threads, since `ThreadPoolExecutor` would join a stalled one at exit."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -119,7 +124,7 @@ class _Pool:
 
     def offer(self, job: _Job, helpers: int) -> None:
         with self._lock:
-            while self._size < max(helpers, min(self._requests, _REQUESTS_IN_ALL)):
+            while self._size < max(helpers, min(self._requests, _MAX_REQUESTS)):
                 self._size += 1
                 threading.Thread(target=self._serve, name="gpuload-read", daemon=True).start()
         for _ in range(helpers):
@@ -136,8 +141,7 @@ class _Pool:
 
 
 _POOL = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_POOL.reset)
+after_fork(_POOL.reset)
 
 
 def run_all(task: Callable[[int], None], count: int, threads: int | None = None) -> None:
@@ -172,9 +176,9 @@ def map_lookups(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
     Threads that contend for the GIL slow brief calls down, so they join only once calls are slow.
     """
     results: list[T] = []
-    due = time.perf_counter() + _PATIENCE_SECONDS
+    due = time.perf_counter() + _GRACE_SECONDS
     for item in items:
         results.append(function(item))
-        if time.perf_counter() > due + len(results) * _BRIEF_SECONDS:
+        if time.perf_counter() > due + len(results) * _LOOKUP_SECONDS:
             return results + map_all(function, items[len(results) :], WAITING_THREADS)
     return results

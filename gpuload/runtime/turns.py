@@ -1,84 +1,102 @@
 """The line of batches that are on their way to a loop.
 
 Several threads may each load a batch at once. The line keeps the batches in order and bounds their
-memory. Code far below the prefetcher asks it, through the functions at the end, when it may go on.
+memory. Readers and sources reach it through the functions at the end of this module.
 """
 
 import collections
-import os
+import dataclasses
+import math
 import statistics
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gpuload.common.options import check_int, parse_bytes
+from gpuload.runtime.fork import after_fork
 from gpuload.runtime.threads import Stopped
 
-_STEPS_KEPT = 5
+_STEPS_KEPT = 5  # to forecast the duration of the loop's next step
 _LOCAL = threading.local()
+after_fork(lambda: vars(_LOCAL).clear())  # a child is in no line, whichever thread forked it
+
+
+class Limits(NamedTuple):
+    depth: int  # batches that take memory before the loop has received them
+    nbytes: int  # of those batches together
+    timeout: float = math.inf  # seconds that the loop waits for one
+
+    @classmethod
+    def of(cls, depth: int, memory: int | str, timeout: float | None) -> "Limits":
+        if timeout is not None and not timeout >= 0:
+            raise ValueError(f"timeout={timeout!r} must be a number of seconds, or None")
+        return cls(check_int("depth", depth), parse_bytes(memory, "memory"), timeout or math.inf)
 
 
 class Pace(NamedTuple):
     """Forecasts for one batch, on the clock of `time.perf_counter`."""
 
-    room_at: float  # when its memory may be taken
+    room_at: float  # when it may allocate its memory
     due: float  # when the loop will ask for it
 
 
+@dataclasses.dataclass(eq=False)
 class Turn:
     """One batch's place in the line."""
 
-    def __init__(self, line: "Line") -> None:
-        self.line, self.thread = line, threading.get_ident()
-        self.result: Any = None
-        self.nbytes: int | None = None  # None until it is loaded
-        self.ready_at = 0.0  # a forecast, by whoever reads for it
-        self.waited_seconds = 0.0
-        self.has_room = self.dropped = False
+    line: "Line"
+    thread: int  # that loads it
+    has_room: bool
+    result: Any = None
+    nbytes: int | None = None  # None until it is loaded
+    ready_at: float = 0.0  # its reader's forecast
+    waited_seconds: float = 0.0
+    dropped: bool = False
 
 
 class Line:
-    """At most `depth` batches that the loop has not received take memory, and at most `budget`.
+    """With `overlap`, one batch more than the limits allow may plan and fetch, and await room."""
 
-    `lead` more may be begun: they plan and fetch, and then wait for room.
-    """
-
-    def __init__(self, depth: int, budget: int, lead: int) -> None:
-        self._depth, self._budget, self._lead = depth, budget, lead
+    def __init__(self, limits: Limits, overlap: bool) -> None:
+        self.limits = limits
+        self.closed = False
+        self._overlap = overlap
         self._changed = threading.Condition()
         self._turns: list[Turn] = []
         self._last_nbytes: int | None = None
-        self._drawing = self._ended = self._closed = False
-        self._handed_at: float | None = None
+        self._admitting = True  # False while a thread takes its item from the shared iterator
+        self._ended = False
+        self._handed_at: float | None = None  # when the loop last received a batch
         self._idle_seconds = 0.0  # that the loop has waited since then
-        self._steps: collections.deque[float] = collections.deque(maxlen=_STEPS_KEPT)
+        self._step_seconds: collections.deque[float] = collections.deque(maxlen=_STEPS_KEPT)
 
     def join(self) -> Turn | None:
-        """The calling thread's next turn, or None at the end. No other joins until `drawn`."""
+        """The calling thread's next turn, or None at the end. Others wait for its `admit_next`."""
 
         def may_join() -> bool:
-            place = len(self._turns) - self._lead
-            return not self._drawing and self._fits(place, if_unknown=self._lead > 0)
+            place = len(self._turns) - 1 if self._overlap else len(self._turns)
+            return self._admitting and self._fits(place, if_unknown=self._overlap)
 
         _LOCAL.turn = None
         with self._changed:
             self._changed.wait_for(lambda: self._ended or may_join())
             if self._ended:
                 return None
-            self._turns.append(turn := Turn(self))
-            # With no lead there is one thread, and it has joined because there is room.
-            self._drawing, turn.has_room = self._lead > 0, self._lead == 0
+            # With no overlap there is one thread, and it has joined because there is room.
+            self._turns.append(turn := Turn(self, threading.get_ident(), not self._overlap))
+            self._admitting = not self._overlap
         _LOCAL.turn = turn
         return turn
 
-    def drawn(self) -> None:
-        if self._lead:
+    def admit_next(self) -> None:
+        if self._overlap:
             with self._changed:
-                self._drawing = False
+                self._admitting = True
                 self._changed.notify_all()
 
     def finish(self, turn: Turn, result: Any, nbytes: int, *, last: bool = False) -> None:
-        """If this is the `last`, as after an error, those behind it are dropped."""
+        """Store a turn's result. If it is the `last`, as after an error, drop later turns."""
         with self._changed:
             if turn.dropped:
                 return
@@ -95,7 +113,7 @@ class Line:
                 began = time.perf_counter()
                 self._changed.wait_for(self._is_ready, timeout)
                 self._idle_seconds += time.perf_counter() - began
-            if self._closed or not self._is_ready():
+            if self.closed or not self._is_ready():
                 return None
             result, self._turns[0].result = self._turns[0].result, None
             return result
@@ -105,14 +123,14 @@ class Line:
         with self._changed:
             now = time.perf_counter()
             if self._handed_at is not None:
-                self._steps.append(now - self._handed_at - self._idle_seconds)
+                self._step_seconds.append(now - self._handed_at - self._idle_seconds)
             self._handed_at, self._idle_seconds = now, 0.0
             del self._turns[:1]
             self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.closed = True
             self._drop(0)
             self._changed.notify_all()
 
@@ -123,7 +141,7 @@ class Line:
             return self._turns[0].thread if self._turns else 0
 
     def wait(self, turn: Turn, *, alone: bool) -> None:
-        """Until there is room for this batch and, if `alone`, those before it are loaded."""
+        """Wait until this batch has room and, if `alone`, the earlier ones are loaded."""
 
         def may_go() -> bool:
             if turn.dropped:
@@ -139,27 +157,29 @@ class Line:
         turn.waited_seconds += time.perf_counter() - began
 
     def pace(self, turn: Turn) -> Pace:
+        """Play the loop forward: it takes each earlier batch once ready, and then runs a step."""
         with self._changed:
             now = time.perf_counter()
-            step = statistics.median_low(self._steps) if self._steps else 0.0
-            asks = now if self._handed_at is None else max(now, self._handed_at + step)
-            handed = []
-            for other in [] if turn.dropped else self._turns[: self._turns.index(turn)]:
-                handed.append(max(asks, other.ready_at))
-                asks = handed[-1] + step
-        return Pace(handed[-self._depth] if len(handed) >= self._depth else now, asks)
+            step = statistics.median_low(self._step_seconds) if self._step_seconds else 0.0
+            due = now if self._handed_at is None else max(now, self._handed_at + step)
+            handed_at = []
+            for earlier in [] if turn.dropped else self._turns[: self._turns.index(turn)]:
+                handed_at.append(max(due, earlier.ready_at))
+                due = handed_at[-1] + step
+        depth = self.limits.depth
+        return Pace(handed_at[-depth] if len(handed_at) >= depth else now, due)
 
     def _is_ready(self) -> bool:
-        return self._closed or (bool(self._turns) and self._turns[0].nbytes is not None)
+        return self.closed or (bool(self._turns) and self._turns[0].nbytes is not None)
 
     def _fits(self, place: int, *, if_unknown: bool = False) -> bool:
-        """Room is found before a batch is made, which is taken to be as large as the last."""
-        if place <= 0 or place >= self._depth:
+        """Whether the batch at `place` has room. It is assumed to be as large as the last one."""
+        if place <= 0 or place >= self.limits.depth:
             return place <= 0
         if (last := self._last_nbytes) is None:
             return if_unknown
         before = sum(last if each.nbytes is None else each.nbytes for each in self._turns[:place])
-        return before + last <= self._budget
+        return before + last <= self.limits.nbytes
 
     def _drop(self, place: int) -> None:
         self._ended = True
@@ -174,7 +194,7 @@ def _current() -> Turn | None:
 
 
 def await_room() -> None:
-    """Call this before taking the memory of a batch."""
+    """Call this before allocating a batch's memory."""
     if (turn := _current()) and not turn.has_room:
         turn.line.wait(turn, alone=False)
 
@@ -186,8 +206,8 @@ def await_turn() -> None:
 
 
 def pace() -> Pace:
-    turn, now = _current(), time.perf_counter()
-    return turn.line.pace(turn) if turn else Pace(now, now)
+    now = time.perf_counter()
+    return turn.line.pace(turn) if (turn := _current()) else Pace(now, now)
 
 
 def forecast(ready_at: float) -> None:
@@ -197,7 +217,7 @@ def forecast(ready_at: float) -> None:
 
 
 def stopwatch() -> Callable[[], float]:
-    """Gives the seconds since now, without those in which this thread waited in the line."""
+    """Start a clock of elapsed seconds, which pauses while this thread waits in the line."""
     turn = _current()
 
     def clock() -> float:
@@ -205,7 +225,3 @@ def stopwatch() -> Callable[[], float]:
 
     began = clock()
     return lambda: clock() - began
-
-
-if hasattr(os, "register_at_fork"):  # a child is in no line, whichever thread has forked it
-    os.register_at_fork(after_in_child=lambda: vars(_LOCAL).clear())

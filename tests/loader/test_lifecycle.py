@@ -16,10 +16,10 @@ import pytest
 import torch
 
 import gpuload as gl
-from gpuload import prefetcher
 from gpuload import transforms as T
 from gpuload.loader.report import Report
 from gpuload.reading.routing.routes import Route
+from gpuload.runtime import stalls
 from tests import servers, stores
 from tests.batches import prefetch_threads
 
@@ -146,7 +146,7 @@ def test_a_closed_pass_starts_no_more_samples():
 
 
 def test_a_stalled_dataset_is_named(monkeypatch):
-    monkeypatch.setattr(prefetcher, "_STALL_SECONDS", 0.2)
+    monkeypatch.setattr(stalls, "_STALL_SECONDS", 0.2)
     data = Watched(4)
     data.open.clear()
     with (

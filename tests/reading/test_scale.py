@@ -133,7 +133,7 @@ def test_thread_count(tmp_path, monkeypatch, own, launcher, variables, quota, ex
     (tmp_path / "membership").write_text("0::/job/step\n")
     monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
     monkeypatch.setattr(cores, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(cores, "_share", cores._share.__wrapped__)
+    monkeypatch.setattr(cores, "_cores_of_rank", cores._cores_of_rank.__wrapped__)
     monkeypatch.setattr(cores, "_affinity", lambda pid: own if pid == os.getpid() else launcher)
     monkeypatch.setattr(os, "environ", variables)
     assert cores.thread_count() == expected
@@ -159,4 +159,4 @@ def test_systems_without_preadv(tmp_path, monkeypatch):
 def test_systems_without_affinity(monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     with pytest.warns(UserWarning, match="GPULOAD_THREADS"):
-        assert 1 <= cores._share.__wrapped__(os.getpid()) <= os.cpu_count()
+        assert 1 <= cores._cores_of_rank.__wrapped__(os.getpid()) <= os.cpu_count()
