@@ -89,8 +89,9 @@ class _Importer:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name not in _WATCHED:
             return None
-        others = [finder for finder in sys.meta_path if not isinstance(finder, _Importer)]
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path) for finder in others if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
         if spec is None or spec.origin is None:  # a folder with only __pycache__ has no origin
             spec = ModuleSpec(name, None, is_package=True)
         spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
