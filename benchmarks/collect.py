@@ -18,6 +18,8 @@ def read_tests(path):
 def main(parts, target):
     results = {}
     for mark in sorted(parts.glob("*.status"), key=lambda path: path.stat().st_mtime_ns):
+        if not mark.stat().st_size:  # a part beside this one is just writing it
+            continue
         status = int(mark.read_text())
         results[mark.stem] = part = {"exit_status": status, "timed_out": status in (124, 137)}
         for path in (mark.with_suffix(".xml"), mark.with_suffix(".json")):

@@ -4,7 +4,7 @@
 #   benchmarks/gpu.sh [RESULTS.json]
 #
 # It installs nothing and needs no network. $PYTHON must have gpuload's dependencies, SciPy, pytest,
-# and the cu12 or cu13 extra. Peers and tests whose packages are absent are left out.
+# pytest-xdist and the cu12 or cu13 extra. Peers and tests whose packages are absent are left out.
 # The most valuable parts come first, and the file is rewritten after each. All of it ends within
 # $SECONDS_IN_ALL, which is 580 unless set.
 set -uo pipefail
@@ -27,7 +27,7 @@ part() {
         timeout --signal=INT --kill-after=5 $((seconds < left ? seconds : left)) "$python" "$@"
         echo $? >"$parts/$name.status"
     fi
-    "$python" benchmarks/collect.py "$parts" "$results" >&2
+    flock "$parts" "$python" benchmarks/collect.py "$parts" "$results" >&2
 }
 bench() {
     local name=$1 seconds=$2
@@ -35,19 +35,18 @@ bench() {
     part "$name" "$seconds" -m benchmarks "$@" --device cuda --output "$parts/$name.json"
 }
 
-# The README's program is not timed, so it runs while the data is written.
+# Parts that are not timed run side by side, while the data is written.
 mkdir "$parts/readme"
 sed -n '/^```python$/,/^```$/{/^```/!p}' README.md >"$parts/readme/program.py"
-"$python" -m benchmarks.stores plate sharded volume &
-part readme 90 -c "import os; os.chdir('$parts/readme'); exec(open('program.py').read())"
+part readme 120 -c "import os; os.chdir('$parts/readme'); exec(open('program.py').read())" &
+part demo 120 examples/segment.py &
+part data 120 -m benchmarks.stores &
+part tests 150 -m pytest -m gpu -n 6 -q --tb=short --skip-missing --junitxml="$parts/tests.xml" &
 wait
 
 bench streaming 90 streaming
 bench train 150 train
-part tests 150 -m pytest -m gpu -q --tb=short --skip-missing --junitxml="$parts/tests.xml"
-part demo 60 examples/segment.py
 bench transforms 60 cells3d cells3d-profile
-part data 60 -m benchmarks.stores
 bench layouts 100 streaming-layouts
 part check 100 -m gpuload check --json | tee "$parts/check.json"
 bench others 200 plate end-to-end overlap tiles2d

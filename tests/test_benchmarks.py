@@ -71,7 +71,8 @@ def test_gpu_sh_keeps_the_results_of_every_part_in_order(tmp_path):
     command = [ROOT / "benchmarks/gpu.sh", tmp_path / "results.json"]
     done = subprocess.run(command, env=os.environ | {"PYTHON": str(python)}, capture_output=True)
     results = json.loads((tmp_path / "results.json").read_text())
-    assert list(results)[:4] == ["readme", "streaming", "train", "tests"]
+    assert set(list(results)[:4]) == {"readme", "demo", "data", "tests"}
+    assert list(results)[4:6] == ["streaming", "train"]
     assert results["transforms"]["first"] == "cells3d"
     assert [name for name, part in results.items() if part["exit_status"]] == ["tests"]
     assert done.returncode == 1
