@@ -1,4 +1,4 @@
-"""What the examples share: the command line, and writing small data as iohub does."""
+"""Helpers for the examples: parse the command line, and write small plates in iohub's layout."""
 
 import argparse
 import contextlib
@@ -11,9 +11,9 @@ import zarr
 
 @contextlib.contextmanager
 def data_or(make, about):
-    """The path from the command line or, with none, what `make(folder)` writes in a scratch one."""
+    """Yield the path from the command line, or else the temporary data that `make` writes."""
     parser = argparse.ArgumentParser(description=about)
-    parser.add_argument("data", nargs="?", type=Path, help="by default, small made-up data")
+    parser.add_argument("data", nargs="?", type=Path, help="by default, small synthetic data")
     given = parser.parse_args().data
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -27,7 +27,7 @@ def ome(**entries):
 
 
 def write_image(parent, name, data, channels=(), **attributes):
-    """An OME-Zarr image whose axes are the last of t, c, z, y and x."""
+    """Write an OME-Zarr image whose axes are the last of t, c, z, y and x."""
     kinds = {"t": "time", "c": "channel"}
     axes = [{"name": a, "type": kinds.get(a, "space")} for a in "tczyx"[-data.ndim :]]
     scale = {"type": "scale", "scale": [1] * data.ndim}
@@ -43,7 +43,7 @@ def write_image(parent, name, data, channels=(), **attributes):
 
 
 def write_wells(path, wells):
-    """A plate. Yields each well's path and group, which is to get an image called "0"."""
+    """Write a plate. Yield each well's path and group, in which the caller writes the image "0"."""
     plate = zarr.create_group(path, attributes=ome(plate={"wells": [{"path": w} for w in wells]}))
     for well in wells:
         yield well, plate.create_group(well, attributes=ome(well={"images": [{"path": "0"}]}))

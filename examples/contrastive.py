@@ -1,4 +1,7 @@
-"""Triplets of tracked cells. DATA holds plates NAME.zarr, and NAME_tracks/ROW/COLUMN/FOV/*.csv."""
+"""Load triplets of tracked cells for contrastive learning.
+
+DATA is a folder of plates NAME.zarr, with their tracks in NAME_tracks/ROW/COLUMN/FOV/*.csv.
+"""
 
 import numpy as np
 from common import data_or, shapes, write_image, write_wells
@@ -17,7 +20,8 @@ def make(folder):
             write_image(group, "0", data, channels, normalization=stored)
             starts = rng.integers(16, 112, (8, 2))
             rows = [f"{i},{t},{y + t},{x - t}" for i, (y, x) in enumerate(starts) for t in range(3)]
-            (tracks := folder / f"{name}_tracks/{well}/0").mkdir(parents=True)
+            tracks = folder / f"{name}_tracks/{well}/0"
+            tracks.mkdir(parents=True)
             (tracks / "tracks.csv").write_text("\n".join(["track_id,t,y,x", *rows]))
     return folder
 
@@ -32,12 +36,13 @@ def cells(plate):
 
 
 with data_or(make, __doc__) as data:
+    # The positive is the same cell in the next frame. The negative is another cell in this frame.
     triplets = gl.views(
         gl.concat([cells(plate) for plate in sorted(data.glob("*.zarr"))]),
         positive=gl.related(same="track_id", offset={"t": 1}),
         negative=gl.related(same="t", different="track_id"),
     )
-    train, validation = gl.split(triplets, [0.8, 0.2])  # by field of view
+    train, validation = gl.split(triplets, [0.8, 0.2])  # each field of view stays in one part
     view = T.compose(
         T.normalize("image_mean", "image_std"),
         T.random_affine(degrees=180, scale=(0.8, 1.3), p=0.8),
@@ -45,11 +50,10 @@ with data_or(make, __doc__) as data:
         T.center_crop((32, 32)),
         T.random_noise((0, 0.1), p=0.5),
     )
-    augment = T.views(anchor=view, positive=view, negative=view)  # for real runs, T.compile it
-    one_plate_a_batch = gl.sampler(group="source_index")
-    with gl.Loader(train, 16, augment, shuffle=True, sampler=one_plate_a_batch) as loader:
+    augment = T.views(anchor=view, positive=view, negative=view)  # T.compile makes it faster
+    one_plate_per_batch = gl.sampler(group="source_index")
+    with gl.Loader(train, 16, augment, shuffle=True, sampler=one_plate_per_batch) as loader:
         for batch in loader:
             print(shapes(batch, "anchor_image", "positive_image", "negative_image"))
-        print(
-            f"{len(train)} anchors to train on, {len(validation)} to validate\n{loader.explain()}"
-        )
+        print(f"{len(train)} anchors for training, {len(validation)} for validation")
+        print(loader.explain())

@@ -1,4 +1,4 @@
-"""Train on several ranks, and go on from the checkpoint after any interruption.
+"""Train on several ranks, and resume from the checkpoint after any interruption.
 
 torchrun --nproc-per-node 2 examples/ddp.py CHECKPOINT
 """
@@ -14,7 +14,8 @@ import torch.distributed as dist
 import gpuload as gl
 from gpuload import transforms as T
 
-EPOCHS, SAVE_EVERY = 3, 2
+EPOCHS = 3
+SAVE_EVERY = 2  # steps
 
 
 def main(checkpoint, after_step=lambda step: None):
@@ -26,7 +27,8 @@ def main(checkpoint, after_step=lambda step: None):
     augment = T.compose(
         T.random_flip(), T.random_noise(0.2, on="image"), images=["image", "target"]
     )
-    loader = gl.Loader(source, 4, augment, shuffle=True)  # it finds its rank, its GPU and one seed
+    # The loader finds its rank and its GPU, and all ranks use rank 0's seed.
+    loader = gl.Loader(source, 4, augment, shuffle=True)
 
     model = torch.nn.Conv2d(1, 1, 3, padding=1).to(loader.device)
     optimizer = torch.optim.Adam(model.parameters(), 0.02)
@@ -54,9 +56,13 @@ def main(checkpoint, after_step=lambda step: None):
 
 
 def save(state, path):
-    torch.save(state, partial := path.with_suffix(".partial"))
-    partial.replace(path)  # a kill in between leaves the older checkpoint whole
+    """Write and then rename, so that an interruption leaves the last checkpoint intact."""
+    partial = path.with_suffix(".partial")
+    torch.save(state, partial)
+    partial.replace(path)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else sys.exit(__doc__))
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))

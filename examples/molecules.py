@@ -1,4 +1,8 @@
-"""Molecules. DATA holds *_coords.npy (frames, atoms, 3), *_embed.npy (atoms,) and *_energy.npy."""
+"""Load frames of molecules that have different numbers of atoms.
+
+DATA is a folder with three files per molecule: *_coords.npy (frames, atoms, 3), *_embed.npy
+(atoms,) and *_energy.npy (frames, 1).
+"""
 
 import numpy as np
 import torch
@@ -20,8 +24,8 @@ with data_or(make, __doc__) as data:
     frames = gl.rows(
         {"pos": data / "*_coords.npy", "z": data / "*_embed.npy", "y": data / "*_energy.npy"},
         preload="1GB",
-        ragged=["pos", "z"],
-        per_file=["z"],
+        ragged=["pos", "z"],  # concatenate these along the atoms
+        per_file=["z"],  # all frames of a molecule have the same atomic numbers
         dtype={"pos": "float32", "y": "float32"},
     )
     train, _ = gl.split(frames, [0.9, 0.1])  # or gl.subset(frames, your_indices)

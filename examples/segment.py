@@ -1,6 +1,6 @@
 """Train a small network to find nuclei in an OME-Zarr image or plate that has a label image.
 
-With no path, it first makes a small plate.
+Without a path, it first writes a small synthetic plate.
 """
 
 import argparse
@@ -17,11 +17,13 @@ from torch import nn
 import gpuload as gl
 from gpuload import transforms as T
 
-BATCH_SIZE, STEPS, MAX_EPOCHS = 8, 25, 12
+BATCH_SIZE = 8
+STEPS = 25  # per epoch
+MAX_EPOCHS = 12
 
 
 def make_plate(path):
-    """Four wells of round nuclei, in the layout and codec that iohub writes."""
+    """Write four wells of round nuclei, with the layout and codec that iohub uses."""
     rng = np.random.default_rng(0)
     z, y, x = np.ogrid[:16, :256, :256]
     for _, group in write_wells(path, ["A/1", "A/2", "B/1", "B/2"]):
@@ -40,6 +42,7 @@ def make_loader(path, label):
     images = gl.images(path)
     if label is None and not images.labels:
         raise ValueError(f"{path} has no label image to learn from")
+    # Shrink the patch to fit small images, and leave out Z for 2D ones.
     lengths = images[0].lengths
     wanted = {"z": 8, "y": 64, "x": 64}
     size = {axis: min(n, lengths[axis]) for axis, n in wanted.items() if lengths.get(axis, 1) > 1}
@@ -60,7 +63,7 @@ def make_loader(path, label):
 
 
 def train(loader, example):
-    """Run epochs until the loss has fallen by a third. Returns whether it did."""
+    """Train until the loss has fallen by a third. Return whether it did."""
     torch.manual_seed(0)
     conv = nn.Conv3d if example.ndim == 5 else nn.Conv2d
     layers = [
@@ -73,7 +76,8 @@ def train(loader, example):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     history = []
     for epoch in range(MAX_EPOCHS):
-        began, total = time.perf_counter(), 0
+        began = time.perf_counter()
+        total = 0
         for batch in loader:
             target = batch["mask"].bool().any(1, keepdim=True).float()
             loss = nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), target)

@@ -1,4 +1,7 @@
-"""Virtual staining. DATA is a plate with Phase3D, Nuclei and Membrane, and the label "nuclei"."""
+"""Load pairs of label-free and fluorescence patches for virtual staining.
+
+DATA is a plate with the channels Phase3D, Nuclei and Membrane, and the label "nuclei".
+"""
 
 import numpy as np
 from common import data_or, ome, shapes, write_image, write_wells
@@ -15,9 +18,8 @@ def make(folder):
         nuclei[..., 2:4, 40:52, 60:72] = 1
         data = rng.poisson(50 + 100 * nuclei, (1, 3, *shape)).astype("float32")
         image = write_image(group, "0", data, ["Phase3D", "Nuclei", "Membrane"])
-        write_image(
-            image.create_group("labels", attributes=ome(labels=["nuclei"])), "nuclei", nuclei
-        )
+        labels = image.create_group("labels", attributes=ome(labels=["nuclei"]))
+        write_image(labels, "nuclei", nuclei)
     return folder / "plate.zarr"
 
 
@@ -30,7 +32,7 @@ with data_or(make, __doc__) as plate:
         },
         size={"z": 5, "y": 64, "x": 64},
         at=gl.foreground("mask", 24, share=1 / 3),
-        pad={"source": "reflect", "target": "reflect", "mask": 0},  # some stacks are too thin
+        pad={"source": "reflect", "target": "reflect", "mask": 0},  # for stacks under 5 slices
     )
     crop = T.compose(
         T.standardize(),
@@ -40,7 +42,7 @@ with data_or(make, __doc__) as plate:
         images=["source", "target"],
         masks=["mask"],
     )
-    with gl.Loader(source, 8, T.repeat(crop, 2), shuffle=True) as loader:  # two crops a read
+    with gl.Loader(source, 8, T.repeat(crop, 2), shuffle=True) as loader:  # two crops per patch
         for batch in loader:
             print(shapes(batch, "source", "target", "mask"))
         print(loader.explain())

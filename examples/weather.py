@@ -1,4 +1,7 @@
-"""Forecasting. DATA is a zarr store from xarray, laid out like WeatherBench 2."""
+"""Load time windows for weather forecasting.
+
+DATA is a zarr store that xarray wrote, laid out like WeatherBench 2.
+"""
 
 import numpy as np
 import torch
@@ -9,7 +12,8 @@ import gpuload as gl
 
 
 def make(folder):
-    rng, plane = np.random.default_rng(0), ("latitude", "longitude")
+    rng = np.random.default_rng(0)
+    plane = ("latitude", "longitude")
     sea = rng.normal(290, 5, (60, 16, 32))
     sea[:, :4, :9] = np.nan
     variables = {
@@ -35,17 +39,16 @@ with data_or(make, __doc__) as store:
         size={"latitude": 16, "longitude": 16},
         wrap="longitude",
     )
-    train, validation = gl.split(windows, [0.8, 0.2])  # or between=("1979", "2017")
+    train, validation = gl.split(windows, [0.8, 0.2])  # consecutive periods; or use between=
     statistics = train.statistics()
 
     def normalize(batch):
         for name, stored in statistics.items():
-            mean, std = (
-                batch[name].new_tensor(stored[n]).view(-1, 1, 1, 1) for n in ("mean", "std")
-            )
-            batch[name] = torch.nan_to_num((batch[name] - mean) / std)
+            mean = batch[name].new_tensor(stored["mean"]).view(-1, 1, 1, 1)
+            std = batch[name].new_tensor(stored["std"]).view(-1, 1, 1, 1)
+            batch[name] = torch.nan_to_num((batch[name] - mean) / std)  # missing values become 0
         return batch
 
     print(train, validation, sep="\n")
     for batch in gl.Loader(train, 16, normalize, shuffle=True):
-        print(shapes(batch, "input", "target"), f"deviation {batch['target'].std():.2f}")
+        print(shapes(batch, "input", "target"), f"std {batch['target'].std():.2f}")

@@ -1,4 +1,4 @@
-"""A Lightning `Trainer` takes the loaders as they are, and its checkpoints hold their place.
+"""Train with Lightning. Its checkpoints hold the loader's position, so a run resumes mid-epoch.
 
 python examples/with_lightning.py FOLDER
 """
@@ -45,11 +45,14 @@ def main(folder, callbacks=(), **options):
     trainer = lightning.Trainer(
         max_epochs=3, callbacks=[saving, *callbacks], logger=False, **options
     )
-    model, last = Denoiser(), folder / "last.ckpt"
+    model = Denoiser()
+    last = folder / "last.ckpt"
     trainer.fit(model, train, validation, ckpt_path=last if last.exists() else None)
     print(f"{trainer.global_step} steps, loss {trainer.callback_metrics.get('loss')}")
     return model
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else sys.exit(__doc__))
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))

@@ -1,99 +1,267 @@
-"""The examples, the manual's code and the GPU benchmark's plumbing run."""
+"""The examples and the manual's code give the right results, and the manual's links resolve.
 
+Inductor is slow, so only the README's program uses it. That test is in `test_api.py`.
+"""
+
+import ast
+import base64
 import functools
+import io
+import json
 import re
 import runpy
 import shlex
-import subprocess
+import shutil
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import nbclient
+import nbformat
+import numpy as np
 import pytest
-from gpuload.cli.main import main
+import torch
+import xarray as xr
+import zarr
 
 import gpuload as gl
+from gpuload import transforms as T
+from gpuload.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
+DOCS = ROOT / "docs"
+MARKDOWN = sorted([*ROOT.glob("*.md"), *DOCS.rglob("*.md")])
+# These pages are about compiling, so Dynamo traces their pipelines. The others run eagerly.
+TRACED_PAGES = ["transforms.md", "extending.md"]
 
 
-def run(*arguments, cwd=ROOT):
-    done = subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+def code_blocks(page):
+    """Each block's language and code."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.inductor
-def test_the_demo_learns(tmp_path):
-    output = run("examples/segment.py", "--picture", tmp_path / "batch.png")
+def has_python(page):
+    return any(language == "python" for language, _ in code_blocks(page))
+
+
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
+def run_script(monkeypatch):
+    """Run a script as `python` would, but in this process and eagerly. Return its globals."""
+    monkeypatch.setattr(T, "compile", lambda transform: transform)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(path, *arguments):
+        monkeypatch.setattr(sys, "argv", [path, *map(str, arguments)])
+        return runpy.run_path(str(ROOT / path), run_name="__main__")
+
+    return run
+
+
+@pytest.fixture
+def run_example(run_script, tmp_path):
+    """Run an example on its own temporary data, and then on a copy that outlives the run."""
+
+    def run(name):
+        make = run_script(f"examples/{name}.py")["make"]
+        return run_script(f"examples/{name}.py", make(tmp_path))
+
+    return run
+
+
+def assert_shows_images_with_outlines(png):
+    """Images are grey and take many values. Only a mask's outline has a colour."""
+    rgb = plt.imread(png)[..., :3]
+    grey = np.ptp(rgb, axis=-1) == 0
+    assert (rgb[grey] < 0.9).mean() > 0.3
+    assert len(np.unique(rgb[grey])) > 100
+    assert (np.ptp(rgb, axis=-1) > 0.3).mean() > 0.002
+
+
+def test_the_demo_learns(run_script, tmp_path, capsys):
+    run_script("examples/segment.py", "--picture", tmp_path / "batch.png")
+    output = capsys.readouterr().out
     losses = [float(loss) for loss in re.findall(r"loss (\S+), [\d,]+ samples/s", output)]
     assert losses[-1] < losses[0] * 2 / 3
     assert "route: " in output
-    assert (tmp_path / "batch.png").stat().st_size > 10_000
+    assert_shows_images_with_outlines(tmp_path / "batch.png")
 
 
-def test_the_gallery_is_drawn(tmp_path):
-    run("docs/gallery.py", tmp_path / "gallery.png")
-    assert (tmp_path / "gallery.png").stat().st_size > 100_000
+def test_the_contrastive_example_gives_triplets_from_one_plate(run_example):
+    batch = run_example("contrastive")["batch"]
+    assert batch["negative_image"].shape[1:] == (2, 4, 32, 32)
+    assert abs(batch["negative_image"].mean()) < 0.1  # the stored mean is 100
+    assert torch.equal(batch["positive_track_id"], batch["anchor_track_id"])
+    assert torch.equal(batch["positive_t"], batch["anchor_t"] + 1)
+    assert torch.equal(batch["negative_t"], batch["anchor_t"])
+    assert (batch["negative_track_id"] != batch["anchor_track_id"]).all()
+    assert len(batch["anchor_source_index"].unique()) == 1
 
 
-def test_the_manual_lists_every_step():
-    page = (ROOT / "docs/transforms.md").read_text()
-    assert [
-        name
-        for name in gl.transforms.__all__
-        if name.islower() and not re.search(rf"`(T\.)?{name}\b", page)
-    ] == []
+def test_the_staining_example_keeps_its_fields_aligned(run_example):
+    batch = run_example("staining")["batch"]
+    assert batch["target"].shape == (16, 2, 5, 40, 40)
+    nuclei = batch["mask"] > 0
+    for image in (batch["source"], batch["target"][:, :1]):
+        assert image[nuclei].mean() > 2  # nuclei are bright in every channel
+        assert abs(image[~nuclei].mean()) < 0.2
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("contrastive", "negative_image (16, 2, 4, 32, 32)"),
-        ("staining", "target (16, 2, 5, 40, 40), mask (16, 1, 5, 40, 40)"),
-        ("slides", "12 skipped gave an array of (1, 900, 1200)"),
-        ("molecules", "ptr (1025,), energy (1024, 1)"),
-        ("fingerprints", "samples were replaced"),
-        ("weather", "target (16, 3, 3, 16, 16)"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:.*another takes its place")
-def test_an_example_runs_on_its_own_data_and_on_a_path(
-    name, expected, tmp_path, capsys, monkeypatch
-):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    monkeypatch.setattr(sys, "argv", [name])
-    make = runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")["make"]
-    assert expected in capsys.readouterr().out
-    sys.argv.append(str(make(tmp_path)))
-    runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
-    assert expected in capsys.readouterr().out
+def test_the_slides_example_balances_classes_and_stitches(run_example, tmp_path):
+    names = run_example("slides")
+    assert sorted(names["loader"].peek()["annotation"]) == ["stroma"] * 5 + ["tumour"] * 5
+    assert len(names["tiles"]) == 12  # of 24: the others are blank glass
+    expected = 255 - zarr.open_array(tmp_path / "007.zarr")[:, 450].mean(axis=1)
+    np.testing.assert_allclose(names["row"][200:900], expected[200:900], atol=1e-3)
+    assert names["row"][-1] == 0  # no tile covers it
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
-    """Its blocks run in order. Inductor is left out, since other tests run it."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(
-        gl.transforms, "compile", functools.partial(gl.transforms.compile, backend="eager")
-    )
-    runpy.run_path(str(ROOT / "docs/sample_data.py"))
-    names = {}
-    for kind, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
-        if kind == "python":
+def test_the_molecules_example_sums_over_each_molecules_atoms(run_example, tmp_path):
+    names = run_example("molecules")
+    batch = names["batch"]
+    for sample in range(20):
+        stem = tmp_path / ("aspirin", "ethanol", "uracil")[batch["file_index"][sample]]
+        frame = np.abs(np.load(f"{stem}_energy.npy") - batch["y"][sample].item()).argmin()
+        distances = np.linalg.norm(np.load(f"{stem}_coords.npy")[frame], axis=1)
+        expected = distances @ np.load(f"{stem}_embed.npy")
+        assert names["energy"][sample].item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*another")
+def test_the_fingerprints_example_replaces_only_invalid_rows(run_example):
+    names = run_example("fingerprints")
+    smiles = names["light"]["smiles"].tolist()
+    invalid = [number for number, text in enumerate(smiles) if "(" in text]
+    assert invalid
+    assert sorted(names["source"].failures) == invalid
+    for index, bits in zip(names["batch"]["index"].tolist(), names["batch"]["bits"], strict=True):
+        expected = names["fingerprint"]({"smiles": smiles[index], "weight": 0})
+        np.testing.assert_array_equal(bits.cpu(), expected["bits"])
+
+
+def test_the_weather_example_matches_xarray(run_example, tmp_path):
+    names = run_example("weather")
+    batch = names["batch"]
+    assert batch["target"].shape[1:] == (3, 3, 16, 16)
+    temperature = xr.open_zarr(tmp_path / "era.zarr")["temperature"].sel(level=500).values
+    t = int(batch["t"][0])
+    longitudes = (int(batch["origin"][0, 1]) + np.arange(16)) % 32
+    training_period = temperature[:48]
+    expected = (temperature[t + 1 : t + 4] - training_period.mean()) / training_period.std()
+    np.testing.assert_allclose(batch["target"][0, 0].cpu(), expected[..., longitudes], atol=1e-3)
+
+
+def test_every_panel_of_the_gallery_shows_a_change(run_script, tmp_path):
+    run_script("docs/gallery.py", tmp_path / "gallery.png")
+    assert plt.imread(tmp_path / "gallery.png").shape == plt.imread(DOCS / "gallery.png").shape
+    panels = plt.gcf().axes
+    pictures = {
+        (panel.images[0].get_array().tobytes(), str(panel.collections[0].get_paths()))
+        for panel in panels
+    }
+    assert len(pictures) == len(panels) == 28
+
+
+def test_the_tutorial_finds_the_nuclei_in_a_real_kernel(tmp_path):
+    notebook = nbformat.read(DOCS / "tutorial.ipynb", 4)
+    eager = "import gpuload.transforms; gpuload.transforms.compile = lambda transform: transform"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(eager))
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=500)
+
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            shown = [output.get("data", {}) for output in cell.outputs]
+            pictures = [data["image/png"] for data in shown if "image/png" in data]
+            assert len(pictures) == cell.source.count("gl.show(")
+            for picture in pictures:
+                assert_shows_images_with_outlines(io.BytesIO(base64.b64decode(picture)))
+    predicted = zarr.open_array(tmp_path / "predicted.zarr")[:] > 0.5
+    nuclei = zarr.open_array(tmp_path / "nuclei.zarr")[:] > 0
+    assert (predicted & nuclei).sum() / (predicted | nuclei).sum() > 0.7
+
+
+@pytest.fixture(scope="module")
+def sample_data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sample_data")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.chdir(folder)
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        runpy.run_path(str(DOCS / "sample_data.py"))
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:.*oops")
+@pytest.mark.parametrize("page", filter(has_python, sorted(DOCS.rglob("*.md"))), ids=page_id)
+def test_a_pages_code_gives_the_results_that_it_asserts(page, sample_data, tmp_path, monkeypatch):
+    """A page's blocks run in order, in one namespace."""
+    monkeypatch.chdir(shutil.copytree(sample_data, tmp_path / "data"))
+    if page.name in TRACED_PAGES:
+        monkeypatch.setattr(T, "compile", functools.partial(T.compile, backend="eager"))
+    else:
+        monkeypatch.setattr(T, "compile", lambda transform: transform)
+
+    names = {"__name__": "__main__"}
+    assertions = 0
+    for language, code in code_blocks(page):
+        if language == "python":
             exec(compile(code, page, "exec"), names)
+            assertions += sum(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(code)))
         for command in re.findall(r"^gpuload ((?:info|bench|stats) [^#\n]*)", code, re.MULTILINE):
             assert main(shlex.split(command)) == 0
-    assert names["gl"] is gl
+    assert assertions, f"the code in {page.name} must assert a result"
 
 
-def test_the_manuals_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\(([^#):]*)#?([\w-]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), f"{page.name} links to {path}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [
-                    re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
-                ]
+def test_the_manual_names_every_public_name():
+    """The generated API reference does not count."""
+    manual = "\n".join(page.read_text() for page in MARKDOWN if page.name != "api.md")
+    missing = [name for name in gl.__all__ if not re.search(rf"\b(gl\.|import ){name}\b", manual)]
+    guide = (DOCS / "transforms.md").read_text()
+    steps = [name for name in T.__all__ if name.islower()]
+    missing += [name for name in steps if not re.search(rf"`@?(T\.)?{name}\b", guide)]
+    assert missing == []
+
+
+def prose(page):
+    """A page's text without its code blocks, whose comments would look like headings."""
+    if page.suffix == ".ipynb":
+        cells = json.loads(page.read_text())["cells"]
+        return "\n".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    """The anchors that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def relative_links(page):
+    """Each link's file and anchor."""
+    for link in re.findall(r"\]\(([^)\s]*)\)", prose(page)):
+        if "://" not in link:
+            path, _, anchor = link.partition("#")
+            yield (page.parent / path).resolve() if path else page, anchor
+
+
+def test_every_relative_link_and_anchor_resolves():
+    broken = [
+        f"{page_id(page)} links to {target}#{anchor}"
+        for page in [*MARKDOWN, DOCS / "tutorial.ipynb"]
+        for target, anchor in relative_links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+
+
+def test_every_page_is_linked_from_another():
+    linked = {target for page in MARKDOWN for target, _ in relative_links(page) if target != page}
+    assert [page_id(page) for page in MARKDOWN if page not in linked] == ["README.md"]
