@@ -69,7 +69,8 @@ def test_the_readmes_program_runs_from_the_wheel_with_no_extras(tmp_path):
         zipfile.ZipFile(wheel).namelist()
     )
     subprocess.run([*pip, "install", *alone, "--target", tmp_path / "site", wheel], check=True)
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    readme = (ROOT / "README.md").read_text()
+    program = "".join(re.findall(r"```python\n(.*?)```", readme, re.DOTALL))
     absent = f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}))\n"
     output = subprocess.check_output(
         [sys.executable, "-c", f"{absent}{program}print(gl.__file__)"],
