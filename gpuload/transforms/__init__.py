@@ -12,7 +12,9 @@ from gpuload.transforms.geometry.elastic import random_elastic
 from gpuload.transforms.geometry.flip import random_flip, random_quarter_turn, random_transpose
 from gpuload.transforms.geometry.project import project_z
 from gpuload.transforms.geometry.resize import resize, zoom
+from gpuload.transforms.geometry.warp import warp
 from gpuload.transforms.intensity.color import random_color_jitter, random_hsv, random_stain_jitter
+from gpuload.transforms.intensity.custom import step
 from gpuload.transforms.intensity.filters import (
     random_blur,
     random_channel_shift,
@@ -92,6 +94,8 @@ __all__ = [
     "repeat",
     "resize",
     "standardize",
+    "step",
     "views",
+    "warp",
     "zoom",
 ]

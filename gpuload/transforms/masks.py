@@ -9,21 +9,22 @@ from torch import Tensor
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import entries, options
 from gpuload.transforms.engine.entries import Batch
+from gpuload.transforms.engine.factory import Spec, factory
 from gpuload.transforms.engine.options import Lengths, Names
-from gpuload.transforms.engine.step import Draws, Roles, Step, per_axis
-from gpuload.transforms.engine.transform import Transform, single
+from gpuload.transforms.engine.step import Draws, Roles, Step
 
 
 @dataclass(frozen=True)
 class _MaskStep(Step):
-    def change(self, name: str, mask: Tensor, was: Tensor) -> Batch:
-        """`mask` is the entry `was`, with a channel axis."""
+    def change(self, name: str, mask: Tensor, original: Tensor) -> Batch:
+        """The entries to write. `mask` is the entry `original`, with a channel axis."""
         raise NotImplementedError
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        names, result = self.targets(batch, roles.masks), dict(batch)
+        names = self.targets(batch, roles.masks)
         if not names:
             raise ValueError(f"{self.name} has no mask to work on: give compose masks=, or it on=")
+        result = dict(batch)
         for name in names:
             mask = entries.mask_entry(batch, name, roles.images or (), self.name)
             result.update(self.change(name, mask, batch[name]))
@@ -35,61 +36,53 @@ class _OneHot(_MaskStep):
     classes: int
     dtype: torch.dtype
 
-    def change(self, name: str, mask: Tensor, was: Tensor) -> Batch:
+    def change(self, name: str, mask: Tensor, original: Tensor) -> Batch:
         if mask.shape[1] != 1:
             raise ValueError(f"one_hot needs {name!r} to have one channel, not {mask.shape[1]}")
         return {name: F.one_hot(mask, self.classes).to(self.dtype)}
 
 
-def one_hot(classes: int, dtype: torch.dtype = torch.float32, *, on: Names = None) -> Transform:
+@factory
+def one_hot(classes: int, dtype: torch.dtype = torch.float32, *, on: Names = None) -> Spec:
     """Labels to (B, classes, *spatial). A label outside them, such as -1, is 0 in every channel."""
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype={dtype!r} must be torch's, such as torch.uint8")
-    step = _OneHot(
-        "one_hot", options.names("on", on), options.integers("classes", classes, 1)[0], dtype
-    )
-    return single(step, (), options.describe(one_hot, locals()))
+    return _OneHot(options.integers("classes", classes, 1)[0], dtype), {}
 
 
 @dataclass(frozen=True)
 class _Dilate(_MaskStep):
     radius: int | tuple[int, ...]
 
-    def change(self, name: str, mask: Tensor, was: Tensor) -> Batch:
-        radius = per_axis(self.name, "radius", self.radius, mask.shape[2:], (0, 0))
-        return {name: entries.like_entry(F.dilate(mask, radius), mask, was)}
+    def change(self, name: str, mask: Tensor, original: Tensor) -> Batch:
+        radius = self.per_axis("radius", self.radius, mask.shape[2:], (0, 0))
+        return {name: entries.restore_axes(F.dilate(mask, radius), mask, original)}
 
 
-def dilate(radius: Lengths = 1, *, on: Names = None) -> Transform:
+@factory
+def dilate(radius: Lengths = 1, *, on: Names = None) -> Spec:
     """Grow labels by a box. Where two meet the larger wins; after `one_hot`, each grows alone."""
-    step = _Dilate("dilate", options.names("on", on), options.lengths("radius", radius, least=0))
-    return single(step, (), options.describe(dilate, locals()))
+    return _Dilate(options.lengths("radius", radius, least=0)), {}
 
 
 @dataclass(frozen=True)
 class _Pyramid(_MaskStep):
     factors: tuple[int | tuple[int, ...], ...]
 
-    def change(self, name: str, mask: Tensor, was: Tensor) -> Batch:
+    def change(self, name: str, mask: Tensor, original: Tensor) -> Batch:
         result = {}
         for i, factor in enumerate(self.factors):
-            small = F.downsample(
-                mask, per_axis(self.name, "factors", factor, mask.shape[2:], (1, 1))
-            )
-            result[f"{name}_{i + 1}"] = entries.like_entry(small, mask, was)
+            small = F.downsample(mask, self.per_axis("factors", factor, mask.shape[2:], (1, 1)))
+            result[f"{name}_{i + 1}"] = entries.restore_axes(small, mask, original)
         return result
 
 
-def mask_pyramid(factors: Sequence[Lengths] = (2, 4), *, on: Names = None) -> Transform:
+@factory
+def mask_pyramid(factors: Sequence[Lengths] = (2, 4), *, on: Names = None) -> Spec:
     """Add smaller copies for deep supervision: "mask_1" for the first factor, and so on.
 
     Each factor is one number, or one per axis. Put it after all geometric steps.
     """
     if not isinstance(factors, Iterable):
         raise TypeError(f"factors={factors!r} must list a factor for each copy, such as (2, 4)")
-    step = _Pyramid(
-        "mask_pyramid",
-        options.names("on", on),
-        tuple(options.lengths("factors", f) for f in factors),
-    )
-    return single(step, (), options.describe(mask_pyramid, locals()))
+    return _Pyramid(tuple(options.lengths("factors", factor) for factor in factors)), {}

@@ -10,20 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine import run as running
-from gpuload.transforms.engine.entries import (
-    Batch,
-    image_entry,
-    with_float_images,
-    with_untouched_images_float,
-)
-from gpuload.transforms.engine.inspect import Inverse
+from gpuload.transforms.engine import entries, options
+from gpuload.transforms.engine.entries import Batch
+from gpuload.transforms.engine.factory import Parameters, Spec, factory, single
+from gpuload.transforms.engine.geometric import Inverse
 from gpuload.transforms.engine.options import Names
 from gpuload.transforms.engine.repeat import Repeated
-from gpuload.transforms.engine.run import Gate, Stage
+from gpuload.transforms.engine.run import Gate, Log, Stage, flat_log, run_stages
 from gpuload.transforms.engine.step import Draws, Roles, Step
-from gpuload.transforms.engine.transform import Identity, Transform, as_numbers, single
+from gpuload.transforms.engine.transform import Identity, Transform, as_numbers
 
 AnyStep = Callable[..., Any]
 
@@ -33,7 +28,8 @@ class _Function(Step):
     user: Identity
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        result = self.user.function(with_float_images(batch, roles.images or ()), draws.keys)
+        batch = entries.with_float_images(batch, roles.images or ())
+        result = self.user.function(batch, draws.keys)
         if not isinstance(result, Mapping):
             raise TypeError(
                 f"a step must return the batch as a dict, not a {type(result).__name__}: wrap a "
@@ -48,14 +44,13 @@ def _as_transform(step: Any) -> Transform:
         raise TypeError("repeat changes the batch size, so it goes around compose, not into it")
     if isinstance(step, Transform):
         if any(isinstance(stage.step, Inverse) for stage in step.stages):
-            raise TypeError(
-                "an inverse needs its original's keys, so it cannot be composed: call it"
-            )
+            raise TypeError("an inverse needs its original's keys, so call it outside compose")
         return step
     label = getattr(step, "__name__", None) or repr(step)
     if not callable(step):
         raise TypeError(f"steps are given one by one, as compose(*steps), but got {label}")
-    if (getattr(step, "__module__", None) or "").startswith("gpuload.transforms."):
+    is_ours = (getattr(step, "__module__", None) or "").startswith("gpuload.transforms.")
+    if is_ours or hasattr(step, "makes_step"):
         raise TypeError(f"{label} makes a step but is not one: call it, as {label}(...)")
     try:
         inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step).bind(0, 0)
@@ -63,7 +58,7 @@ def _as_transform(step: Any) -> Transform:
         raise TypeError(
             f"{label} is not an f(batch, keys): wrap a tensor-to-tensor function in T.apply"
         ) from None
-    return single(_Function("a function", None, Identity(step)), (), label)
+    return single(_Function(Identity(step), name="a function"), {}, label)
 
 
 def _text(name: str, lines: Sequence[str], **settings: Any) -> str:
@@ -72,10 +67,15 @@ def _text(name: str, lines: Sequence[str], **settings: Any) -> str:
 
 
 def _group(
-    name: str, steps: Sequence[AnyStep], roles: Roles, gate: list[float], **shown: Any
+    name: str, steps: Sequence[AnyStep], roles: Roles, gate: Parameters, **shown: Any
 ) -> Transform:
-    members, numbers = [_as_transform(step) for step in steps], list(gate)
-    stages = [Stage(Gate(name, None), (), roles, 0, len(gate))] if gate else []
+    """Join the stages of `steps` into one flat list. With `gate`, a `Gate` comes first."""
+    members = [_as_transform(step) for step in steps]
+    stages, numbers = [], []
+    if gate:
+        alone = single(Gate(name=name), gate, name)
+        stages.append(alone.stages[0]._replace(roles=roles))
+        numbers += alone.numbers.tolist()
     for position, member in enumerate(members):
         for step, path, inner, first, last in member.stages:
             span = first + len(numbers), last + len(numbers)
@@ -109,24 +109,22 @@ def compose(
     """
     roles = options.roles(images, masks, points, valid)
     shown = {role: list(names) for role, names in roles._asdict().items() if names is not None}
-    gate = [] if p is None else [options.probability(p)]
+    gate = {} if p is None else {"p": options.fraction("p", p)}
     return _group("compose", steps, roles, gate, **shown | {"valid": valid, "p": p})
 
 
 def one_of(*steps: AnyStep, weights: Sequence[float] | None = None, p: float = 1.0) -> Transform:
     """Give each sample one of the steps, or with probability `1 - p` none.
 
-    The steps must keep shapes and dtypes. Geometric ones still fuse; of the others, all run.
+    The steps must keep shapes and dtypes. Geometric ones still fuse. The others all run on the
+    whole batch, and each sample keeps one result.
     """
-    shares = (
-        [1.0] * len(steps)
-        if weights is None
-        else [options.number("weights", w, 0) for w in weights]
-    )
-    if len(shares) != len(steps) or sum(shares) <= 0:
+    given = [1.0] * len(steps) if weights is None else weights
+    totals = list(itertools.accumulate(options.number("weights", w, 0) for w in given))
+    if not steps or len(totals) != len(steps) or totals[-1] == 0:
         raise ValueError(f"one_of needs steps, and weights={weights} one for each, not all 0")
-    totals = list(itertools.accumulate(shares))
-    gate = [options.probability(p), *[total / totals[-1] for total in totals]]
+    cumulative = [total / totals[-1] for total in totals]
+    gate: Parameters = {"p": options.fraction("p", p), "cumulative_weights": cumulative}
     return _group("one_of", steps, Roles(), gate, weights=weights, p=None if p == 1 else p)
 
 
@@ -135,31 +133,35 @@ class _Views(Step):
     views: tuple[tuple[str, Roles, tuple[Stage, ...]], ...]
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        made, used = {}, set()
-        read = [name.removesuffix("_origin") for name in batch if name.endswith("_origin")]
-        if "anchor" in read and sorted(read) != sorted([view for view, _, _ in self.views]):
-            raise ValueError(
-                f"the batch has the views {read}, but T.views has {[v for v, _, _ in self.views]}: "
-                "give a transform for each"
-            )
-        owned = [name for name in batch for view, _, _ in self.views if name.startswith(f"{view}_")]
-        for view, own, stages in self.views:
-            log: running.Log | None = None if draws.log is None else {}
-            # A source's views have inputs of their own, which the other views do not see.
-            mine = [name for name in batch if name.startswith(f"{view}_")]
-            given = {name: value for name, value in batch.items() if name not in owned}
-            given |= {name[len(view) + 1 :]: batch[name] for name in mine}
-            result = running.run(stages, given, roles, draws.keys, draws.numbers, log)
-            declared = [name for names in own.within(roles) for name in names or ()]
-            result = with_untouched_images_float(result, given, own.within(roles).images or ())
+        self._check_views(batch)
+        # A source's views have inputs of their own, which the other views do not see.
+        prefixes = tuple([f"{view}_" for view, _, _ in self.views])
+        shared = {name: value for name, value in batch.items() if not name.startswith(prefixes)}
+        made, replaced = {}, set()
+        for view, view_roles, stages in self.views:
+            prefix = f"{view}_"
+            own = {name[len(prefix) :]: batch[name] for name in batch if name.startswith(prefix)}
+            given = shared | own
+            log: Log | None = None if draws.log is None else {}
+            result = run_stages(stages, given, roles, draws.keys, draws.numbers, log)
+            resolved = view_roles.within(roles)
+            result = entries.with_untouched_images_float(result, given, resolved.images or ())
+            declared = [name for names in resolved for name in names or ()]
             for name, value in result.items():
                 if name in declared or value is not given.get(name):
-                    made[f"{view}_{name}"] = value
-                    used.add(f"{view}_{name}" if f"{view}_{name}" in mine else name)
-            if log is not None:
-                for key, value in running.flat_log(stages, log).items():
-                    draws.note(f"{view}/{key.partition('.')[2]}", value)
-        return {name: value for name, value in batch.items() if name not in used} | made
+                    made[prefix + name] = value
+                    replaced.add(prefix + name if name in own else name)
+            for name, value in flat_log(stages, log or {}).items():
+                draws.record(f"{view}/{name.partition('.')[2]}", value)
+        return {name: value for name, value in batch.items() if name not in replaced} | made
+
+    def _check_views(self, batch: Batch) -> None:
+        mine = [view for view, _, _ in self.views]
+        read = [name.removesuffix("_origin") for name in batch if name.endswith("_origin")]
+        if "anchor" in read and sorted(read) != sorted(mine):
+            raise ValueError(
+                f"the batch has the views {read}, but T.views has {mine}: give a transform for each"
+            )
 
 
 def views(**transforms: AnyStep) -> Transform:
@@ -172,13 +174,13 @@ def views(**transforms: AnyStep) -> Transform:
     if not transforms:
         raise TypeError("views needs a transform for each view, as views(a=augment, b=augment)")
     members = {name: _as_transform(transform) for name, transform in transforms.items()}
-    joined = _group("views", list(members.values()), Roles(), [])
+    joined = _group("views", list(members.values()), Roles(), {})
     parts = tuple(
         (name, member.roles, tuple(stage for stage in joined.stages if stage.path[0] == i))
         for i, (name, member) in enumerate(members.items())
     )
     text = _text("views", [f"{name}={member.text}" for name, member in members.items()])
-    return single(_Views("views", None, parts), joined.numbers.tolist(), text)
+    return single(_Views(parts, name="views"), {"members": joined.numbers.tolist()}, text)
 
 
 @dataclass(frozen=True)
@@ -190,7 +192,7 @@ class _Apply(Step):
         result = dict(batch)
         for name in self.targets(batch, roles.images):
             value = batch[name].float() if name in (roles.images or ()) else batch[name]
-            if self.per_slice and image_entry(batch, name, self.name).ndim == 5:
+            if self.per_slice and entries.image_entry(batch, name, self.name).ndim == 5:
                 slices = self.user.function(value.transpose(1, 2).flatten(0, 1))
                 result[name] = slices.unflatten(0, (-1, value.shape[2])).transpose(1, 2)
             else:
@@ -198,21 +200,19 @@ class _Apply(Step):
         return result
 
 
-def apply(
-    fn: Callable[[Tensor], Tensor], on: Names = None, *, per_slice: bool = False
-) -> Transform:
+@factory
+def apply(fn: Callable[[Tensor], Tensor], on: Names = None, *, per_slice: bool = False) -> Spec:
     """Make a step of a tensor-to-tensor function, such as one of kornia's.
 
     It is called on each image, as float32, or on each entry named in `on`. It must leave its
-    argument unchanged.
+    argument unchanged. Masks and points do not follow it, so use `T.warp` to move voxels.
 
     Args:
         per_slice: Give it a volume as a batch of 2D images, (B * Z, C, Y, X).
     """
     if not callable(fn):
         raise TypeError(f"fn={fn!r} must be a function from a tensor to a tensor")
-    step = _Apply("apply", options.names("on", on), Identity(fn), bool(per_slice))
-    return single(step, (), options.describe(apply, locals()))
+    return _Apply(Identity(fn), bool(per_slice)), {}
 
 
 @dataclass(frozen=True)
@@ -225,18 +225,18 @@ class _Cast(Step):
         for name in self.targets(batch, roles.images):
             layout = torch.contiguous_format
             if self.channels_last:
-                planar = image_entry(batch, name, self.name).ndim == 4
+                planar = entries.image_entry(batch, name, self.name).ndim == 4
                 layout = torch.channels_last if planar else torch.channels_last_3d
             # Always a new tensor: an image that is returned as it came is made float32.
             result[name] = batch[name].to(self.dtype, memory_format=layout, copy=True)
         return result
 
 
+@factory
 def cast(
     dtype: torch.dtype = torch.float32, *, channels_last: bool = False, on: Names = None
-) -> Transform:
+) -> Spec:
     """Convert the images, or the entries named in `on`. For images it belongs last."""
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype={dtype!r} must be torch's, such as torch.bfloat16")
-    step = _Cast("cast", options.names("on", on), dtype, bool(channels_last))
-    return single(step, (), options.describe(cast, locals()))
+    return _Cast(dtype, bool(channels_last)), {}

@@ -2,19 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gpuload.transforms.engine import options, run
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.options import Names, Padding
-from gpuload.transforms.engine.run import Gate, Stage
-from gpuload.transforms.engine.step import Draws, Shape
+from gpuload.transforms.engine import options
+from gpuload.transforms.engine.geometric import Geometric
+from gpuload.transforms.engine.options import Names
+from gpuload.transforms.engine.run import Gate, Log, Stage, flat_log
 from gpuload.transforms.engine.transform import Transform, checked_keys, leading_tensor
-from gpuload.transforms.engine.warp import Coords, Geometric
 
 _RESHAPING = ("views", "project_z")
 
@@ -26,11 +22,15 @@ def _unwrap(transform: Any) -> Transform:
     return transform
 
 
-def _geometry(transform: Transform, purpose: str) -> list[Stage]:
+def _geometry(transform: Transform, purpose: str) -> list[tuple[Stage, Geometric]]:
     for stage in transform.stages:
         if stage.step.name in _RESHAPING:
             raise ValueError(f"{purpose} cannot follow {stage.step.name}: give the steps before it")
-    return [stage for stage in transform.stages if isinstance(stage.step, Geometric)]
+    return [(stage, stage.step) for stage in transform.stages if isinstance(stage.step, Geometric)]
+
+
+def _gates(transform: Transform) -> list[Stage]:
+    return [stage for stage in transform.stages if isinstance(stage.step, Gate)]
 
 
 def drawn(transform: Any, batch: Any, keys: Tensor) -> dict[str, Tensor]:
@@ -39,38 +39,11 @@ def drawn(transform: Any, batch: Any, keys: Tensor) -> dict[str, Tensor]:
     Names are such as "1.random_affine/degrees": the step's position in each enclosing group, its
     name, and the parameter. "applied" tells whether its own `p` chose the sample.
     """
-    transform, log = _unwrap(transform), run.Log()
+    transform = _unwrap(transform)
     lead = leading_tensor(batch, transform)
+    log: Log = {}
     transform.run(batch, checked_keys(keys, lead), transform.numbers_on(lead.device), log)
-    return run.flat_log(transform.stages, log)
-
-
-@dataclass(frozen=True)
-class Inverse(Geometric):
-    original: Geometric
-    shape: Shape | None  # of the original's input
-
-    @property
-    def optional(self) -> bool:  # type: ignore[override]
-        return self.original.optional
-
-    def output_shape(self, shape: Shape) -> Shape:
-        result = self.shape or shape
-        made = self.original.output_shape(result)
-        if made != shape:
-            raise ValueError(
-                f"{self.name} makes {made} of {result}, so it cannot be undone on {shape}: size= "
-                "must be the spatial shape of the original input"
-            )
-        return result
-
-    def move(
-        self, coords: Coords, shape: Shape, draws: Draws, batch: Batch, forward: bool
-    ) -> Coords:
-        return self.original.move(coords, self.shape or shape, draws, batch, not forward)
-
-    def fill(self, draws: Draws) -> Tensor:
-        return draws.numbers.new_zeros((), dtype=torch.float32)
+    return flat_log(transform.stages, log)
 
 
 def invert(
@@ -84,31 +57,25 @@ def invert(
 ) -> Transform:
     """The transform that, given the same keys, moves things back. Only geometric steps are undone.
 
-    What was cropped or turned out of view comes back as 0, and `valid` marks the rest.
+    What was cropped or rotated out of view comes back as 0, and `valid` marks the rest.
 
     Args:
         size: The spatial shape of the original input. It is needed if any step changes the shape.
         images, masks, points, valid: As in `compose`, for the batch that is to be moved back.
     """
-    transform, roles = _unwrap(transform), options.roles(images, masks, points, valid)
-    stages = _geometry(transform, "invert")
-    if len({stage.step.on for stage in stages}) > 1:
+    transform = _unwrap(transform)
+    roles = options.roles(images, masks, points, valid)
+    geometry = _geometry(transform, "invert")
+    if len({step.on for _, step in geometry}) > 1:
         raise ValueError("invert needs geometric steps that all move the same entries")
     shape = None if size is None else options.integers("size", size, 1)
-    undone: list[Stage] = []
-    for stage in stages:
-        step = stage.step
-        assert isinstance(step, Geometric)
-        if step.reads_batch:
-            raise ValueError(f"{step.name} cannot be inverted: its draw depends on the data")
-        if step.resizes and shape is None:
-            raise ValueError(f"{step.name} changes the shape: pass size=, the original input's")
-        padding = Padding("border") if step.stretches else Padding("constant", revealing=True)
-        inverse = Inverse(step.name, None, padding, step, shape)
-        undone.insert(0, stage._replace(step=inverse, roles=roles))
-        shape = shape and step.output_shape(shape)
-    gates = [stage for stage in transform.stages if isinstance(stage.step, Gate)]
-    return Transform((*gates, *undone), roles, transform.numbers, f"invert({transform.text})")
+    inverses: list[Stage] = []
+    for stage, step in geometry:
+        inverses.insert(0, stage._replace(step=step.inverse(shape), roles=roles))
+        if shape is not None:
+            shape = step.output_shape(shape)
+    stages = (*_gates(transform), *inverses)
+    return Transform(stages, roles, transform.numbers, f"invert({transform.text})")
 
 
 def read_size(transform: Any, size: Sequence[int]) -> tuple[int, ...]:
@@ -117,18 +84,18 @@ def read_size(transform: Any, size: Sequence[int]) -> tuple[int, ...]:
     It holds for every draw. `transform` may include that crop. For several rotations in a row it
     is an upper bound.
     """
-    transform, lengths = _unwrap(transform), options.integers("size", size, 1)
+    transform = _unwrap(transform)
+    lengths = options.integers("size", size, 1)
     if len(lengths) not in (2, 3):
         raise ValueError(f"size={size!r} must give two or three spatial axes")
     half = [(length - 1) / 2 for length in lengths]
-    for step, path, _, first, last in reversed(_geometry(transform, "read_size")):
-        assert isinstance(step, Geometric)
-        needed = step.reach(half, transform.numbers[first:last].tolist())
-        gated = any(
-            isinstance(s.step, Gate) and path[: len(s.path)] == s.path for s in transform.stages
-        )
-        skippable = gated or (step.optional and transform.numbers[first] < 1)
-        half = list(map(max, half, needed)) if skippable else needed
+    for stage, step in reversed(_geometry(transform, "read_size")):
+        numbers = transform.numbers[stage.first : stage.last].tolist()
+        values = {name: numbers[step.span(name)] for name in step.layout}
+        needed = step.reach(half, values)
+        gated = any(gate.encloses(stage) for gate in _gates(transform))
+        may_be_skipped = gated or ("p" in values and values["p"][0] < 1)
+        half = list(map(max, half, needed)) if may_be_skipped else needed
     sizes = [math.ceil(2 * h + 1 - 1e-6) for h in half]
     # With the crop's parity, the crop is exactly in the centre.
     return tuple(n + (n - length) % 2 for n, length in zip(sizes, lengths, strict=True))

@@ -10,79 +10,78 @@ from torch import Tensor
 from gpuload import random
 from gpuload.common.inductor import materialize
 from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.step import DECISIONS, SPARE_DRAWS, Draws, Roles, Step
-from gpuload.transforms.engine.warp import Geometric, Move, warp
-from gpuload.transforms.functional.tensors import select
+from gpuload.transforms.engine.fuse import Move, apply_moves
+from gpuload.transforms.engine.geometric import Geometric
+from gpuload.transforms.engine.step import FIRST_RANGE, FIRST_UNIFORM, Draws, Roles, Step
+from gpuload.transforms.functional.tensors import select_samples
 
-OUTERMOST = Roles(("image",), (), (), ())
-Log = dict[tuple[int, ...], dict[str, Tensor]]
+DEFAULT_ROLES = Roles(("image",), (), (), ())
+Path = tuple[int, ...]
+Log = dict[Path, dict[str, Tensor]]
 
 
 class Stage(NamedTuple):
     """A step in its place in a pipeline."""
 
     step: Step
-    path: tuple[int, ...]  # its position in each enclosing group, outermost first
+    path: Path  # its position in each enclosing group, outermost first
     roles: Roles
     first: int  # its numbers are `numbers[first:last]`
     last: int
 
+    def encloses(self, other: "Stage") -> bool:
+        return other.path[: len(self.path)] == self.path
+
 
 @dataclass(frozen=True)
 class Gate(Step):
-    """Decides which samples get the steps whose path starts with its own.
-
-    Numbers: p, then for `one_of` the running totals of the members' shares.
-    """
+    """Decides which samples get the members of a `one_of`, or of a `compose` with `p`."""
 
     def admits(self, member: int, draws: Draws) -> Tensor:
-        if len(draws.numbers) == 1:
+        if "cumulative_weights" not in self.layout:
             return draws.chosen()
-        choice = (draws.uniform()[:, None] >= draws.numbers[1:-1].float()).sum(1)
-        return draws.chosen() & (draws.note("choice", choice) == member)
+        bounds = draws.vector("cumulative_weights")[:-1].float()
+        choice = (draws.uniform()[:, None] >= bounds).sum(1)
+        return draws.chosen() & (draws.record("choice", choice) == member)
 
 
-def run(
+def run_stages(
     stages: Sequence[Stage],
     batch: Batch,
-    roles: Roles,
+    inherited: Roles,
     keys: Tensor,
     numbers: Tensor,
     log: Log | None,
 ) -> Batch:
-    """`roles` is what the stages inherit. `log`, if given, is filled with what each draws."""
-    tables = _draw(stages, keys, numbers)
-    gates: list[tuple[Gate, tuple[int, ...], Draws]] = []
-    moves: list[Move] = []
-    moving = roles
-    for i, (step, path, own_roles, first, last) in enumerate(stages):
-        notes = None if log is None else log.setdefault(path, {})
+    """Apply the stages in order. `log`, if given, is filled with what each draws."""
+    tables = _random_tables(stages, keys, numbers)
+    gates: list[tuple[Stage, Draws]] = []
+    moves: list[Move] = []  # geometric steps that wait to be applied together
+    for i, stage in enumerate(stages):
+        step = stage.step
+        roles = stage.roles.within(inherited)
+        if moves and not isinstance(step, Gate) and not moves[0].fuses_with(step, roles):
+            batch = apply_moves(batch, moves)
+            moves = []
         own_keys, bits, values = [table[:, i] for table in tables]
-        draws = Draws(numbers[first:last], own_keys, bits, values, notes)
-        current = own_roles.within(roles)
+        records = None if log is None else log.setdefault(stage.path, {})
+        own_numbers = numbers[stage.first : stage.last]
+        draws = Draws(step, batch, own_numbers, own_keys, bits, values, records)
         if isinstance(step, Gate):
-            gates.append((step, path, draws))
+            gates.append((stage, draws))
             continue
-        enabled = None
-        for gate, prefix, gate_draws in gates:
-            if path[: len(prefix)] == prefix:
-                admitted = gate.admits(path[len(prefix)], gate_draws)
-                enabled = admitted if enabled is None else enabled & admitted
-        fuses = isinstance(step, Geometric) and not step.reads_batch and current == moving
-        if moves and not (fuses and step.on == moves[0].step.on):
-            batch, moves = warp(batch, moving, moves), []
+        enabled = _admitted(stage, gates)
         if isinstance(step, Geometric):
-            moves.append(Move(step, draws, enabled))
-            moving = current
+            moves.append(Move(step, roles, draws, enabled))
         else:
-            result = step.run(batch, current, draws)
-            batch = result if enabled is None else _gated(step, enabled, result, batch, current)
-    return warp(batch, moving, moves) if moves else batch
+            result = step.run(batch, roles, draws)
+            batch = result if enabled is None else _merge(step, enabled, result, batch, roles)
+    return apply_moves(batch, moves) if moves else batch
 
 
-def _draw(stages: Sequence[Stage], keys: Tensor, numbers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For all stages in one kernel: keys, (B, S), and the bits and values of `Draws`, (B, S, n)."""
-    width = SPARE_DRAWS + max([0, *[stage.last - stage.first for stage in stages]])
+def _random_tables(stages: Sequence[Stage], keys: Tensor, numbers: Tensor) -> list[Tensor]:
+    """Every stage's `Draws.keys`, `bits` and `values`, stacked on axis 1, from one kernel."""
+    width = FIRST_RANGE + max([0, *[stage.last - stage.first for stage in stages]])
     folded = keys[:, None, None].expand(-1, len(stages), width)
     row = torch.arange(len(stages), device=keys.device)[:, None].expand_as(folded)
     column = torch.arange(width, device=keys.device)
@@ -99,27 +98,37 @@ def _draw(stages: Sequence[Stage], keys: Tensor, numbers: Tensor) -> tuple[Tenso
     bits = random.table(folded)
     values = random.to_uniform(bits)
     if len(numbers):
-        at = by_stage([stage.first for stage in stages]) + (column - SPARE_DRAWS).clamp(min=0)
+        # A range column draws between its number and the next. For the columns before those, `low`
+        # is the step's first number, which is its `p`.
+        at = by_stage([stage.first for stage in stages]) + (column - FIRST_RANGE).clamp(min=0)
         low, high = [numbers[i.clamp(0, len(numbers) - 1)].float() for i in (at, at + 1)]
-        spare = torch.where(column < DECISIONS, (values < low).float(), values)
-        values = torch.where(column < SPARE_DRAWS, spare, low + (high - low) * values)
-    return folded[..., 0], bits, materialize(values)
+        decided = torch.where(column < FIRST_UNIFORM, (values < low).float(), values)
+        values = torch.where(column < FIRST_RANGE, decided, low + (high - low) * values)
+    return [folded[..., 0], bits, materialize(values)]
 
 
-def _gated(step: Step, enabled: Tensor, changed: Batch, before: Batch, roles: Roles) -> Batch:
+def _admitted(stage: Stage, gates: Sequence[tuple[Stage, Draws]]) -> Tensor | None:
+    """The samples that pass every gate around a stage, or None if there is no such gate."""
+    result = None
+    for gate, draws in gates:
+        if isinstance(gate.step, Gate) and gate.encloses(stage):
+            admitted = gate.step.admits(stage.path[len(gate.path)], draws)
+            result = admitted if result is None else result & admitted
+    return result
+
+
+def _merge(step: Step, enabled: Tensor, after: Batch, before: Batch, roles: Roles) -> Batch:
+    """The batch with the step's result for the enabled samples, and its input for the others."""
     result = dict(before)
-    for name in [*changed, *[name for name in before if name not in changed]]:
-        new, old = changed.get(name), before.get(name)
+    for name in [*after, *[name for name in before if name not in after]]:
+        new, old = after.get(name), before.get(name)
         if new is old:
             continue
         if isinstance(new, Tensor) and isinstance(old, Tensor):
-            old = (
-                old.float()
-                if name not in (roles.masks or ()) and new.dtype == torch.float32
-                else old
-            )
+            if name not in (roles.masks or ()) and new.dtype == torch.float32:
+                old = old.float()
             if (new.shape, new.dtype) == (old.shape, old.dtype):
-                result[name] = select(enabled, new, old)
+                result[name] = select_samples(enabled, new, old)
                 continue
         raise ValueError(
             f"{step.name} adds, removes, reshapes or converts {name!r}, so it cannot be applied to "

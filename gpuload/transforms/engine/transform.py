@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.transforms.engine import run as running
 from gpuload.transforms.engine.entries import with_untouched_images_float
-from gpuload.transforms.engine.run import OUTERMOST, Log, Stage
-from gpuload.transforms.engine.step import Roles, Step
+from gpuload.transforms.engine.run import DEFAULT_ROLES, Log, Stage, run_stages
+from gpuload.transforms.engine.step import Roles
 
 _serial = itertools.count()
 
@@ -42,7 +41,7 @@ class Transform(torch.nn.Module):
         self.roles = roles
         self.numbers = numbers
         self.text = text
-        self._placed = {numbers.device: numbers}
+        self._numbers_by_device = {numbers.device: numbers}
         self.forward = types.MethodType(private_copy(_forward, self.structure), self)
 
     @property
@@ -59,14 +58,14 @@ class Transform(torch.nn.Module):
         """The numbers, uploaded once for each GPU."""
         if torch.compiler.is_compiling() or device.type != "cuda":
             return self.numbers.to(device)
-        if device not in self._placed:
+        if device not in self._numbers_by_device:
             with torch.inference_mode(False):
-                self._placed[device] = self.numbers.to(device)
-        return self._placed[device]
+                self._numbers_by_device[device] = self.numbers.to(device)
+        return self._numbers_by_device[device]
 
     def run(self, batch: Any, keys: Tensor, numbers: Tensor, log: Log | None = None) -> Any:
         """Apply the steps. `keys` and `numbers` are on the batch's device."""
-        images = self.roles.within(OUTERMOST).images or ()
+        images = self.roles.within(DEFAULT_ROLES).images or ()
         if isinstance(batch, Tensor):
             if len(images) != 1:
                 raise TypeError(
@@ -74,13 +73,14 @@ class Transform(torch.nn.Module):
                 )
             result = self.run({images[0]: batch}, keys, numbers, log)
             return result.get(images[0], result)  # `views` leaves no single image
-        result = running.run(self.stages, dict(batch), OUTERMOST, keys, numbers, log)
+        result = run_stages(self.stages, dict(batch), DEFAULT_ROLES, keys, numbers, log)
         return with_untouched_images_float(result, batch, images)
 
 
 def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
     lead = leading_tensor(batch, self)
-    keys, numbers = checked_keys(keys, lead), self.numbers_on(lead.device)
+    keys = checked_keys(keys, lead)
+    numbers = self.numbers_on(lead.device)
     if lead.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(lead.device.type):
         with torch.autocast(lead.device.type, enabled=False):  # a user's step may convolve
             return self.run(batch, keys, numbers)
@@ -88,21 +88,21 @@ def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
 
 
 def leading_tensor(batch: Any, transform: Any) -> Tensor:
-    """The tensor whose length and device are the batch's: its image, or else its largest entry."""
+    """The tensor whose length and device are the batch's: its image, or the one with most axes."""
     if isinstance(batch, Tensor) and batch.ndim:
         return batch
     if not isinstance(batch, Mapping):
         raise TypeError(f"a batch is a dict of tensors or one tensor, not a {type(batch).__name__}")
     tensors = {name: v for name, v in batch.items() if isinstance(v, Tensor) and v.ndim}
     roles = transform.roles if isinstance(transform, Transform) else Roles()
-    for name in roles.within(OUTERMOST).images or ():
+    for name in roles.within(DEFAULT_ROLES).images or ():
         if name in tensors:
             return tensors[name]
     if not tensors:
         kinds = [f"{name!r} is {type(value).__name__}" for name, value in batch.items()]
         raise TypeError(f"the batch holds no tensor with a batch axis: {kinds}")
-    most = max([tensor.ndim for tensor in tensors.values()])
-    return [tensor for tensor in tensors.values() if tensor.ndim == most][0]  # noqa: RUF015
+    ndims = [tensor.ndim for tensor in tensors.values()]
+    return list(tensors.values())[ndims.index(max(ndims))]
 
 
 def checked_keys(keys: Tensor | None, lead: Tensor) -> Tensor:
@@ -123,12 +123,6 @@ def checked_keys(keys: Tensor | None, lead: Tensor) -> Tensor:
 def as_numbers(numbers: Sequence[float]) -> Tensor:
     with torch.inference_mode(False):
         return torch.tensor(numbers, dtype=torch.float64, device="cpu")
-
-
-def single(step: Step, numbers: Sequence[float], text: str) -> Transform:
-    """The transform that is one step."""
-    stage = Stage(step, (), Roles(), 0, len(numbers))
-    return Transform((stage,), Roles(), as_numbers(numbers), text)
 
 
 class Identity:

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.intensity import gain
 from gpuload.transforms.functional.statistics import mean
-from gpuload.transforms.functional.tensors import along, spread
+from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
 # Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 _STAINS = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]
@@ -39,7 +39,7 @@ def adjust_hsv(
     from kornia.color import hsv_to_rgb, rgb_to_hsv
 
     h, s, v = rgb_to_hsv(image.float().clamp(min=0).flatten(2, -2)).unbind(1)
-    h = h + spread(hue * (2 * math.pi), 3)
+    h = h + append_axes(hue * (2 * math.pi), 3)
     hsv = torch.stack([h, gain(s, saturation).clamp(0, 1), _clip(gain(v, value), white)], 1)
     return hsv_to_rgb(hsv).view(image.shape)
 
@@ -54,7 +54,7 @@ def adjust_color(
 ) -> Tensor:
     """torchvision's four adjustments, in that order, each followed by clipping."""
     image = _clip(gain(materialize(image), brightness), white)
-    level = spread(mean(_gray(image)), image.ndim)
+    level = append_axes(mean(_gray(image)), image.ndim)
     image = _clip(level + gain(image - level, contrast), white)
     gray = _gray(image)
     image = _clip(gray + gain(image - gray, saturation), white)
@@ -69,7 +69,7 @@ def _turn_hue(image: Tensor, turns: Tensor) -> Tensor:
     rest = torch.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sextant = torch.where(top == red, green - blue, rest) / chroma.clamp(min=1e-30)
     # A channel is full within one sextant of its own hue, and fades out over the next.
-    away = sextant + 6 * spread(turns, image.ndim) - 2 * along(image, 1)
+    away = sextant + 6 * append_axes(turns, image.ndim) - 2 * axis_indices(image, 1)
     away = (away - 6 * torch.floor(away * (1 / 6) + 0.5)).abs()
     return top - chroma * (away - 1).clamp(0, 1)
 
@@ -81,13 +81,13 @@ def adjust_stains(image: Tensor, factor: Tensor, amount: Tensor, white: Tensor) 
     neutral parameters return the image.
     """
     density = (-torch.log((image.float() / white).clamp(min=_DARKEST))).split(1, 1)
-    channel, mixed = along(image, 1), []
+    channel, mixed = axis_indices(image, 1), []
     for i, (red, green, blue) in enumerate(_STAINS):
         stain = (
             density[0] * _UNMIXING[0][i]
             + density[1] * _UNMIXING[1][i]
             + density[2] * _UNMIXING[2][i]
         )
-        stain = gain(stain, factor[:, i]) + spread(amount[:, i], image.ndim)
+        stain = gain(stain, factor[:, i]) + append_axes(amount[:, i], image.ndim)
         mixed.append(stain * torch.where(channel == 0, red, torch.where(channel == 1, green, blue)))
     return _clip(white * torch.exp(-(mixed[0] + mixed[1] + mixed[2])), white)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuload.transforms.functional.tensors import spread
+from gpuload.transforms.functional.tensors import append_axes
 
 
 def rotate(
@@ -14,7 +14,7 @@ def rotate(
     """Rotate about 0 in a plane, the way that `scipy.ndimage.rotate` moves an image's content."""
     result = list(coords)
     first, second = coords[plane[0]], coords[plane[1]]
-    cos, sin = spread(cos, first.ndim), spread(sin, first.ndim)
+    cos, sin = append_axes(cos, first.ndim), append_axes(sin, first.ndim)
     result[plane[0]], result[plane[1]] = cos * first - sin * second, sin * first + cos * second
     return result
 
@@ -22,7 +22,7 @@ def rotate(
 def shear(coords: Sequence[Tensor], plane: tuple[int, int], slope: Tensor) -> list[Tensor]:
     """Slide along the plane's second axis, in proportion to the position on its first."""
     result = list(coords)
-    result[plane[1]] = coords[plane[1]] + spread(slope, coords[0].ndim) * coords[plane[0]]
+    result[plane[1]] = coords[plane[1]] + append_axes(slope, coords[0].ndim) * coords[plane[0]]
     return result
 
 
@@ -48,7 +48,7 @@ def draw_voxel(weights: Tensor, uniforms: Tensor) -> list[Tensor]:
         uniforms: (B, ndim), in [0, 1).
     """
     weights = weights.float().nan_to_num(0.0).clamp(min=0)
-    weights = torch.where(spread(weights.flatten(1).amax(1) > 0, weights.ndim), weights, 1.0)
+    weights = torch.where(append_axes(weights.flatten(1).amax(1) > 0, weights.ndim), weights, 1.0)
     sample, result = torch.arange(weights.shape[0], device=weights.device), []
     for axis in range(uniforms.shape[1]):
         marginal = weights.reshape(*weights.shape[:2], -1).sum(2, dtype=torch.float64)

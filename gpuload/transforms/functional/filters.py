@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.resampling import Tap, grid, linear_taps, weigh
-from gpuload.transforms.functional.tensors import along, spread
+from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
 TRUNCATE = 4.0  # a Gaussian ends this many sigmas out, as in SciPy
 
@@ -40,7 +40,7 @@ def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
     padded = materialize(image.index_select(axis, torch.minimum(wrapped, 2 * size - 1 - wrapped)))
     terms = []
     for tap in range(weights.shape[1]):
-        weight = spread(weights[:, tap], image.ndim)
+        weight = append_axes(weights[:, tap], image.ndim)
         # A voxel with no weight must not pass on its NaN.
         terms.append(torch.where(weight > 0, weight * padded.narrow(axis, tap, size), 0.0))
     return sum(terms[1:], terms[0])
@@ -49,7 +49,7 @@ def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
 def sharpen(image: Tensor, amount: Tensor, sigma: Tensor, radius: int | Sequence[int]) -> Tensor:
     """Unsharp masking: add `amount`, (B,), times what `blur` removes."""
     image = image.float()
-    return image + spread(amount, image.ndim) * (image - blur(image, sigma, radius))
+    return image + append_axes(amount, image.ndim) * (image - blur(image, sigma, radius))
 
 
 def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
         if column < 0:
             taps.append([(index, None)])
             continue
-        length = spread(lengths[:, column].to(torch.int32), index.ndim)
+        length = append_axes(lengths[:, column].to(torch.int32), index.ndim)
         coarse = torch.minimum((index + 0.5) * length / size - 0.5, length - 1)
         sources = [
             (materialize(((2 * i + 1) * size // (2 * length)).clamp(0, size - 1)), weight)
@@ -73,9 +73,9 @@ def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
 
 def shift_channels(image: Tensor, shifts: Tensor) -> Tensor:
     """Move each channel by whole voxels, (B, C, n) for the last n axes. Borders are repeated."""
-    indices = [along(image, axis) for axis in range(image.ndim)]
+    indices = [axis_indices(image, axis) for axis in range(image.ndim)]
     for axis in range(-shifts.shape[2], 0):
-        moved = indices[axis] - spread(shifts[..., axis].to(torch.int32), image.ndim)
+        moved = indices[axis] - append_axes(shifts[..., axis].to(torch.int32), image.ndim)
         indices[axis] = moved.clamp(0, image.shape[axis] - 1)
     return torch.ops.aten._unsafe_index(image.float(), indices)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.statistics import extremes, mean
-from gpuload.transforms.functional.tensors import along, spread
+from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
 _EXACT_RATE, _EXACT_TERMS = 6.0, 24  # at that rate, a count above 24 has a chance under 1e-8
 
@@ -17,29 +17,29 @@ _EXACT_RATE, _EXACT_TERMS = 6.0, 24  # at that rate, a count above 24 has a chan
 def rescale(image: Tensor, center: Tensor, width: Tensor) -> Tensor:
     """`(image - center) / width`, where a width of 0 counts as 1."""
     width = torch.where(width == 0, 1.0, width)
-    return (image.float() - spread(center, image.ndim)) / spread(width, image.ndim)
+    return (image.float() - append_axes(center, image.ndim)) / append_axes(width, image.ndim)
 
 
 def gain(image: Tensor, factor: Tensor) -> Tensor:
     """Multiply. `factor` may also have a value for every voxel."""
-    return image.float() * spread(factor, image.ndim)
+    return image.float() * append_axes(factor, image.ndim)
 
 
 def offset(image: Tensor, amount: Tensor) -> Tensor:
     """Add. `amount` may also have a value for every voxel."""
-    return image.float() + spread(amount, image.ndim)
+    return image.float() + append_axes(amount, image.ndim)
 
 
 def gamma(image: Tensor, exponent: Tensor) -> Tensor:
     """Raise magnitudes to a positive power, and keep their signs."""
     image = image.float()
-    power = torch.exp(torch.log(image.abs()) * spread(exponent, image.ndim))
+    power = torch.exp(torch.log(image.abs()) * append_axes(exponent, image.ndim))
     return torch.copysign(power, image)
 
 
 def contrast(image: Tensor, factor: Tensor) -> Tensor:
     """Scale the distance from each channel's mean, which ignores NaN."""
-    centre = spread(mean(image), image.ndim)
+    centre = append_axes(mean(image), image.ndim)
     return centre + gain(image.float() - centre, factor)
 
 
@@ -51,7 +51,7 @@ def remap(image: Tensor, levels: Tensor) -> Tensor:
     """
     low, high = extremes(image)
     place = rescale(image, low, high - low) * (levels.shape[1] - 1)
-    result = spread(levels[:, 0], image.ndim)
+    result = append_axes(levels[:, 0], image.ndim)
     for i in range(levels.shape[1] - 1):
         result = result + gain((place - i).clamp(0, 1), levels[:, i + 1] - levels[:, i])
     return offset(gain(result, high - low), low)
@@ -63,8 +63,8 @@ def cutout(image: Tensor, start: Tensor, size: Tensor, fill: Tensor) -> Tensor:
     for box in range(start.shape[1]):
         covered: Tensor | bool = True
         for axis in range(-start.shape[2], 0):
-            at = along(image, axis) - spread(start[:, box, axis], image.ndim)
-            covered = (at >= 0) & (at < spread(size[:, box, axis], image.ndim)) & covered
+            at = axis_indices(image, axis) - append_axes(start[:, box, axis], image.ndim)
+            covered = (at >= 0) & (at < append_axes(size[:, box, axis], image.ndim)) & covered
         assert isinstance(covered, Tensor)
         result = torch.where(covered, fill, result)
     return result

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
-from gpuload.transforms.functional.tensors import along, as_signed, spread
+from gpuload.transforms.functional.tensors import append_axes, as_signed, axis_indices
 
 
 def orderable(mask: Tensor) -> Tensor:
@@ -18,14 +18,14 @@ def orderable(mask: Tensor) -> Tensor:
 def one_hot(mask: Tensor, classes: int) -> Tensor:
     """(B, 1, *spatial) to bool (B, classes, *spatial). Other labels belong to no class."""
     labels = mask if mask.is_floating_point() else mask.long()
-    return labels == spread(torch.arange(classes, device=mask.device), mask.ndim - 1)
+    return labels == append_axes(torch.arange(classes, device=mask.device), mask.ndim - 1)
 
 
 def dilate(mask: Tensor, radius: Sequence[int]) -> Tensor:
     """The largest label within a box that reaches `radius` voxels along each of the last axes."""
     result = orderable(mask)
     for axis in range(-len(radius), 0):
-        source, index = materialize(result), along(mask, axis).flatten()
+        source, index = materialize(result), axis_indices(mask, axis).flatten()
         for shift in range(1, radius[axis] + 1):
             for moved in (index - shift, index + shift):
                 neighbour = source.index_select(axis, moved.clamp(0, mask.shape[axis] - 1))

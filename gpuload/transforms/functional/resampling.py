@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuload.transforms.functional.tensors import as_signed, spread
+from gpuload.transforms.functional.tensors import append_axes, as_signed
 
 PADDINGS = ("constant", "border", "reflection")
 Coords = Sequence[Tensor]
@@ -21,7 +21,9 @@ Tap = tuple[Tensor, Tensor | None]  # an index along one axis, and its weight un
 def grid(shape: Sequence[int], device: torch.device | None = None) -> list[Tensor]:
     """The position of every voxel of `shape`, as int32."""
     ranges = [torch.arange(n, dtype=torch.int32, device=device) for n in shape]
-    return [spread(r, len(shape) - axis)[(None,) * (axis + 1)] for axis, r in enumerate(ranges)]
+    return [
+        append_axes(r, len(shape) - axis)[(None,) * (axis + 1)] for axis, r in enumerate(ranges)
+    ]
 
 
 def resample(
@@ -143,8 +145,8 @@ def _blend(image: Tensor, taps: Sequence[Sequence[Tap]], indices: list[Tensor]) 
 
 
 def _gather(image: Tensor, indices: list[Tensor]) -> Tensor:
-    sample = spread(torch.arange(image.shape[0], device=image.device), image.ndim)
-    channel = spread(torch.arange(image.shape[1], device=image.device), image.ndim - 1)
+    sample = append_axes(torch.arange(image.shape[0], device=image.device), image.ndim)
+    channel = append_axes(torch.arange(image.shape[1], device=image.device), image.ndim - 1)
     # The indices are in range, so the bounds checks of plain indexing would only cost time.
     where = [sample, channel, *[index.unsqueeze(1) for index in indices]]
     return torch.ops.aten._unsafe_index(image, where)

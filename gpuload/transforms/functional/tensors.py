@@ -4,20 +4,20 @@ import torch
 from torch import Tensor
 
 
-def spread(values: Tensor, ndim: int) -> Tensor:
+def append_axes(values: Tensor, ndim: int) -> Tensor:
     """Append axes of length 1, so that (B,) or (B, C) broadcasts against `ndim` axes."""
     return values.reshape(*values.shape, *[1] * (ndim - values.ndim))
 
 
-def along(image: Tensor, axis: int) -> Tensor:
+def axis_indices(image: Tensor, axis: int) -> Tensor:
     """The indices of one axis of `image`, as int32, shaped to broadcast against it."""
     indices = torch.arange(image.shape[axis], dtype=torch.int32, device=image.device)
-    return spread(indices, image.ndim - axis % image.ndim)
+    return append_axes(indices, image.ndim - axis % image.ndim)
 
 
-def select(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+def select_samples(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` with one condition per sample, for any dtype."""
-    picked = torch.where(spread(condition, chosen.ndim), as_signed(chosen), as_signed(other))
+    picked = torch.where(append_axes(condition, chosen.ndim), as_signed(chosen), as_signed(other))
     return picked if picked.dtype == chosen.dtype else picked.view(chosen.dtype)
 
 

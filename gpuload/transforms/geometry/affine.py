@@ -1,9 +1,9 @@
 """Rotation, scaling, shear and translation. Axes are in array order, and angles in degrees."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,125 +12,130 @@ from torch import Tensor
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.options import Names, Ranges
-from gpuload.transforms.engine.step import Draws, Shape, axis_name, last_axes
-from gpuload.transforms.engine.transform import Transform, single
-from gpuload.transforms.engine.warp import Coords, Geometric, Shrinking
-from gpuload.transforms.functional.tensors import spread
+from gpuload.transforms.engine.factory import Spec, factory
+from gpuload.transforms.engine.geometric import Coords, Geometric, Shrinking, Values
+from gpuload.transforms.engine.options import Interval, Names, Padding, Ranges
+from gpuload.transforms.engine.step import Draws, Shape, axis_name
+from gpuload.transforms.functional.tensors import append_axes
 
-# The plane about each axis, counted from the end, so that the first is the same in 2D and 3D.
-_PLANES = {"z": (-2, -1), "y": (-3, -1), "x": (-3, -2)}
-Part = tuple[str, int, int | None]  # an option, its first number, and the length of its list
+_ORDER = ("scale", "shear", "degrees", "translate")  # in which the options act
+_ANGLES = ("shear", "degrees")  # they act in a plane, and the others along an axis
+
+
+class _Operation(NamedTuple):
+    option: str
+    parameter: str  # the range that it draws from, such as "scale" or "scale_z"
+    axes: tuple[int, ...]  # two for an angle, and else one
+
+    def draw(self, draws: Draws, shape: Shape) -> Tensor:
+        if self.parameter != "translate":
+            return draws.draw(self.parameter)
+        (axis,) = self.axes  # there is one range, but each axis has its own draw
+        shifts = draws.draw_unrecorded("translate", (3,))
+        return draws.record(f"translate_{axis_name(axis, shape)}", shifts[:, axis])
 
 
 @dataclass(frozen=True)
 class _Affine(Geometric):
-    """Numbers: p, the spacing along Z, Y and X, the parts' ranges, and the fill."""
+    shrink_bound: float | None  # None for no anti-aliasing
 
-    optional = True
-    parts: tuple[Part, ...]  # in the order in which they act
-    most_shrinking: float | None  # None for no anti-aliasing
-
-    def _operations(
-        self, shape: Sequence[float]
-    ) -> list[tuple[str, str, int, tuple[int, ...], int]]:
-        """Each as (option, draw's name, range's number, axes, which of several draws)."""
-        found: list[tuple[str, str, int, tuple[int, ...], int]] = []
-        for option, at, count in self.parts:
-            axes = last_axes(self.name, option, count or len(shape), shape)
-            if option in ("degrees", "shear"):
-                for i, about in enumerate("z" if count is None else "zyx"):
-                    plane = tuple([axis % len(shape) for axis in _PLANES[about]])
-                    found.append(
-                        (
-                            option,
-                            option if count is None else f"{option}_{about}",
-                            at + 2 * i,
-                            plane,
-                            -1,
-                        )
-                    )
+    def _operations(self, shape: Sequence[float]) -> list[_Operation]:
+        ndim = len(shape)
+        found = []
+        for option in _ORDER:
+            if option in _ANGLES and option in self.layout:  # one range, for the last two axes
+                found.append(_Operation(option, option, (ndim - 2, ndim - 1)))
                 continue
-            for i, axis in enumerate(axes):
-                shared = option == "scale" and count is None
-                name = option if shared else f"{option}_{axis_name(axis, shape)}"
-                which = i if count is None and not shared else -1
-                found.append((option, name, at if count is None else at + 2 * i, (axis,), which))
+            for axis, parameter in self.axis_ranges(option, shape).items():
+                plane = tuple([other for other in range(ndim) if other != axis])
+                found.append(_Operation(option, parameter, plane if option in _ANGLES else (axis,)))
         return found
 
-    def _draw(self, draws: Draws, name: str, at: int, which: int) -> Tensor:
-        return (
-            draws.between(name, at)
-            if which < 0
-            else draws.note(name, draws.between(name, at, (3,))[:, which])
-        )
-
-    def move(
-        self, coords: Coords, shape: Shape, draws: Draws, batch: Batch, forward: bool
-    ) -> Coords:
-        operations, sign = self._operations(shape), 1 if forward else -1
-        moving = sorted({axis for operation in operations for axis in operation[3]})
-        spacing = [draws.number(4 - len(shape) + axis) for axis in range(len(shape))]
-        at = list(coords)
+    def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
+        operations = self._operations(shape)
+        sign = 1 if forward else -1
+        moving = sorted({axis for operation in operations for axis in operation.axes})
+        spacing = [draws.fixed(f"spacing_{letter}") for letter in "zyx"[-len(shape) :]]
+        at = list(coords)  # from the centre, in the unit of `spacing`
         for axis in moving:
             at[axis] = (coords[axis].float() - (shape[axis] - 1) / 2) * spacing[axis]
-        for option, name, number, axes, which in operations[::sign]:
-            value, plane = self._draw(draws, name, number, which), (axes[0], axes[-1])
-            if option == "degrees":
+        for operation in operations[::sign]:
+            value = operation.draw(draws, shape)
+            axis, last = operation.axes[0], operation.axes[-1]
+            if operation.option == "degrees":
                 angle = value * (sign * math.pi / 180)
-                at = F.rotate(
-                    at, plane, materialize(torch.cos(angle)), materialize(torch.sin(angle))
-                )
-            elif option == "shear":
-                at = F.shear(at, plane, materialize(torch.tan(value * (sign * math.pi / 180))))
-            elif option == "scale":
-                at[axes[0]] = at[axes[0]] * spread(value if forward else 1 / value, len(shape) + 1)
+                at = F.rotate(at, (axis, last), materialize(angle.cos()), materialize(angle.sin()))
+            elif operation.option == "shear":
+                angle = value * (sign * math.pi / 180)
+                at = F.shear(at, (axis, last), materialize(torch.tan(angle)))
+            elif operation.option == "scale":
+                at[axis] = at[axis] * append_axes(value if forward else 1 / value, len(shape) + 1)
             else:
-                at[axes[0]] = at[axes[0]] + spread(sign * value * spacing[axes[0]], len(shape) + 1)
+                at[axis] = at[axis] + append_axes(sign * value * spacing[axis], len(shape) + 1)
         for axis in moving:
             at[axis] = at[axis] / spacing[axis] + (shape[axis] - 1) / 2
         return at
 
     def mixed_axes(self, shape: Shape) -> Sequence[int]:
-        return sorted(
-            {axis for *_, axes, _ in self._operations(shape) if len(axes) == 2 for axis in axes}
-        )
+        planes = [each.axes for each in self._operations(shape) if each.option in _ANGLES]
+        return sorted({axis for plane in planes for axis in plane})
 
     def shrinking(self, shape: Shape, draws: Draws) -> dict[int, Shrinking]:
         return {
-            axes[0]: Shrinking(1 / self._draw(draws, name, at, which), self.most_shrinking)
-            for option, name, at, axes, which in self._operations(shape)
-            if option == "scale" and self.most_shrinking is not None
+            axis: Shrinking(1 / draws.draw(parameter), self.shrink_bound)
+            for axis, parameter in self.axis_ranges("scale", shape).items()
+            if self.shrink_bound is not None
         }
 
-    def reach(self, half: list[float], numbers: list[float]) -> list[float]:
-        spacing = np.array(numbers[4 - len(half) : 4])
-        box = np.array(half) * spacing
-        for option, _, at, axes, _ in reversed(self._operations(half)):
-            low, high = numbers[at : at + 2]
+    def reach(self, half: list[float], values: Values) -> list[float]:
+        spacing = np.array([values[f"spacing_{letter}"][0] for letter in "zyx"[-len(half) :]])
+        extent = np.array(half) * spacing
+        for option, parameter, axes in reversed(self._operations(half)):
+            low, high = values[parameter]
             first, second = axes[0], axes[-1]
             if option == "degrees":
-                # The extent peaks at an end of the range, or where a diagonal meets an axis.
-                diagonal = math.degrees(math.atan2(box[second], box[first]))
-                peaks = np.add.outer(
-                    [diagonal, -diagonal], np.arange(low // 90 - 1, high // 90 + 2) * 90
-                )
-                angles = np.radians(peaks.ravel().clip(low, high))
-                cos, sin = np.abs(np.cos(angles)), np.abs(np.sin(angles))
-                box[[first, second]] = (
-                    (cos * box[first] + sin * box[second]).max(),
-                    (sin * box[first] + cos * box[second]).max(),
-                )
+                extent[[first, second]] = _rotated_extent(extent[first], extent[second], low, high)
             elif option == "shear":
-                box[second] += math.tan(math.radians(max(-low, high))) * box[first]
+                extent[second] += math.tan(math.radians(max(-low, high))) * extent[first]
             elif option == "scale":
-                box[first] /= low
+                extent[first] /= low
             else:
-                box[first] += max(-low, high) * spacing[first]
-        return (box / spacing).tolist()
+                extent[first] += max(-low, high) * spacing[first]
+        return (extent / spacing).tolist()
 
 
+def _rotated_extent(height: float, width: float, low: float, high: float) -> tuple[float, float]:
+    """The largest height and width of a rectangle that is rotated by `low` to `high` degrees."""
+    # Each peaks at an end of the range, or where a diagonal meets an axis.
+    diagonal = math.degrees(math.atan2(width, height))
+    right_angles = np.arange(low // 90 - 1, high // 90 + 2) * 90
+    peaks = np.add.outer([diagonal, -diagonal], right_angles)
+    angles = np.radians(peaks.ravel().clip(low, high))
+    cos, sin = np.abs(np.cos(angles)), np.abs(np.sin(angles))
+    return (cos * height + sin * width).max(), (sin * height + cos * width).max()
+
+
+def _ranges(option: str, value: Ranges | None) -> dict[str, Interval]:
+    if value is None:
+        return {}
+    is_scale = option == "scale"
+    ranges = options.intervals(option, value, symmetric=not is_scale, positive=is_scale)
+    if option in _ANGLES and option not in ranges and len(ranges) != 3:
+        raise ValueError(f"{option}={value!r} must be one range, or three: about Z, Y and X")
+    if option == "shear" and any(max(-low, high) >= 90 for low, high in ranges.values()):
+        raise ValueError(f"shear={value!r} must be under 90 degrees")
+    return ranges
+
+
+def _affine_step(scales: dict[str, Interval], antialias: bool, padding: Padding) -> _Affine:
+    if not (antialias and scales):
+        return _Affine(None, padding=padding)
+    smallest = min(low for low, _ in scales.values())
+    # A power of two, so that most edits of the range share a graph.
+    return _Affine(2.0 ** max(math.ceil(-math.log2(smallest)), 1), padding=padding)
+
+
+@factory
 def random_affine(
     degrees: Ranges | None = None,
     scale: Ranges | None = None,
@@ -144,7 +149,7 @@ def random_affine(
     mask_fill: float = 0,
     p: float = 1.0,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Scale, shear, rotate and translate, in that order, about the centre.
 
     Axes that no option names are not interpolated, so leaving Z out halves the work of a 3D warp.
@@ -162,37 +167,18 @@ def random_affine(
         padding: "constant", "border" or "reflection".
         fill, mask_fill: The constant, for images and for masks.
     """
-    text = options.describe(random_affine, locals())
-    numbers, parts, most = [options.probability(p), *options.spacing(spacing)], [], None
-    for option, value in {
-        "scale": scale,
-        "shear": shear,
-        "degrees": degrees,
-        "translate": translate,
-    }.items():
-        if value is None:
-            continue
-        count, ends = options.intervals(
-            option, value, symmetric=option != "scale", positive=option == "scale"
-        )
-        if option in ("degrees", "shear") and count not in (None, 3):
-            raise ValueError(f"{option}={value!r} must be one range, or three: about Z, Y and X")
-        if option == "shear" and max(map(abs, ends)) >= 90:
-            raise ValueError(f"shear={value!r} must be under 90 degrees")
-        if option == "scale" and antialias:
-            most = 2.0 ** max(math.ceil(-math.log2(min(ends))), 1)  # in steps, to share graphs
-        parts.append((option, len(numbers), count))
-        numbers += ends
-    step = _Affine(
-        "random_affine",
-        options.names("on", on),
-        options.padding(padding, mask_fill),
-        tuple(parts),
-        most,
-    )
-    return single(step, [*numbers, options.fill(fill)], text)
+    scales = _ranges("scale", scale)
+    return _affine_step(scales, antialias, options.padding(padding, mask_fill)), {
+        **options.spacing(spacing),
+        **scales,
+        **_ranges("shear", shear),
+        **_ranges("degrees", degrees),
+        **_ranges("translate", translate),
+        "fill": options.real("fill", fill),
+    }
 
 
+@factory
 def random_zoom(
     scale: Ranges = (0.8, 1.25),
     *,
@@ -202,9 +188,8 @@ def random_zoom(
     mask_fill: float = 0,
     p: float = 1.0,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """`random_affine` with only `scale`, and anti-aliased. The shape stays."""
-    given = dict(locals())
-    affine = random_affine(**given)
-    step = dataclasses.replace(affine.stages[0].step, name="random_zoom")
-    return single(step, affine.numbers.tolist(), options.describe(random_zoom, given))
+    scales = _ranges("scale", scale)
+    step = _affine_step(scales, antialias, options.padding(padding, mask_fill))
+    return step, {**options.spacing(None), **scales, "fill": options.real("fill", fill)}

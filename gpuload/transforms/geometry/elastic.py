@@ -13,12 +13,11 @@ import torch
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
-from gpuload.transforms.engine.entries import Batch
+from gpuload.transforms.engine.factory import Spec, factory
+from gpuload.transforms.engine.geometric import Coords, Geometric, Values
 from gpuload.transforms.engine.options import Names, Range
-from gpuload.transforms.engine.step import Draws, Shape, distinct_axes
-from gpuload.transforms.engine.transform import Transform, single
-from gpuload.transforms.engine.warp import Coords, Geometric
-from gpuload.transforms.functional.tensors import spread
+from gpuload.transforms.engine.step import Draws, Shape, axis_name
+from gpuload.transforms.functional.tensors import append_axes
 
 _WAVES = 8
 _ITERATIONS = 10
@@ -26,51 +25,43 @@ _ITERATIONS = 10
 
 @dataclass(frozen=True)
 class _Elastic(Geometric):
-    """Numbers: p, the ranges of magnitude and wavelength, three voxel sizes, and the fill."""
-
-    optional = True
     axes: tuple[int, ...] | None
 
-    def _axes(self, shape: Sequence[float]) -> list[int]:
-        return distinct_axes(self.name, self.axes or range(len(shape)), shape)
-
-    def move(
-        self, coords: Coords, shape: Shape, draws: Draws, batch: Batch, forward: bool
-    ) -> Coords:
-        axes = self._axes(shape)
-        spacing = [draws.number(8 - len(shape) + axis) for axis in axes]
-        magnitude = spread(draws.between("magnitude", 1), len(shape) + 1)
+    def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
+        axes = self.spatial_axes(self.axes, shape)
+        spacing = [draws.fixed(f"spacing_{axis_name(axis, shape)}") for axis in axes]
+        magnitude = append_axes(draws.draw("magnitude"), len(shape) + 1)
+        # Each axis is displaced by waves of its own, which run in random directions.
         direction = materialize(draws.normal((len(axes), _WAVES, len(axes))))
-        length = (
-            spread(draws.between("wavelength", 3), 4)
-            * direction.square().sum(-1, keepdim=True).sqrt()
-        )
-        vectors = materialize(
-            2 * math.pi * direction / length.clamp(min=1e-20) * torch.stack(spacing)
-        )
-        phases = materialize(2 * math.pi * draws.uniform(1, (len(axes), _WAVES)))
+        wavelength = append_axes(draws.draw("wavelength"), 4)
+        length = (wavelength * direction.square().sum(-1, keepdim=True).sqrt()).clamp(min=1e-20)
+        vectors = materialize(2 * math.pi * direction / length * torch.stack(spacing))
+        phases = materialize(2 * math.pi * draws.uniform((len(axes), _WAVES), stream=1))
 
-        def displace(origin: Coords, at: Coords, sign: int) -> Coords:
-            result, field_at = list(origin), [at[axis].float() for axis in axes]
+        def displace(by_field_at: Coords, sign: int) -> Coords:
+            result = list(coords)
+            at = [by_field_at[axis].float() for axis in axes]
             for i, axis in enumerate(axes):
-                shift = magnitude / spacing[i] * F.waves(field_at, vectors[:, i], phases[:, i])
-                result[axis] = materialize(origin[axis] + sign * shift)
+                shift = magnitude / spacing[i] * F.waves(at, vectors[:, i], phases[:, i])
+                result[axis] = materialize(coords[axis] + sign * shift)
             return result
 
         if not forward:
-            return displace(coords, coords, 1)
+            return displace(coords, 1)
         moved = coords  # solve moved + displacement(moved) = coords
         for _ in range(_ITERATIONS):
-            moved = displace(coords, moved, -1)
+            moved = displace(moved, -1)
         return moved
 
-    def reach(self, half: list[float], numbers: list[float]) -> list[float]:
-        most, axes = numbers[2] * math.sqrt(2 * _WAVES), self._axes(half)
-        return [
-            h + most / numbers[8 - len(half) + axis] * (axis in axes) for axis, h in enumerate(half)
-        ]
+    def reach(self, half: list[float], values: Values) -> list[float]:
+        farthest = max(values["magnitude"]) * math.sqrt(2 * _WAVES)  # where all waves peak
+        result = list(half)
+        for axis in self.spatial_axes(self.axes, half):
+            result[axis] += farthest / values[f"spacing_{axis_name(axis, half)}"][0]
+        return result
 
 
+@factory
 def random_elastic(
     magnitude: Range = (0.0, 2.0),
     wavelength: Range = 64.0,
@@ -82,7 +73,7 @@ def random_elastic(
     mask_fill: float = 0,
     p: float = 1.0,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Displace voxels by a smooth random field.
 
     Points and `T.invert` solve for the opposite map by iteration. That is good to a hundredth of a
@@ -95,16 +86,10 @@ def random_elastic(
         spacing: The voxel size along each axis. `magnitude` and `wavelength` are then in its unit.
         padding, fill, mask_fill: As in `random_affine`.
     """
-    text = options.describe(random_elastic, locals())
-    numbers = [
-        options.probability(p),
-        *options.interval("magnitude", magnitude, least=0),
-        *options.interval("wavelength", wavelength, positive=True),
-        *options.spacing(spacing),
-        options.fill(fill),
-    ]
-    chosen = None if axes is None else options.integers("axes", axes)
-    step = _Elastic(
-        "random_elastic", options.names("on", on), options.padding(padding, mask_fill), chosen
-    )
-    return single(step, numbers, text)
+    chosen = options.optional_integers("axes", axes)
+    return _Elastic(chosen, padding=options.padding(padding, mask_fill)), {
+        "magnitude": options.interval("magnitude", magnitude, least=0),
+        "wavelength": options.interval("wavelength", wavelength, positive=True),
+        **options.spacing(spacing),
+        "fill": options.real("fill", fill),
+    }

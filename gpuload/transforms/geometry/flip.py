@@ -1,4 +1,4 @@
-"""Flips, quarter turns and transposes. They are exact. Axes count among the spatial ones."""
+"""Flips, 90° rotations and transposes. They are exact. Axes count among the spatial ones."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,46 +6,43 @@ from dataclasses import dataclass
 import torch
 
 from gpuload.transforms.engine import options
-from gpuload.transforms.engine.entries import Batch
+from gpuload.transforms.engine.factory import Spec, factory
+from gpuload.transforms.engine.geometric import Coords, Geometric, Values
 from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.step import Draws, Shape, axis_name, distinct_axes
-from gpuload.transforms.engine.transform import Transform, single
-from gpuload.transforms.engine.warp import Coords, Geometric
-from gpuload.transforms.functional.tensors import spread
+from gpuload.transforms.engine.step import Draws, Shape, axis_name
+from gpuload.transforms.functional.tensors import append_axes
 
 
 @dataclass(frozen=True)
 class _Flip(Geometric):
     axes: tuple[int, ...] | None
 
-    def move(
-        self, coords: Coords, shape: Shape, draws: Draws, batch: Batch, forward: bool
-    ) -> Coords:
+    def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
         result = list(coords)
-        for axis in distinct_axes(self.name, self.axes or range(len(shape)), shape):
-            flipped = spread(
-                draws.chosen(f"flipped_{axis_name(axis, shape)}", axis), len(shape) + 1
-            )
+        for axis in self.spatial_axes(self.axes, shape):
+            chosen = draws.chosen(f"flipped_{axis_name(axis, shape)}", decision=axis)
+            flipped = append_axes(chosen, len(shape) + 1)
             result[axis] = torch.where(flipped, shape[axis] - 1 - coords[axis], coords[axis])
         return result
 
+    def applied(self, draws: Draws) -> None:
+        """`p` is decided for each axis, in `move`."""
 
+
+@factory
 def random_flip(
     axes: int | Sequence[int] | None = None, *, p: float = 0.5, on: Names = None
-) -> Transform:
+) -> Spec:
     """Mirror each of `axes` with probability `p`. -1 is X, 0 is Z in a volume, and None is all."""
-    chosen = None if axes is None else options.integers("axes", axes)
-    step = _Flip("random_flip", options.names("on", on), None, chosen)
-    return single(step, [options.probability(p)], options.describe(random_flip, locals()))
+    return _Flip(options.optional_integers("axes", axes)), {}
 
 
 @dataclass(frozen=True)
 class _Transpose(Geometric):
-    optional = True
     axes: tuple[int, ...]
 
     def mixed_axes(self, shape: Shape) -> Sequence[int]:
-        first, second = distinct_axes(self.name, self.axes, shape)
+        first, second = self.spatial_axes(self.axes, shape)
         if shape[first] != shape[second]:
             raise ValueError(
                 f"{self.name} needs axes={self.axes} to be equally long, since a batch has one "
@@ -53,30 +50,31 @@ class _Transpose(Geometric):
             )
         return first, second
 
-    def move(
-        self, coords: Coords, shape: Shape, draws: Draws, batch: Batch, forward: bool
-    ) -> Coords:
-        (first, second), result = self.mixed_axes(shape), list(coords)
+    def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
+        first, second = self.mixed_axes(shape)
+        result = list(coords)
         result[first], result[second] = coords[second], coords[first]
         return result
 
-    def reach(self, half: list[float], numbers: list[float]) -> list[float]:
-        axes = distinct_axes(self.name, self.axes, half)
+    def reach(self, half: list[float], values: Values) -> list[float]:
+        axes = self.spatial_axes(self.axes, half)
         return [max(half[a] for a in axes) if axis in axes else h for axis, h in enumerate(half)]
 
 
 @dataclass(frozen=True)
 class _QuarterTurn(_Transpose):
-    def move(
-        self, coords: Coords, shape: Shape, draws: Draws, batch: Batch, forward: bool
-    ) -> Coords:
-        (first, second), result = self.mixed_axes(shape), list(coords)
-        turns = draws.note("turns", draws.below(4))
-        turns = spread(turns if forward else (4 - turns) & 3, len(shape) + 1)
-        odd, last = (turns & 1) == 1, shape[first] - 1
-        a = torch.where(odd, last - coords[second], coords[first])
-        b = torch.where(odd, coords[first], coords[second])
-        result[first], result[second] = [torch.where(turns >= 2, last - c, c) for c in (a, b)]
+    def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
+        first, second = self.mixed_axes(shape)
+        turns = draws.record("turns", draws.integer(4))
+        turns = append_axes(turns if forward else (4 - turns) & 3, len(shape) + 1)
+        last = shape[first] - 1
+        # Rotate by 90° for an odd count, and then by 180° for a count of 2 or 3.
+        odd = (turns & 1) == 1
+        row = torch.where(odd, last - coords[second], coords[first])
+        column = torch.where(odd, coords[first], coords[second])
+        result = list(coords)
+        result[first] = torch.where(turns >= 2, last - row, row)
+        result[second] = torch.where(turns >= 2, last - column, column)
         return result
 
 
@@ -87,17 +85,15 @@ def _plane(axes: Sequence[int]) -> tuple[int, ...]:
     return plane
 
 
+@factory
 def random_quarter_turn(
     axes: Sequence[int] = (-2, -1), *, p: float = 1.0, on: Names = None
-) -> Transform:
-    """Turn 0 to 3 times, each equally likely, as `numpy.rot90` does. The plane must be square."""
-    step = _QuarterTurn("random_quarter_turn", options.names("on", on), None, _plane(axes))
-    return single(step, [options.probability(p)], options.describe(random_quarter_turn, locals()))
+) -> Spec:
+    """Rotate by 90° 0 to 3 times, each equally likely, as `numpy.rot90`. It needs a square."""
+    return _QuarterTurn(_plane(axes)), {}
 
 
-def random_transpose(
-    axes: Sequence[int] = (-2, -1), *, p: float = 0.5, on: Names = None
-) -> Transform:
+@factory
+def random_transpose(axes: Sequence[int] = (-2, -1), *, p: float = 0.5, on: Names = None) -> Spec:
     """Swap two equally long axes. Like a flip, it is a mirroring, so `p` is 0.5 by default."""
-    step = _Transpose("random_transpose", options.names("on", on), None, _plane(axes))
-    return single(step, [options.probability(p)], options.describe(random_transpose, locals()))
+    return _Transpose(_plane(axes)), {}

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpuload.common.options import check_choice
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import entries, options
 from gpuload.transforms.engine.entries import Batch
+from gpuload.transforms.engine.factory import Spec, factory
 from gpuload.transforms.engine.options import Names
 from gpuload.transforms.engine.step import Draws, Roles, Step
-from gpuload.transforms.engine.transform import Transform, single
 from gpuload.transforms.functional.masks import orderable
-from gpuload.transforms.functional.tensors import select
+from gpuload.transforms.functional.tensors import select_samples
 
 _MODES = ("max", "min", "mean", "sum", "center")
 
@@ -26,37 +27,34 @@ class _Projection(Step):
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         images, masks, points, valid = [names or () for names in roles]
-        result, present = dict(batch), [name for name in valid if name in batch]
-        for name in self.targets(batch, (*images, *masks, *points, *present)):
+        written = [name for name in valid if name in batch]
+        result = dict(batch)
+        for name in self.targets(batch, (*images, *masks, *points, *written)):
             if name in points:
                 flat = batch[name][..., 1:].float()
                 result[name] = torch.nn.functional.pad(flat, (1, 0)) if self.keepdim else flat
                 continue
-            labels = name in masks or name in valid
-            volume = entries.mask_entry(batch, name, images, self.name) if labels else batch[name]
+            is_mask = name in masks or name in valid
+            volume = entries.mask_entry(batch, name, images, self.name) if is_mask else batch[name]
             if volume.ndim != 5:
-                raise ValueError(
-                    f"project_z needs a volume, but {name!r} is {tuple(batch[name].shape)}"
-                )
+                shape = tuple(batch[name].shape)
+                raise ValueError(f"project_z needs a volume, but {name!r} is {shape}")
             centre = volume.narrow(2, volume.shape[2] // 2, 1)
-            if not labels:
-                plane, centre = self._image(volume, name), centre.float()
+            if not is_mask:
+                plane, centre = self._project_image(volume, name), centre.float()
             elif set(self.modes) == {"center"}:
                 plane = centre
             else:
-                plane = (torch.amin if name in valid else torch.amax)(
-                    orderable(volume), 2, keepdim=True
-                ).to(volume.dtype)
+                reduce = torch.amin if name in valid else torch.amax
+                plane = reduce(orderable(volume), 2, keepdim=True).to(volume.dtype)
             if self.center_where is not None:
-                plane = select(
-                    entries.entry(batch, self.center_where, self.name).bool(), centre, plane
-                )
-            result[name] = entries.like_entry(
-                plane if self.keepdim else plane.squeeze(2), volume, batch[name]
-            )
+                takes_centre = entries.entry(batch, self.center_where, self.name).bool()
+                plane = select_samples(takes_centre, centre, plane)
+            plane = plane if self.keepdim else plane.squeeze(2)
+            result[name] = entries.restore_axes(plane, volume, batch[name])
         return result
 
-    def _image(self, volume: Tensor, name: str) -> Tensor:
+    def _project_image(self, volume: Tensor, name: str) -> Tensor:
         if len(self.modes) == 1:
             return F.project(volume, self.modes[0])
         if len(self.modes) != volume.shape[1]:
@@ -64,18 +62,18 @@ class _Projection(Step):
                 f"project_z has {len(self.modes)} modes, but {name!r} has "
                 f"{volume.shape[1]} channels"
             )
-        return torch.cat(
-            [F.project(volume[:, c : c + 1], mode) for c, mode in enumerate(self.modes)], 1
-        )
+        planes = [F.project(volume[:, c : c + 1], mode) for c, mode in enumerate(self.modes)]
+        return torch.cat(planes, 1)
 
 
+@factory
 def project_z(
     mode: str | Sequence[str] = "max",
     *,
     center_where: str | None = None,
     keepdim: bool = False,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Reduce Z. Masks take their largest label, or their centre slice if the images all do.
 
     Args:
@@ -84,15 +82,5 @@ def project_z(
             as label-free channels should.
         keepdim: Keep Z, with length 1.
     """
-    modes = tuple(
-        options.choice("mode", m, _MODES)
-        for m in (mode if isinstance(mode, list | tuple) else [mode])
-    )
-    step = _Projection(
-        "project_z",
-        options.names("on", on),
-        modes,
-        options.name("center_where", center_where),
-        bool(keepdim),
-    )
-    return single(step, (), options.describe(project_z, locals()))
+    modes = tuple(check_choice("mode", each, _MODES) for each in options.as_list(mode))
+    return _Projection(modes, options.name("center_where", center_where), bool(keepdim)), {}

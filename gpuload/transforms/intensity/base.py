@@ -1,50 +1,34 @@
 """What all intensity steps share: which entries, channels and samples they change."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpuload.transforms.engine import options
 from gpuload.transforms.engine.entries import Batch, image_entry
+from gpuload.transforms.engine.factory import Parameters, Spec
 from gpuload.transforms.engine.step import Draws, Roles, Step
-from gpuload.transforms.engine.transform import Transform, single
-from gpuload.transforms.functional.tensors import select
+from gpuload.transforms.functional.tensors import select_samples
 
 
-class Subject(NamedTuple):
+class Target(NamedTuple):
     """The image that a step is changing."""
 
     image: Tensor  # only the chosen channels, in the stored dtype
-    step: str
-    batch: Batch
     position: int  # among the step's images
     channels: tuple[int, ...]
     channel_count: int  # before the choice
 
-    def per_channel(self, values: Tensor, what: str) -> Tensor:
-        """Fit values, (B or 1, n, ...), to the chosen channels. They may be given for all."""
-        count = values.shape[1]
-        if count == self.channel_count:
-            return _channels_of(values, self.channels)
-        if count not in (1, len(self.channels)):
-            raise ValueError(
-                f"{self.step} needs {what} for 1 channel or for each of {len(self.channels)}, not "
-                f"for {count}"
-            )
-        return values
-
 
 @dataclass(frozen=True)
-class _Adjustment(Step):
+class _Intensity(Step):
     """Changes values and moves nothing. All its images share a sample's parameters."""
 
-    channels: tuple[int, ...] | None
-    random: bool
-    function: Callable[..., Tensor]  # (subject, draws, *settings)
-    settings: tuple[Hashable, ...]
+    function: Callable[..., Tensor]
+    settings: tuple[tuple[str, Hashable], ...]
+    channels: tuple[int, ...] | None = None
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         result = dict(batch)
@@ -55,11 +39,10 @@ class _Adjustment(Step):
             image = image_entry(batch, name, self.name)
             count = image.shape[1]
             channels = self._chosen_channels(name, count)
-            part = _channels_of(image, channels)
-            subject = Subject(part, self.name, batch, position, channels, count)
-            changed = self.function(subject, draws, *self.settings)
-            if self.random:
-                changed = select(draws.chosen(), changed, part.float())
+            target = Target(take_channels(image, channels), position, channels, count)
+            changed = self.function(target, draws, **dict(self.settings))
+            if "p" in self.layout:
+                changed = select_samples(draws.chosen(), changed, target.image.float())
             if channels != tuple(range(count)):
                 planes = [
                     changed[:, channels.index(c)] if c in channels else image[:, c].float()
@@ -81,26 +64,14 @@ class _Adjustment(Step):
         return tuple(found)
 
 
-def _channels_of(image: Tensor, channels: tuple[int, ...]) -> Tensor:
+def take_channels(image: Tensor, channels: tuple[int, ...]) -> Tensor:
     if channels == tuple(range(channels[0], channels[-1] + 1)):
         return image[:, channels[0] : channels[-1] + 1]
     return torch.stack([image[:, c] for c in channels], 1)
 
 
-def adjustment(
-    factory: Callable[..., Transform],
-    given: dict[str, Any],
-    function: Callable[..., Tensor],
-    numbers: Sequence[float],
-    *settings: Hashable,
-) -> Transform:
-    """Make an intensity step from a factory's arguments. If they have `p`, it is number 0."""
-    random = "p" in given
-    channels = (
-        None if given["channels"] is None else options.integers("channels", given["channels"])
-    )
-    step = _Adjustment(
-        factory.__name__, options.names("on", given["on"]), channels, random, function, settings
-    )
-    probability = [options.probability(given["p"])] if random else []
-    return single(step, [*probability, *numbers], options.describe(factory, given))
+def intensity_step(
+    function: Callable[..., Tensor], parameters: Parameters, **settings: Hashable
+) -> Spec:
+    """The step that replaces each image by `function(target, draws, **settings)`, a float32."""
+    return _Intensity(function, tuple(settings.items())), parameters

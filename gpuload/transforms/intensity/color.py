@@ -11,48 +11,48 @@ from torch import Tensor
 
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
-from gpuload.transforms.engine.options import Channels, Names, Range
+from gpuload.transforms.engine.factory import Parameters, Spec, factory
+from gpuload.transforms.engine.options import Channels, Interval, Names, Range
 from gpuload.transforms.engine.step import Draws
-from gpuload.transforms.engine.transform import Transform
-from gpuload.transforms.intensity.base import Subject, adjustment
+from gpuload.transforms.intensity.base import Target, intensity_step
 
 
-def _factor(option: str, value: Range) -> tuple[float, float]:
-    if not options.is_number(value):
-        return options.interval(option, value, least=0)
-    reach = options.number(option, value, 0)
-    return max(1 - reach, 0), 1 + reach
+def _factors(**given: Range) -> dict[str, Interval]:
+    ranges = {}
+    for option, value in given.items():
+        if options.is_number(value):
+            deviation = options.number(option, value, 0)
+            value = max(1 - deviation, 0), 1 + deviation
+        ranges[option] = options.interval(option, value, least=0)
+    return ranges
 
 
-def _hue(value: Range) -> tuple[float, float]:
+def _hue(value: Range) -> Interval:
     low, high = options.interval("hue", value, symmetric=True)
     return options.number("hue", low, -0.5, 0.5), options.number("hue", high, -0.5, 0.5)
 
 
-def _white(value: float | None) -> float:
-    return math.inf if value is None else options.positives("white", value)[0]
+def _white(value: float | None) -> Parameters:
+    return {"white": math.inf if value is None else options.positives("white", value)[0]}
 
 
-def _rgb(subject: Subject) -> Tensor:
-    if subject.image.shape[1] != 3:
+def _rgb(target: Target, draws: Draws) -> Tensor:
+    if target.image.shape[1] != 3:
         raise ValueError(
-            f"{subject.step} needs three channels, but the image is {tuple(subject.image.shape)}: "
-            "pick red, green and blue with channels="
+            f"{draws.step.name} needs three channels, but the image is "
+            f"{tuple(target.image.shape)}: pick red, green and blue with channels="
         )
-    return subject.image
+    return target.image
 
 
-def _draw(draws: Draws, *names: str) -> list[Tensor]:
-    return [draws.between(name, 1 + 2 * i) for i, name in enumerate(names)]
+def _jitter(target: Target, draws: Draws) -> Tensor:
+    names = "brightness", "contrast", "saturation", "hue"
+    brightness, contrast, saturation, hue = [draws.draw(name) for name in names]
+    white = draws.fixed("white")
+    return F.adjust_color(_rgb(target, draws), brightness, contrast, saturation, hue, white)
 
 
-def _jitter(subject: Subject, draws: Draws) -> Tensor:
-    brightness, contrast, saturation, hue = _draw(
-        draws, "brightness", "contrast", "saturation", "hue"
-    )
-    return F.adjust_color(_rgb(subject), brightness, contrast, saturation, hue, draws.number(-1))
-
-
+@factory
 def random_color_jitter(
     brightness: Range = 0.0,
     contrast: Range = 0.0,
@@ -63,19 +63,19 @@ def random_color_jitter(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
-    """torchvision's `ColorJitter`, always in this order. `hue` is in turns, up to 0.5."""
-    importlib.import_module("kornia.color")  # now, and not in the middle of a compilation
-    numbers = [*_factor("brightness", brightness), *_factor("contrast", contrast)]
-    numbers += [*_factor("saturation", saturation), *_hue(hue), _white(white)]
-    return adjustment(random_color_jitter, locals(), _jitter, numbers)
+) -> Spec:
+    """torchvision's `ColorJitter`, always in this order. `hue` is a fraction of 360°, up to 0.5."""
+    importlib.import_module("kornia.color")  # here, and not in the middle of a compilation
+    factors = _factors(brightness=brightness, contrast=contrast, saturation=saturation)
+    return intensity_step(_jitter, {**factors, "hue": _hue(hue), **_white(white)})
 
 
-def _hsv(subject: Subject, draws: Draws) -> Tensor:
-    hue, saturation, value = _draw(draws, "hue", "saturation", "value")
-    return F.adjust_hsv(_rgb(subject), hue, saturation, value, draws.number(-1))
+def _hsv(target: Target, draws: Draws) -> Tensor:
+    hue, saturation, value = [draws.draw(name) for name in ("hue", "saturation", "value")]
+    return F.adjust_hsv(_rgb(target, draws), hue, saturation, value, draws.fixed("white"))
 
 
+@factory
 def random_hsv(
     hue: Range = 0.0,
     saturation: Range = 0.0,
@@ -85,26 +85,19 @@ def random_hsv(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
-    """Turn the hue, and multiply HSV's saturation and value."""
+) -> Spec:
+    """Rotate the hue, and multiply HSV's saturation and value."""
     importlib.import_module("kornia.color")
-    numbers = [
-        *_hue(hue),
-        *_factor("saturation", saturation),
-        *_factor("value", value),
-        _white(white),
-    ]
-    return adjustment(random_hsv, locals(), _hsv, numbers)
+    factors = _factors(saturation=saturation, value=value)
+    return intensity_step(_hsv, {"hue": _hue(hue), **factors, **_white(white)})
 
 
-def _stains(subject: Subject, draws: Draws) -> Tensor:
-    factor, amount = (
-        draws.between("scale", 1, (3,)),
-        draws.between("shift", 3, (3,)),
-    )
-    return F.adjust_stains(_rgb(subject), factor, amount, draws.number(-1))
+def _stains(target: Target, draws: Draws) -> Tensor:
+    scale, shift = draws.draw("scale", (3,)), draws.draw("shift", (3,))
+    return F.adjust_stains(_rgb(target, draws), scale, shift, draws.fixed("white"))
 
 
+@factory
 def random_stain_jitter(
     scale: Range = 0.05,
     shift: Range = 0.05,
@@ -113,12 +106,10 @@ def random_stain_jitter(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """H&E jitter: scale and shift the optical density of haematoxylin, eosin and DAB separately.
 
     Density is `-ln(x / white)`, so `white` is required.
     """
-    numbers = [*_factor("scale", scale), *options.interval("shift", shift, symmetric=True)]
-    return adjustment(
-        random_stain_jitter, locals(), _stains, [*numbers, *options.positives("white", white)]
-    )
+    ranges = _factors(scale=scale) | {"shift": options.interval("shift", shift, symmetric=True)}
+    return intensity_step(_stains, {**ranges, "white": options.positives("white", white)[-1]})

@@ -5,48 +5,51 @@ from torch import Tensor
 
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
+from gpuload.transforms.engine.factory import Spec, factory
 from gpuload.transforms.engine.options import Channels, Names, Range
 from gpuload.transforms.engine.step import Draws
-from gpuload.transforms.engine.transform import Transform
-from gpuload.transforms.intensity.base import Subject, adjustment
+from gpuload.transforms.intensity.base import Target, intensity_step
 
 
-def _normal(subject: Subject, draws: Draws) -> Tensor:
-    return draws.normal(subject.image.shape[1:], subject.position)
+def _normal(target: Target, draws: Draws) -> Tensor:
+    return draws.normal(target.image.shape[1:], target.position)
 
 
-def _additive(subject: Subject, draws: Draws) -> Tensor:
-    return F.offset(subject.image, F.gain(_normal(subject, draws), draws.between("std", 1)))
+def _additive(target: Target, draws: Draws) -> Tensor:
+    return F.offset(target.image, F.gain(_normal(target, draws), draws.draw("std")))
 
 
+@factory
 def random_noise(
     std: Range = (0.0, 0.1), *, p: float = 1.0, channels: Channels = None, on: Names = None
-) -> Transform:
-    """Add Gaussian noise. One number is that exact deviation."""
-    return adjustment(random_noise, locals(), _additive, options.interval("std", std, least=0))
+) -> Spec:
+    """Add Gaussian noise. One number is that exact standard deviation."""
+    return intensity_step(_additive, {"std": options.interval("std", std, least=0)})
 
 
-def _multiplicative(subject: Subject, draws: Draws) -> Tensor:
-    return F.gain(subject.image, 1 + F.gain(_normal(subject, draws), draws.between("std", 1)))
+def _multiplicative(target: Target, draws: Draws) -> Tensor:
+    return F.gain(target.image, 1 + F.gain(_normal(target, draws), draws.draw("std")))
 
 
+@factory
 def random_multiplicative_noise(
     std: Range = (0.0, 0.1), *, p: float = 1.0, channels: Channels = None, on: Names = None
-) -> Transform:
+) -> Spec:
     """Multiply each voxel by a Gaussian value with mean 1."""
-    ends = options.interval("std", std, least=0)
-    return adjustment(random_multiplicative_noise, locals(), _multiplicative, ends)
+    return intensity_step(_multiplicative, {"std": options.interval("std", std, least=0)})
 
 
-def _poisson(subject: Subject, draws: Draws) -> Tensor:
-    image, photons = subject.image.float(), draws.between("photons", 1)
-    counts = F.poisson(F.gain(image.clamp(min=0), photons), _normal(subject, draws))
+def _poisson(target: Target, draws: Draws) -> Tensor:
+    image = target.image.float()
+    photons = draws.draw("photons")
+    counts = F.poisson(F.gain(image.clamp(min=0), photons), _normal(target, draws))
     return torch.where(image > 0, F.rescale(counts, torch.zeros_like(photons), photons), image)
 
 
+@factory
 def random_poisson_noise(
     photons: Range = 1.0, *, p: float = 1.0, channels: Channels = None, on: Names = None
-) -> Transform:
+) -> Spec:
     """Shot noise: `Poisson(x * photons) / photons`. Negative values are left alone.
 
     Args:
@@ -54,4 +57,4 @@ def random_poisson_noise(
             [0, 1], give tens to thousands.
     """
     ends = options.interval("photons", photons, positive=True)
-    return adjustment(random_poisson_noise, locals(), _poisson, ends)
+    return intensity_step(_poisson, {"photons": ends})

@@ -1,46 +1,60 @@
 """Steps that bring values to a common scale. Where the width is 0 they only subtract."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import entries, options
+from gpuload.transforms.engine.factory import Spec, factory
 from gpuload.transforms.engine.options import Channels, Names
 from gpuload.transforms.engine.step import Draws
-from gpuload.transforms.engine.transform import Transform
-from gpuload.transforms.intensity.base import Subject, adjustment
+from gpuload.transforms.intensity.base import Target, intensity_step, take_channels
 
 Statistic = float | Sequence[float] | str
-_Place = str | tuple[int, int]  # an entry's name, or a slice of the numbers
+
+
+def _fit_channels(values: Tensor, target: Target, step: str, what: str) -> Tensor:
+    """Fit values, (B or 1, n, ...), to the chosen channels. They may be given for all channels."""
+    count = values.shape[1]
+    if count == target.channel_count:
+        return take_channels(values, target.channels)
+    if count not in (1, len(target.channels)):
+        raise ValueError(
+            f"{step} needs {what} for 1 channel or for each of {len(target.channels)}, not for "
+            f"{count}"
+        )
+    return values
 
 
 def _population(
-    subject: Subject, where: str | None, per_channel: bool
+    target: Target, draws: Draws, where: str | None, per_channel: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The image and the mask, with one channel for each set of statistics."""
-    image, mask = subject.image, None
+    image = target.image
+    mask = None
     if where is not None:
-        mask = entries.aligned_entry(subject.batch, where, image, subject.step)
-        mask = subject.per_channel(mask, f"where={where!r}")
+        mask = entries.aligned_entry(draws.batch, where, image, draws.step.name)
+        mask = _fit_channels(mask, target, draws.step.name, f"where={where!r}")
     if per_channel:
         return image, mask
     return image.unsqueeze(1), None if mask is None else mask.expand_as(image).unsqueeze(1)
 
 
-def _between(image: Tensor, low: Tensor, high: Tensor, clip: bool) -> Tensor:
+def _to_unit_range(image: Tensor, low: Tensor, high: Tensor, clip: bool) -> Tensor:
     scaled = F.rescale(image, low, high - low)
     return scaled.clamp(0, 1) if clip else scaled
 
 
 def _percentiles(
-    subject: Subject, draws: Draws, where: str | None, per_channel: bool, clip: bool
+    target: Target, draws: Draws, where: str | None, per_channel: bool, clip: bool
 ) -> Tensor:
-    values, mask = _population(subject, where, per_channel)
-    low, high = F.percentiles(values, draws.numbers, mask).unbind(-1)
-    return _between(subject.image, low, high, clip)
+    values, mask = _population(target, draws, where, per_channel)
+    low, high = F.percentiles(values, draws.vector("percentiles"), mask).unbind(-1)
+    return _to_unit_range(target.image, low, high, clip)
 
 
+@factory
 def percentile_normalize(
     lower: float = 1.0,
     upper: float = 99.0,
@@ -50,7 +64,7 @@ def percentile_normalize(
     per_channel: bool = True,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Map two exact percentiles (0 to 100) of each sample to 0 and 1. NaN is ignored.
 
     Args:
@@ -61,85 +75,87 @@ def percentile_normalize(
     bounds = options.number("lower", lower, 0, 100), options.number("upper", upper, 0, 100)
     if lower >= upper:
         raise ValueError(f"lower={lower!r} must be below upper={upper!r}")
-    settings = options.name("where", where), bool(per_channel), bool(clip)
-    return adjustment(percentile_normalize, locals(), _percentiles, bounds, *settings)
+    settings = {"where": options.name("where", where), "per_channel": bool(per_channel)}
+    return intensity_step(_percentiles, {"percentiles": bounds}, **settings, clip=bool(clip))
 
 
-def _standardize(subject: Subject, draws: Draws, where: str | None, per_channel: bool) -> Tensor:
-    return F.rescale(subject.image, *F.mean_and_std(*_population(subject, where, per_channel)))
+def _standardize(target: Target, draws: Draws, where: str | None, per_channel: bool) -> Tensor:
+    mean, std = F.mean_and_std(*_population(target, draws, where, per_channel))
+    return F.rescale(target.image, mean, std)
 
 
+@factory
 def standardize(
     *,
     where: str | None = None,
     per_channel: bool = True,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Subtract the mean and divide by the population deviation, as in `percentile_normalize`."""
-    settings = options.name("where", where), bool(per_channel)
-    return adjustment(standardize, locals(), _standardize, (), *settings)
+    where = options.name("where", where)
+    return intensity_step(_standardize, {}, where=where, per_channel=bool(per_channel))
 
 
-def _places(**statistics: Statistic) -> tuple[list[float], list[_Place]]:
-    numbers: list[float] = []
-    places: list[_Place] = []
-    for option, value in statistics.items():
-        if isinstance(value, str):
-            places.append(value)
-            continue
-        values = [
-            options.number(option, v) for v in (value if isinstance(value, Iterable) else [value])
-        ]
-        places.append((len(numbers), len(numbers) + len(values)))
-        numbers += values
-    return numbers, places
+def _with_statistics(
+    function: Callable[..., Tensor], statistics: dict[str, Statistic], **settings: bool
+) -> Spec:
+    """Numbers become parameters. `function` gets each statistic's entry name, or else None."""
+    names = {option: v if isinstance(v, str) else None for option, v in statistics.items()}
+    parameters = {
+        option: [options.number(option, each) for each in options.as_list(value)]
+        for option, value in statistics.items()
+        if names[option] is None
+    }
+    if [] in parameters.values():
+        raise ValueError(f"each of {statistics} needs at least one number")
+    return intensity_step(function, parameters, **names, **settings)
 
 
-def _look_up(subject: Subject, draws: Draws, place: _Place) -> Tensor:
-    if not isinstance(place, str):
-        fixed = draws.numbers[None, place[0] : place[1]].float()
-        listed = fixed.shape[1] == len(subject.channels)  # then in the order of `channels`
-        return fixed if listed else subject.per_channel(fixed, "values")
-    if place not in subject.batch:
+def _statistic(target: Target, draws: Draws, option: str, name: str | None) -> Tensor:
+    """The entry `name`, or else the numbers of `option`: float32, (B or 1, C or 1)."""
+    step = draws.step.name
+    if name is None:
+        fixed = draws.vector(option)[None].float()
+        if fixed.shape[1] == len(target.channels):
+            return fixed  # it is in the order of `channels`
+        return _fit_channels(fixed, target, step, "values")
+    if name not in draws.batch:
         raise KeyError(
-            f"{subject.step} needs the entry {place!r}, but the batch has {list(subject.batch)}: "
-            "stored statistics come with gl.images(statistics=)"
+            f"{step} needs the entry {name!r}, but the batch has {list(draws.batch)}: stored "
+            "statistics come with gl.images(statistics=)"
         )
-    values = entries.entry(subject.batch, place, subject.step)
-    if values.shape[:1] != subject.image.shape[:1] or any([n != 1 for n in values.shape[2:]]):
-        raise ValueError(
-            f"{subject.step} needs {place!r} as (B,) or (B, C), not {tuple(values.shape)}"
-        )
-    return subject.per_channel(values.reshape(values.shape[0], -1).float(), repr(place))
+    values = entries.entry(draws.batch, name, step)
+    if values.shape[:1] != target.image.shape[:1] or any([n != 1 for n in values.shape[2:]]):
+        raise ValueError(f"{step} needs {name!r} as (B,) or (B, C), not {tuple(values.shape)}")
+    return _fit_channels(values.reshape(values.shape[0], -1).float(), target, step, repr(name))
 
 
-def _normalize(subject: Subject, draws: Draws, center: _Place, width: _Place) -> Tensor:
-    return F.rescale(
-        subject.image, _look_up(subject, draws, center), _look_up(subject, draws, width)
-    )
+def _normalize(target: Target, draws: Draws, center: str | None, width: str | None) -> Tensor:
+    centers = _statistic(target, draws, "center", center)
+    return F.rescale(target.image, centers, _statistic(target, draws, "width", width))
 
 
+@factory
 def normalize(
     center: Statistic, width: Statistic, *, channels: Channels = None, on: Names = None
-) -> Transform:
+) -> Spec:
     """`(x - center) / width`: a mean and a deviation, or a median and an interquartile range.
 
     Each is a number, a number for each channel, or the name of an entry, (B,) or (B, C), that
     holds stored statistics for each sample. A NaN in that entry makes its sample NaN.
     """
-    numbers, places = _places(center=center, width=width)
-    return adjustment(normalize, locals(), _normalize, numbers, *places)
+    return _with_statistics(_normalize, {"center": center, "width": width})
 
 
 def _normalize_range(
-    subject: Subject, draws: Draws, low: _Place, high: _Place, clip: bool
+    target: Target, draws: Draws, low: str | None, high: str | None, clip: bool
 ) -> Tensor:
-    return _between(
-        subject.image, _look_up(subject, draws, low), _look_up(subject, draws, high), clip
-    )
+    lows, highs = _statistic(target, draws, "low", low), _statistic(target, draws, "high", high)
+    return _to_unit_range(target.image, lows, highs, clip)
 
 
+@factory
 def normalize_range(
     low: Statistic,
     high: Statistic,
@@ -147,7 +163,6 @@ def normalize_range(
     *,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Map `low` to 0 and `high` to 1. They are given as in `normalize`, such as "p1" and "p99"."""
-    numbers, places = _places(low=low, high=high)
-    return adjustment(normalize_range, locals(), _normalize_range, numbers, *places, bool(clip))
+    return _with_statistics(_normalize_range, {"low": low, "high": high}, clip=bool(clip))

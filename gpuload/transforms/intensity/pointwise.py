@@ -4,6 +4,7 @@ One number in place of a range is that exact value. With `per_channel`, each cha
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,23 +12,31 @@ from torch import Tensor
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
+from gpuload.transforms.engine.factory import Spec, factory
 from gpuload.transforms.engine.options import Channels, Names, Range, Ranges
-from gpuload.transforms.engine.step import Draws, last_axes
-from gpuload.transforms.engine.transform import Transform
-from gpuload.transforms.functional.tensors import spread
-from gpuload.transforms.intensity.base import Subject, adjustment
+from gpuload.transforms.engine.step import Draws
+from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.intensity.base import Target, intensity_step
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 
 
-def _one_parameter(
-    subject: Subject, draws: Draws, kernel: Kernel, name: str, per_channel: bool
+def _run_kernel(
+    target: Target, draws: Draws, kernel: Kernel, name: str, per_channel: bool
 ) -> Tensor:
-    if per_channel:
-        return kernel(subject.image, draws.between(name, 1, subject.image.shape[1:2]))
-    return kernel(subject.image, draws.between(name, 1))
+    shape = (target.image.shape[1],) if per_channel else ()
+    return kernel(target.image, draws.draw(name, shape))
 
 
+def _kernel_step(kernel: Kernel, value: Range, per_channel: bool, **rules: Any) -> Spec:
+    """The step for a kernel that has one parameter, which is named after it."""
+    name = kernel.__name__
+    ranges = {name: options.interval(name, value, **rules)}
+    settings = {"kernel": kernel, "name": name, "per_channel": bool(per_channel)}
+    return intensity_step(_run_kernel, ranges, **settings)
+
+
+@factory
 def random_gamma(
     gamma: Range = (0.7, 1.5),
     *,
@@ -35,14 +44,12 @@ def random_gamma(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
-    """`sign(x) * |x| ** gamma`. It fixes 0 and 1, so normalize first."""
-    ends = options.interval("gamma", gamma, positive=True)
-    return adjustment(
-        random_gamma, locals(), _one_parameter, ends, F.gamma, "gamma", bool(per_channel)
-    )
+) -> Spec:
+    """`sign(x) * |x| ** gamma`. It leaves 0 and 1 as they are, so normalize first."""
+    return _kernel_step(F.gamma, gamma, per_channel, positive=True)
 
 
+@factory
 def random_gain(
     gain: Range = (0.75, 1.25),
     *,
@@ -50,14 +57,12 @@ def random_gain(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Multiply by `gain`."""
-    ends = options.interval("gain", gain)
-    return adjustment(
-        random_gain, locals(), _one_parameter, ends, F.gain, "gain", bool(per_channel)
-    )
+    return _kernel_step(F.gain, gain, per_channel)
 
 
+@factory
 def random_offset(
     offset: Range = (-0.1, 0.1),
     *,
@@ -65,14 +70,12 @@ def random_offset(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Add `offset`."""
-    ends = options.interval("offset", offset)
-    return adjustment(
-        random_offset, locals(), _one_parameter, ends, F.offset, "offset", bool(per_channel)
-    )
+    return _kernel_step(F.offset, offset, per_channel)
 
 
+@factory
 def random_contrast(
     contrast: Range = (0.75, 1.25),
     *,
@@ -80,33 +83,32 @@ def random_contrast(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Multiply the distance from each channel's mean by `contrast`."""
-    ends = options.interval("contrast", contrast, least=0)
-    return adjustment(
-        random_contrast, locals(), _one_parameter, ends, F.contrast, "contrast", bool(per_channel)
-    )
+    return _kernel_step(F.contrast, contrast, per_channel, least=0)
 
 
-def _invert(subject: Subject, draws: Draws) -> Tensor:
-    return F.offset(-subject.image.float(), draws.number(1))
+def _invert(target: Target, draws: Draws) -> Tensor:
+    return F.offset(-target.image.float(), draws.fixed("maximum"))
 
 
+@factory
 def random_invert(
     maximum: float = 0.0, *, p: float = 1.0, channels: Channels = None, on: Names = None
-) -> Transform:
+) -> Spec:
     """`maximum - x`. The default negates, which suits standardized images."""
-    return adjustment(random_invert, locals(), _invert, [options.number("maximum", maximum)])
+    return intensity_step(_invert, {"maximum": options.number("maximum", maximum)})
 
 
-def _histogram_shift(subject: Subject, draws: Draws, points: int) -> Tensor:
-    place = torch.arange(points, device=subject.image.device)
-    shift = (
-        (draws.uniform(0, (points,)) - 0.5) * draws.number(1) * ((place > 0) & (place < points - 1))
-    )
-    return F.remap(subject.image, draws.note("levels", materialize((place + shift) / (points - 1))))
+def _histogram_shift(target: Target, draws: Draws, points: int) -> Tensor:
+    place = torch.arange(points, device=target.image.device)
+    shift = (draws.uniform((points,)) - 0.5) * draws.fixed("strength")
+    is_inner = (place > 0) & (place < points - 1)
+    levels = materialize((place + shift * is_inner) / (points - 1))
+    return F.remap(target.image, draws.record("levels", levels))
 
 
+@factory
 def random_histogram_shift(
     strength: float = 1.0,
     points: int = 6,
@@ -114,36 +116,32 @@ def random_histogram_shift(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
-    """Bend values along a random rising curve that keeps each channel's least and greatest.
+) -> Spec:
+    """Map values through a random rising curve that keeps each channel's minimum and maximum.
 
     Args:
         strength: From 0 to 1. At 1, each inner point moves up to halfway to its neighbours.
         points: How many evenly spaced points the curve has, with its ends.
     """
-    numbers, (count,) = (
-        [options.number("strength", strength, 0, 1)],
-        options.integers("points", points, 3),
-    )
-    return adjustment(random_histogram_shift, locals(), _histogram_shift, numbers, count)
+    (points,) = options.integers("points", points, 3)
+    parameters = {"strength": options.fraction("strength", strength)}
+    return intensity_step(_histogram_shift, parameters, points=points)
 
 
-def _cutout(subject: Subject, draws: Draws, axes: int | None, boxes: int) -> Tensor:
-    shape, starts, sizes = subject.image.shape[2:], [], []
-    chosen = last_axes(subject.step, "fraction", axes or len(shape), shape)
-    places = draws.uniform(0, (boxes, 3))
-    for i, axis in enumerate(chosen):
-        fraction = draws._replace(log=None).between("", 1 + 2 * (i if axes else 0), (boxes, 3))[
-            ..., i
-        ]
+def _cutout(target: Target, draws: Draws, count: int) -> Tensor:
+    shape = target.image.shape[2:]
+    places = draws.uniform((count, 3))
+    starts, sizes = [], []
+    for i, (axis, parameter) in enumerate(draws.step.axis_ranges("fraction", shape).items()):
+        fraction = draws.draw_unrecorded(parameter, (count, 3))[..., i]
         sizes.append((fraction * shape[axis]).round().clamp(min=1))
         starts.append((places[..., i] * (shape[axis] - sizes[-1] + 1)).floor())
-    start, size = [materialize(torch.stack(each, -1).to(torch.int32)) for each in (starts, sizes)]
-    return F.cutout(
-        subject.image, draws.note("start", start), draws.note("size", size), draws.number(-1)
-    )
+    start = draws.record("start", materialize(torch.stack(starts, -1).to(torch.int32)))
+    size = draws.record("size", materialize(torch.stack(sizes, -1).to(torch.int32)))
+    return F.cutout(target.image, start, size, draws.fixed("fill"))
 
 
+@factory
 def random_cutout(
     fraction: Ranges = (0.1, 0.3),
     count: int = 1,
@@ -152,28 +150,28 @@ def random_cutout(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Set `count` boxes, each wholly inside the image, to `fill`.
 
     Args:
-        fraction: A box's share of the length, drawn for each axis. With a list for the last axes,
-            boxes span the others.
+        fraction: A box's length as a fraction of the image's, drawn for each axis. With a list for
+            the last axes, boxes span the others.
     """
-    axes, ends = options.intervals("fraction", fraction, positive=True)
-    options.number("fraction", max(ends), 0, 1)
-    (boxes,) = options.integers("count", count, 1)
-    return adjustment(random_cutout, locals(), _cutout, [*ends, options.fill(fill)], axes, boxes)
+    (count,) = options.integers("count", count, 1)
+    ranges = options.fraction_intervals("fraction", fraction)
+    return intensity_step(_cutout, {**ranges, "fill": options.real("fill", fill)}, count=count)
 
 
-def _channel_dropout(subject: Subject, draws: Draws, keep_one: bool) -> Tensor:
-    drawn = materialize(draws.uniform(0, subject.image.shape[1:2]))
-    dropped = drawn < draws.number(1)
-    if keep_one and len(subject.channels) == subject.channel_count:
-        dropped = dropped & (drawn < drawn.amax(1, keepdim=True))
-    dropped = spread(draws.note("dropped", dropped), subject.image.ndim)
-    return torch.where(dropped, draws.number(2), subject.image.float())
+def _channel_dropout(target: Target, draws: Draws, keep_one: bool) -> Tensor:
+    uniform = materialize(draws.uniform(target.image.shape[1:2]))
+    dropped = uniform < draws.fixed("rate")
+    if keep_one and len(target.channels) == target.channel_count:
+        dropped = dropped & (uniform < uniform.amax(1, keepdim=True))
+    dropped = append_axes(draws.record("dropped", dropped), target.image.ndim)
+    return torch.where(dropped, draws.fixed("fill"), target.image.float())
 
 
+@factory
 def random_channel_dropout(
     rate: float = 0.5,
     fill: float = 0.0,
@@ -182,11 +180,11 @@ def random_channel_dropout(
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
-) -> Transform:
+) -> Spec:
     """Set each channel to `fill` with probability `rate`.
 
     Args:
-        keep_one: Spare one, where all of the image's channels would go.
+        keep_one: Keep one channel, where all of the image's channels would be dropped.
     """
-    numbers = [options.number("rate", rate, 0, 1), options.fill(fill)]
-    return adjustment(random_channel_dropout, locals(), _channel_dropout, numbers, bool(keep_one))
+    parameters = {"rate": options.fraction("rate", rate), "fill": options.real("fill", fill)}
+    return intensity_step(_channel_dropout, parameters, keep_one=bool(keep_one))

@@ -1,0 +1,77 @@
+"""`@factory`, which handles what the functions that make steps have in common."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec
+
+from gpuload.transforms.engine import options
+from gpuload.transforms.engine.run import Stage
+from gpuload.transforms.engine.step import Roles, Step
+from gpuload.transforms.engine.transform import Transform, as_numbers
+
+# By name, a number, a range or a vector. A range's position selects its random stream, so a new
+# parameter goes last, or seeded batches change.
+Parameters = Mapping[str, float | Sequence[float]]
+Spec = tuple[Step, Parameters]
+P = ParamSpec("P")
+
+
+def factory(define: Callable[P, Spec]) -> Callable[P, Transform]:
+    """Decorate a function that returns a step and its parameters, so that it returns a transform.
+
+    The step takes the function's name, and prints as the call. The options `on`, `channels` and
+    `p` are checked and applied here, so the function only lists them in its signature.
+    """
+    signature = inspect.signature(define)
+
+    @functools.wraps(define)
+    def make(*args: P.args, **kwargs: P.kwargs) -> Transform:
+        given = bind(define.__name__, signature, args, kwargs)
+        step, parameters = define(*args, **kwargs)
+        fields: dict[str, Any] = {"name": define.__name__, "on": options.names("on", given["on"])}
+        if "channels" in signature.parameters:
+            fields["channels"] = options.optional_integers("channels", given["channels"])
+        if "p" in signature.parameters:
+            parameters = {"p": options.fraction("p", given["p"]), **parameters}
+        text = _describe(define.__name__, signature, given)
+        return single(dataclasses.replace(step, **fields), parameters, text)
+
+    public = signature.replace(return_annotation=Transform)
+    vars(make).update(__signature__=public, makes_step=True)
+    return make
+
+
+def single(step: Step, parameters: Parameters, text: str) -> Transform:
+    """The transform that is one step. If there is a parameter `p`, it must be the first."""
+    layout, numbers = [], []
+    for name, value in parameters.items():
+        for number in value if isinstance(value, Sequence) else [value]:
+            layout.append(name)
+            numbers.append(number)
+    stage = Stage(dataclasses.replace(step, layout=tuple(layout)), (), Roles(), 0, len(numbers))
+    return Transform((stage,), Roles(), as_numbers(numbers), text)
+
+
+def bind(
+    name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments by name, with the defaults and with those that `**` collects."""
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}. It takes {list(signature.parameters)}") from None
+    bound.apply_defaults()
+    return dict(zip(signature.parameters, bound.args, strict=False)) | bound.kwargs
+
+
+def _describe(name: str, signature: inspect.Signature, given: dict[str, Any]) -> str:
+    """The call that made a step, without the options that were left at their defaults."""
+    defaults = {option: repr(each.default) for option, each in signature.parameters.items()}
+    shown = [
+        f"{option}={getattr(value, '__name__', None) or repr(value)}"
+        for option, value in given.items()
+        if repr(value) != defaults.get(option)
+    ]
+    return f"{name}({', '.join(shown)})"
