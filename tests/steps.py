@@ -1,10 +1,30 @@
 """Every step, for the suites that run over all of them, and batches to run them on."""
 
+import math
+
 import kornia
+import numpy as np
 import numpy as np
 import torch
 
 from gpuload import transforms as T
+
+
+@T.step
+def solarize(image, threshold=(0.5, 1.0)):
+    """Invert the values above a threshold."""
+    return torch.where(image > threshold, 1 - image, image)
+
+
+def swirl(coords, strength, radius=40):
+    """The map of `skimage.transform.swirl`."""
+    y, x = coords
+    angle = strength * torch.exp(-torch.hypot(y, x) / (radius / 5 * math.log(2)))
+    return x * angle.sin() + y * angle.cos(), x * angle.cos() - y * angle.sin()
+
+
+def unswirl(coords, strength, radius):
+    return swirl(coords, -strength, radius)
 
 
 def _either(p=1.0, gain=2):
@@ -97,12 +117,15 @@ RANDOM = {
     "random_color_jitter": (T.random_color_jitter, {"contrast": 0.5, "hue": 0.2}, {"white": 255}),
     "random_hsv": (T.random_hsv, {"hue": 0.1, "value": 0.2}, {"saturation": 0.5}),
     "random_stain_jitter": (T.random_stain_jitter, {"white": 255}, {"scale": 0.2}),
+    "solarize": (solarize, {}, {"threshold": 99}),
+    "warp": (T.warp, {"to_input": swirl, "axes": (-2, -1), "strength": (1, 2)}, {"radius": 9}),
     "one_of": (_either, {}, {"gain": 3, "p": 0.5}),
     "compose": (_group, {}, {"p": 0.5}),
 }
 STEPS = FIXED | RANDOM
 VOLUMES_ONLY = ("project_z", "random_affine full")
-WITH_FUNCTIONS = ("apply", "views")  # they hold a user's function, so only Dynamo compiles them
+# They hold a user's function, so only Dynamo compiles them.
+WITH_FUNCTIONS = ("apply", "views", "solarize", "warp")
 SPATIAL = {2: (12, 15), 3: (5, 12, 15)}
 
 
@@ -119,6 +142,11 @@ def make_batch(ndim=3, size=4, dtype=torch.float32, device="cpu"):
     mask = torch.randint(2, (size, *SPATIAL[ndim]), generator=generator) * 10
     batch = {"image": image.to(dtype), "mask": mask.to(torch.uint16), "index": torch.arange(size)}
     return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def positions(shape, count=4):
+    """An image whose channels are each voxel's coordinates."""
+    return torch.tensor(np.indices(shape), dtype=torch.float32).expand(count, -1, *shape)
 
 
 def pick(batch, rows):

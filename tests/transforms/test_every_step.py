@@ -21,8 +21,8 @@ every_step_and_rank = pytest.mark.parametrize(
 
 def test_the_suite_has_every_step():
     others = {"Compiled", "Transform", "compile", "drawn", "functional", "invert", "read_size"}
-    others.add("repeat")  # it goes around steps
-    assert {name.split()[0] for name in STEPS} == set(T.__all__) - others
+    others |= {"repeat", "step"}  # one goes around steps, and the other has made solarize
+    assert {name.split()[0] for name in STEPS} - {"solarize"} == set(T.__all__) - others
 
 
 @every_step_and_rank

@@ -9,14 +9,9 @@ from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from tests.steps import each_image, make_batch
+from tests.steps import each_image, make_batch, positions
 
 KEYS = gl.random.keys(4, 0)
-
-
-def positions(shape, count=4):
-    """An image whose channels are each voxel's coordinates."""
-    return torch.tensor(np.indices(shape), dtype=torch.float32).expand(count, -1, *shape)
 
 
 def exactly(*values):
