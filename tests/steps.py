@@ -4,7 +4,6 @@ import math
 
 import kornia
 import numpy as np
-import numpy as np
 import torch
 
 from gpuload import transforms as T

@@ -22,6 +22,7 @@ from gpuload.transforms.compiling import direct, fingerprint, generating, store
 from gpuload.transforms.compiling.common import Input
 from gpuload.transforms.compiling.program import Program
 from gpuload.transforms.engine import transform
+from gpuload.transforms.engine.factory import single
 from gpuload.transforms.engine.step import Step
 from gpuload.transforms.functional import selection
 from tests.steps import STEPS, WITH_FUNCTIONS, make
@@ -233,7 +234,9 @@ class UsersStep(Step):
         lambda batch, keys: batch,
         T.apply(torch.tanh),
         T.compose(T.random_flip(), T.views(a=lambda batch, keys: batch)),
-        transform.single(UsersStep("theirs", None), (), "theirs"),
+        single(UsersStep(name="theirs"), {}, "theirs"),
+        make("warp"),
+        make("solarize"),
     ],
 )
 def test_a_users_code_is_left_to_dynamo(step):
