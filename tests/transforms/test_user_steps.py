@@ -38,11 +38,9 @@ def assert_swirls_as_scikit_image(run, step, batch):
     strengths = T.drawn(step, batch, KEYS)["0.warp/strength"].tolist()
     assert len(set(strengths)) == 4
     for name, order in (("image", 1), ("mask", 0)):
-        planes = batch[name].float().flatten(1, -3).numpy()
+        planes = batch[name].float().view(4, -1, 12, 15).numpy()
         expected = [[scikit_swirl(p, strengths[i], order) for p in planes[i]] for i in range(4)]
-        assert_close(
-            result[name].float().flatten(1, -3), torch.tensor(np.array(expected)), atol=2e-3, rtol=0
-        )
+        np.testing.assert_allclose(result[name].float().view(planes.shape), expected, atol=2e-3)
     assert result["mask"].dtype == batch["mask"].dtype
 
 
