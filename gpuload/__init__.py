@@ -19,6 +19,7 @@ from gpuload.sources.combine.related import related
 from gpuload.sources.combine.split import split, subset
 from gpuload.sources.combine.views import views
 from gpuload.sources.core.indexed import indexed
+from gpuload.sources.core.source import Source
 from gpuload.sources.images.collection import images
 from gpuload.sources.patches.anywhere import anywhere, foreground
 from gpuload.sources.patches.from_table import centers, corners
@@ -45,6 +46,7 @@ __all__ = [
     "Loader",
     "ReadError",
     "RouteError",
+    "Source",
     "StallWarning",
     "anywhere",
     "bench",

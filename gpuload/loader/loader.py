@@ -21,7 +21,7 @@ from gpuload.loader.report import Report
 from gpuload.loader.stages import Item, Stages, profiled, takes_keys
 from gpuload.prefetcher import MEMORY, Limits, Prefetching, Stage
 from gpuload.reading.cache import Cache
-from gpuload.reading.reader import DEVICE_MEMORY, PlanningReader, Reader
+from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.runtime import device as devices
 from gpuload.runtime import turns
 from gpuload.runtime.device import Cuda, DeviceLike, Stream
@@ -30,8 +30,7 @@ from gpuload.sampling.order import Cursor, Draw, Order
 from gpuload.sampling.rules import Rule
 from gpuload.sampling.selections import InTurn
 from gpuload.sampling.state import Sampler
-from gpuload.sources.combine.map import Map
-from gpuload.sources.core.adapters import Items, as_source
+from gpuload.sources.core.adapters import as_source
 
 _ONE_BATCH = Limits(2, 2**62)  # with room to find that no other follows
 _PLANNED_BATCHES = 8  # to estimate what a local shuffle saves
@@ -94,18 +93,14 @@ class Loader:
             dataloader_options.refuse_sampler(sampler)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform={transform!r} is not callable: join steps with T.compose")
-        self.source, self._source, self.transform = source, as_source(source), transform
-        if (collate_fn is not None or threads != 1) and not isinstance(self._source, Items):
-            raise TypeError(
-                "collate_fn and threads are for datasets: gpuload's sources make whole batches, on "
-                "every core. GPULOAD_THREADS sets how many"
-            )
+        self.source, self.transform = source, transform
+        self._source = as_source(source, collate_fn, check_int("threads", threads))
         self.batch_size, self._rule = check_int("batch_size", batch_size), sampler or Rule()
         self._limits = Limits.of(depth, memory, timeout)
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self._announced = False  # whether a cache on the GPU knows the size of the data
         self._attach()
-        changing = any(isinstance(s, Items) and s.follows_epoch for s in self._source.walk())
+        changing = any(s.follows_epoch for s in self._source.walk())
         self._wants_head_start = not changing if head_start is None else head_start
         self._head_start = HeadStart()
         self._running: weakref.WeakSet[Prefetching] = weakref.WeakSet()
@@ -122,8 +117,8 @@ class Loader:
         self.device = self._gpu.device if self._gpu else torch.device("cpu")
         self._reader = Reader(self._gpu, given["route"], given["device_memory"], self._cache)
         self._stream = self._gpu and self._gpu.new_stream()
-        self._report, count = Report(str(self.device)), check_int("threads", given["threads"])
-        self._stages = Stages(self._source, self._reader, given["collate_fn"], count, self._report)
+        self._report = Report(str(self.device))
+        self._stages = Stages(self._source, self._reader, self._report)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For launchers that spawn their ranks. The copy has the same seed and place."""
@@ -248,7 +243,9 @@ class Loader:
             self._announced = True
         order, stages, head_start = self.sampler.order, self._stages, self._head_start
         keyed = self.transform is not None and takes_keys(self.transform)
-        begin = functools.partial(_begin, self._gpu, self._stream, isinstance(self._source, Items))
+        begin = functools.partial(
+            _begin, self._gpu, self._stream, not self._source.loads_on_side_stream
+        )
         draws = itertools.islice(order.draws(start, keyed=keyed), None if whole else 1)
         first, onward = next(draws), whole and self._wants_head_start
 
@@ -303,22 +300,20 @@ class Loader:
             **tally.totals(),
             cache_hits=cache.hits if cache else None,
             cache_misses=cache.misses if cache else None,
-            failures=sum(len(each.failures) for each in sources if isinstance(each, Map)),
+            failures=sum(each.failure_count for each in sources),
             local_saving=self._local_saving if self._rule.local else None,
-            user_code=any(isinstance(each, Items | Map) for each in sources),
+            user_code=any(each.runs_user_code for each in sources),
         )
 
     @functools.cached_property
     def _local_saving(self) -> float:
         """From the plans of a few batches in this order, and of as many in a full shuffle."""
         order, decoded = self.sampler.order, []
-        count = 0 if isinstance(self._source, Items) else _PLANNED_BATCHES
         for selection in (order.selection, InTurn(len(self._source), True)):
             draws = dataclasses.replace(order, selection=selection).draws(Cursor(0, 0))
-            reader = PlanningReader()
-            for draw in itertools.islice(draws, count):
-                self._source.load(draw.indices, draw.source_keys, reader)
-            decoded.append(reader.tally.sums["decoded_bytes"])
+            planned = itertools.islice(draws, _PLANNED_BATCHES)
+            costs = [self._source.plan(draw.indices, draw.source_keys) for draw in planned]
+            decoded.append(sum(cost.decoded_nbytes for cost in costs))
         return 1 - decoded[0] / decoded[1] if decoded[1] else 0.0
 
     def close(self) -> None:

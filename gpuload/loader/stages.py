@@ -8,14 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import default_collate
 
 from gpuload.loader.report import Report
 from gpuload.reading.reader import Reader
-from gpuload.runtime import threads, turns
+from gpuload.runtime import turns
 from gpuload.sampling.order import Cursor, Draw
-from gpuload.sources.core.adapters import Items
-from gpuload.sources.core.source import Source
+from gpuload.sources.core.builtin import BuiltinSource
 
 _NOTHING = contextlib.nullcontext()
 
@@ -38,47 +36,19 @@ class Item(NamedTuple):
 class Stages:
     """Threads refer to this and not to the loader, which can therefore be dropped."""
 
-    def __init__(
-        self, source: Source, reader: Reader, collate: Any, thread_count: int, report: Report
-    ) -> None:
+    def __init__(self, source: BuiltinSource, reader: Reader, report: Report) -> None:
         self._source, self._reader, self._report = source, reader, report
-        self._collate, self._threads = collate or default_collate, thread_count
 
     def load(self, draw: Draw) -> Item:
-        elapsed, source = turns.stopwatch(), self._source
+        elapsed = turns.stopwatch()
         try:
             with profiled("load"):
-                if isinstance(source, Items):
-                    batch = self._collate(self._fetch(source.dataset, draw.indices.tolist()))
-                else:
-                    batch = source.load(draw.indices, draw.source_keys, self._reader)
+                batch = self._source.load(draw.indices, draw.source_keys, self._reader)
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the source raised StopIteration at {draw.indices}") from error
         seconds = elapsed()
         self._report.load_seconds += seconds
         return Item(batch, draw.transform_keys, len(draw.indices), draw.after)
-
-    def _fetch(self, dataset: Any, indices: list[int]) -> Any:
-        if getattr(dataset, "__getitems__", None):
-            return dataset.__getitems__(indices)
-
-        gpu = self._reader.gpu
-
-        def one(index: int) -> Any:
-            try:
-                threads.check_stop()
-                if gpu is not None and self._threads > 1:
-                    gpu.select()  # a thread starts on GPU 0, whatever the rank
-                return dataset[index]
-            except Exception as error:
-                error.add_note(f"This is sample {index}.")
-                raise
-
-        return (
-            [one(i) for i in indices]
-            if self._threads == 1
-            else threads.map_all(one, indices, self._threads)
-        )
 
     def transform(self, function: Callable[..., Any], item: Item) -> Item:
         began, graphs, report = time.perf_counter(), _graphs(), self._report

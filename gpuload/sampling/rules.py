@@ -55,7 +55,7 @@ class Rule:
         elif groups is not None:
             selection = InGroups(groups, width, shuffle, drop_last)
         elif self.local is not None:
-            selection = InRuns(count, self.local, source.homes())
+            selection = InRuns(count, self.local, source.chunk_ids())
         else:
             selection = InTurn(count, shuffle)
         # Weights are rounded, since their sum may differ in its last bit between machines.

@@ -72,13 +72,13 @@ class InTurn:
 class InRuns(InTurn):
     """Each sample once, in shuffled runs that share a chunk."""
 
-    def __init__(self, count: int, run: int, homes: np.ndarray | None) -> None:
+    def __init__(self, count: int, run: int, chunk_ids: np.ndarray | None) -> None:
         super().__init__(count, True)
         self._run, self._order = run, None
-        if homes is not None:
+        if chunk_ids is not None:
             mixed = random.fold(random.key_of(0), np.arange(count))
-            self._order = np.lexsort((mixed, homes))
-            self._bounds = np.append(np.unique(homes[self._order], return_index=True)[1], count)
+            self._order = np.lexsort((mixed, chunk_ids))
+            self._bounds = np.append(np.unique(chunk_ids[self._order], return_index=True)[1], count)
 
     def _within_round(self, key: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         runs, within = np.divmod(offsets, self._run)

@@ -7,7 +7,6 @@ import numpy as np
 
 from gpuload import random
 from gpuload.reading.read import explain_route
-from gpuload.reading.reader import PlanningReader
 from gpuload.runtime.device import DeviceLike
 from gpuload.tools.stores import Patch, open_images, random_patches
 
@@ -49,9 +48,10 @@ def info(
         "reason": route.reason,
     }
     if patch is not None:
-        source, reader = random_patches(store, options, patch, _PLANNED), PlanningReader()
-        for index in np.arange(_PLANNED)[:, None]:
-            source.load(index, random.fold(random.key_of(0), index), reader)
-        ratio = reader.tally.sums["decoded_bytes"] / reader.tally.sums["delivered_bytes"]
+        source = random_patches(store, options, patch, _PLANNED)
+        indices = np.arange(_PLANNED)[:, None]
+        costs = map(source.plan, indices, random.fold(random.key_of(0), indices))
+        decoded, delivered = map(sum, zip(*costs, strict=True))
+        ratio = decoded / delivered
         result |= {"patch": source.size, "amplification": round(ratio, 2)}
     return result

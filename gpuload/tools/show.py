@@ -17,8 +17,8 @@ from gpuload.common.options import as_names, check_int
 from gpuload.loader.loader import Loader
 from gpuload.loader.stages import takes_keys
 from gpuload.runtime import pytree
+from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.source import Source
-from gpuload.sources.patches.source import Patches
 
 _MASK_NAME = re.compile(r"mask|label|seg|valid", re.IGNORECASE)
 _FEW_LABELS = 16
@@ -175,9 +175,8 @@ def show(
     if isinstance(batch, Source):
         batch = Loader(batch, count, shuffle=True, seed=seed, device="cpu", world_size=1)
     if isinstance(batch, Loader):
-        for source in batch.source.walk() if isinstance(batch.source, Source) else ():
-            if isinstance(source, Patches):
-                names |= {name: field[0].channel_names for name, field in source.fields.items()}
+        for source in batch.source.walk() if isinstance(batch.source, BuiltinSource) else ():
+            names |= {name: each[0].channel_names for name, each in source.image_fields().items()}
         batch = batch.peek()
     batch = pytree.map_tensors(Tensor.detach, batch)
     names = names if channels is None else {"": channels}

@@ -40,8 +40,8 @@ def _sweep(found: Images, group: range, doing: str) -> Iterator[tuple[Scope, np.
         )
         low = np.array([t if axis == "t" else 0 for axis in axes])
         high = np.array([t + 1 if axis == "t" else n for axis, n in image.lengths.items()])
-        for box in progress(list(scan.blocks(image, axes, low, high)), "this image", "block"):
-            yield (number, t), scan.read_boxes([box], axes)[0]
+        for block in progress(list(scan.blocks(image, axes, low, high)), "this image", "block"):
+            yield (number, t), scan.read_patches([block], axes)[0]
         yield (number, t), None
         if t + 1 == times[number]:
             yield (number,), None

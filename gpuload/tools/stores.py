@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuload.sources.images.collection import AxesError, Images, images
+from gpuload.sources.patches.aligned import PatchTooLarge
 from gpuload.sources.patches.anywhere import anywhere
 from gpuload.sources.patches.source import Patches, patches
 
@@ -52,6 +53,6 @@ def random_patches(store: Any, options: Mapping[str, Any], patch: Patch, count: 
         found = open_images(store, {**options, "channels": first.channels[:wanted]})
     try:
         return patches(found, size, anywhere(count))
-    except ValueError as error:
+    except PatchTooLarge as error:
         hint = "; or name the axes, as in --axes xyc" * (first.axes[0] == "d0")
-        raise ValueError(str(error).replace(", or pass pad=", hint)) from None
+        raise ValueError(error.problem + hint) from None

@@ -12,141 +12,132 @@ import numpy as np
 
 from gpuload import random
 from gpuload.common.options import as_names, check_choice, check_fraction, check_int
-from gpuload.reading.reader import PlanningReader, Reader
+from gpuload.reading.reader import Reader
 from gpuload.runtime import threads, turns
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.processes import Workers
-from gpuload.sources.combine.split import part_of
-from gpuload.sources.core.adapters import Items, Records, as_source
-from gpuload.sources.core.batch import Parts
-from gpuload.sources.core.collate import Failure, Results
+from gpuload.sources.combine.wrapper import Wrapper
+from gpuload.sources.core.adapters import as_source
+from gpuload.sources.core.batch import Entries
+from gpuload.sources.core.builtin import BuiltinSource, Partition
+from gpuload.sources.core.collate import Failure, Uncollated
 from gpuload.sources.core.indexed import Indexed
-from gpuload.sources.core.source import Source
-from gpuload.tables.column import Column
 
-_SEEDING = -2  # folded into a key, apart from the other sources' draws
+_SEED_STREAM = -2  # folded into a key; every kind of source has its own number
 
 
-def _call(function: Any, seeded: bool, dataset: Any, item: Any, seed: int) -> Any:
+def _call(function: Any, takes_seed: bool, dataset: Any, item: Any, seed: int) -> Any:
+    """What a worker does for one sample. With a dataset, `item` is the sample's number."""
     item = item if dataset is None else dataset[item]
     if function is None:
         return item
-    result = function(item, seed=seed) if seeded else function(item)
+    result = function(item, seed=seed) if takes_seed else function(item)
     if result is None:
         raise ValueError(f"{getattr(function, '__name__', 'the function')} returned None")
     return result
 
 
-class Map(Source):
+class Map(Wrapper):
     """See `gl.map`.
 
     Attributes:
         failures: The error of each sample that was replaced, by its number in the mapped source.
     """
 
+    runs_user_code = True
+
     def __init__(
         self,
-        source: Source,
+        source: BuiltinSource,
         function: Callable[..., Any] | None,
         workers: int | None,
         processes: bool,
         max_failures: float | None,
         ragged: tuple[str, ...],
     ) -> None:
-        self.members, self.failures = (source,), dict[int, str]()
-        self._source, self._function, self._ragged = source, function, ragged
-        self._count, self._max_failures = workers, max_failures
-        # A dataset's own work is done by the workers too. An iterator has to stay in this process.
-        dataset = source.dataset if isinstance(source, Items) else None
-        self._dataset = None if isinstance(dataset, Indexed) else dataset
+        self.members = (source,)
+        self.failures: dict[int, str] = {}
+        self._function = function
+        self._worker_count = workers
+        self._max_failures = max_failures  # None raises at the first
+        self._ragged = ragged
+        # The workers index a dataset themselves. An iterator has to stay in this process.
+        self._dataset = None if isinstance(source.as_dataset(), Indexed) else source.as_dataset()
         call = functools.partial(_call, function, _takes_seed(function), self._dataset)
         self._call = Workers(call) if processes else call
-
-    def __len__(self) -> int:
-        return len(self._source)
 
     def __repr__(self) -> str:
         name = getattr(self._function, "__name__", self._function)
         kind = "processes" if isinstance(self._call, Workers) else "threads"
-        return f"map of {name} on {self._count or thread_count()} {kind}, over {self._source}"
+        return f"map of {name} on {self._worker_count or thread_count()} {kind}, over {self.inner}"
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": "map", "of": self._source.identity()}
-
-    def column(self, name: str) -> Column:
-        return self._source.column(name)
-
-    def homes(self) -> np.ndarray | None:
-        return self._source.homes()
-
-    def units(self, by: tuple[str, ...]) -> list[Column]:
-        return self._source.units(by)
+        return {"kind": "map", "of": self.inner.identity()}
 
     @property
-    def unit_count(self) -> int:
-        return self._source.unit_count
+    def failure_count(self) -> int:  # type: ignore[override]
+        return len(self.failures)
 
-    def part(self, kept: np.ndarray) -> Source | None:
-        if isinstance(self._source, Items):  # whose samples the workers fetch
-            return None
-        options = self._count, isinstance(self._call, Workers), self._max_failures, self._ragged
-        return Map(part_of(self._source, kept), self._function, *options)
+    def partition(self, by: tuple[str, ...]) -> Partition:
+        if self.inner.as_dataset() is None:
+            return super().partition(by)
+        return self.inner.partition(by)  # subsets of this map, whose workers index the dataset
+
+    def wrap(self, inner: BuiltinSource) -> BuiltinSource:
+        processes = isinstance(self._call, Workers)
+        options = self._worker_count, processes, self._max_failures, self._ragged
+        return Map(inner, self._function, *options)
 
     def start(self) -> None:
         if isinstance(self._call, Workers):
-            self._call.start(self._count or thread_count())
+            self._call.start(self._worker_count or thread_count())
 
     def close(self) -> None:
         if isinstance(self._call, Workers):
             self._call.close()
 
-    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
-        if isinstance(reader, PlanningReader):
-            return {} if self._dataset is not None else self._source.gather(indices, keys, reader)
-        return {"": Results(self._results(indices, keys, reader), self._ragged)}
+    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        return {"": Uncollated(self.samples(indices, keys, reader), self._ragged)}
 
-    def _results(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
-        if self._dataset is not None:
-            items = indices.tolist()
-        elif isinstance(self._source, Map):
-            items = self._source._results(indices, keys, reader)
-        else:
-            items = self._source.samples(indices, keys, reader)
-        seeds = random.below(random.fold(keys, _SEEDING), 2**32).tolist()
+    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+        """The function's results as they are, which is also how an outer `gl.map` gets them."""
+        fetched_here = self._dataset is None
+        items = self.inner.samples(indices, keys, reader) if fetched_here else indices.tolist()
+        seeds = random.below(random.fold(keys, _SEED_STREAM), 2**32).tolist()
         turns.await_turn()
-
         gpu = reader.gpu
         stream = gpu and gpu.current_stream()
 
-        def one(row: int) -> Any:
+        def compute(row: int) -> Any:
             if isinstance(items[row], Failure):
                 return items[row]
             try:
-                # Any CUDA work of the function's is then in order with the batch's own.
+                # On the batch's stream, the function's CUDA work is ordered with the batch's own.
                 with gpu.use(stream) if gpu else contextlib.nullcontext():
                     return self._call(items[row], seeds[row])
             except Exception as error:
                 if self._max_failures is not None:
-                    return self._replaced(int(indices[row]), error, self._max_failures)
+                    return self._record_failure(int(indices[row]), error, self._max_failures)
                 sample = self._describe(int(indices[row]))
                 error.add_note(f"This is {sample}. gl.map(on_error='replace') would take another.")
                 raise
 
-        return threads.map_all(one, range(len(items)), self._count)
+        return threads.map_all(compute, range(len(items)), self._worker_count)
 
     def _describe(self, index: int) -> str:
-        source = self._source
-        return source.table.describe(index) if isinstance(source, Records) else f"sample {index}"
+        table = self.inner.as_table()
+        return f"sample {index}" if table is None else table.describe(index)
 
-    def _replaced(self, index: int, error: Exception, most: float) -> Failure:
-        sample, first = self._describe(index), not self.failures
+    def _record_failure(self, index: int, error: Exception, limit: float) -> Failure:
+        sample = self._describe(index)
+        is_first = not self.failures
         self.failures[index] = repr(error)
-        if len(self.failures) > most:
+        if len(self.failures) > limit:
             raise RuntimeError(
                 f"{len(self.failures):,} samples have failed, which is more than max_failures="
-                f"{int(most)}. The last was {sample}: {error!r}"
+                f"{int(limit)}. The last was {sample}: {error!r}"
             ) from error
-        if first:
+        if is_first:
             warnings.warn(
                 f"{sample} has failed with {error!r}, and another takes its place. Further "
                 "failures are only counted, in `failures` and `loader.explain()`",
@@ -173,31 +164,31 @@ def map(
     max_failures: int | float = 100,
     ragged: str | Iterable[str] = (),
 ) -> Map:
-    """Call `fn` on each sample when its batch is due, so after shuffling and sharding.
+    """Call `fn` on each sample when its batch is loaded, so after shuffling and sharding.
 
-    The entries of a dict that `fn` returns become the batch's, and any other result becomes
+    If `fn` returns a dict, its entries become the batch's. Any other result becomes the entry
     "value". Numbers and arrays are stacked, and other objects stay in a list.
 
     Args:
         source: A source, a table, or any sequence or map-style dataset. A table's row arrives as a
             dict of Python values. A dataset is indexed by the workers, several at a time.
-        fn: If it has a parameter `seed`, that gets a number which follows from the sample's key.
-            None only fetches the samples.
-        workers: How many calls run at once. The default is this rank's share of the cores.
+        fn: If it has a parameter `seed`, that gets an integer derived from the sample's key. None
+            only fetches the samples.
+        workers: How many calls run at once. The default is the number of cores that this rank has.
         processes: Use processes, for a function that holds the GIL. Samples and results are
             pickled.
         on_error: "raise", or "replace" a failed sample by one that its key chooses.
-        max_failures: With "replace", how many distinct samples may fail on this rank; or as a
-            float, what share of them.
-        ragged: Entries to join end to end, with `batch` and `ptr` as in `gl.rows`.
+        max_failures: With "replace", how many distinct samples may fail on this rank. A float is a
+            fraction of the source.
+        ragged: Entries to concatenate, with `batch` and `ptr` as in `gl.rows`.
     """
     if fn is not None and not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}, not a function: call gl.map(source, fn)")
     inner = as_source(source)
     if isinstance(max_failures, numbers.Integral):
-        most: float = check_int("max_failures", max_failures, 0)
+        limit: float = check_int("max_failures", max_failures, 0)
     else:
-        most = check_fraction("max_failures", max_failures) * len(inner)
-    replacing = check_choice("on_error", on_error, ("raise", "replace")) == "replace"
+        limit = check_fraction("max_failures", max_failures) * len(inner)
+    replace = check_choice("on_error", on_error, ("raise", "replace")) == "replace"
     count = None if workers is None else check_int("workers", workers)
-    return Map(inner, fn, count, processes, most if replacing else None, as_names(ragged))
+    return Map(inner, fn, count, processes, limit if replace else None, as_names(ragged))

@@ -8,18 +8,17 @@ import numpy as np
 
 from gpuload import random
 from gpuload.common.options import as_names
-from gpuload.sources.core.source import Source
-from gpuload.sources.patches.source import Patches
-from gpuload.tables.column import joint_groups
+from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.tables.column import Column, joint_groups
 
-_TOLERANCE = 1e-6  # of a gap, since times such as 0.1 + 0.2 are inexact
+_TOLERANCE = 1e-6  # relative to an offset, since times such as 0.1 + 0.2 are inexact
 
 
 @dataclass(frozen=True)
 class Relation:
     same: tuple[str, ...]
     different: tuple[str, ...]
-    offset: tuple[str, float, float] | None
+    offset: tuple[str, float, float] | None  # the column, and the least and greatest difference
     across_images: bool
 
     def __repr__(self) -> str:
@@ -32,54 +31,63 @@ class Relation:
 
 
 class Partners:
-    """Each sample's candidates, as a run of the sorted samples with some left out.
+    """Every sample's candidates under one relation, in memory that is linear in the samples.
+
+    The samples are sorted by their `same` columns, and then by the offset's. A sample's candidates
+    are then one range of that order, without the samples of its own *class*. A class is the samples
+    that agree in the `different` columns. If there are none, each sample is its own class.
 
     Attributes:
-        counts: How many each sample has.
+        counts: How many candidates each sample has.
     """
 
-    def __init__(self, source: Source, relation: Relation) -> None:
+    def __init__(self, source: BuiltinSource, relation: Relation) -> None:
         length = len(source)
         same = [source.column(name) for name in relation.same]
         different = [source.column(name) for name in relation.different]
-        if not relation.across_images and any(isinstance(s, Patches) for s in source.walk()):
+        if not relation.across_images and any(each.image_fields() for each in source.walk()):
             same.append(source.column("image_index"))
         name, least, most = relation.offset or ("", 0.0, 0.0)
-        timing = source.column(name) if name else None
-        if timing is not None and timing.labels is not None:
+        times = source.column(name) if name else Column(np.zeros(length))
+        if times.labels is not None:
             raise ValueError(f"offset needs numbers, but the column {name!r} holds text")
-        unknown = np.zeros(length, bool)
-        for column in [*same, *different, *([] if timing is None else [timing])]:
-            unknown |= column.absent()
-        group = np.where(unknown, -1, joint_groups(same, length))
+        incomplete = np.any([column.absent() for column in (*same, *different, times)], axis=0)
+        groups = np.where(incomplete, -1, joint_groups(same, length))
+        self._order, self._low, high = _candidate_ranges(groups, times.values, least, most)
 
-        values = np.zeros(length) if timing is None else timing.values.astype(np.float64)
-        distinct, rank = np.unique(values, return_inverse=True)
-        base = group * (len(distinct) + 1)
-        self._order = (base + rank).argsort(kind="stable")
-        ranked = (base + rank)[self._order]
-        coarse = timing is not None and timing.values.dtype == np.float32
-        slack = _TOLERANCE * (max(abs(least), abs(most)) + np.abs(values) * coarse)
-        self._low = ranked.searchsorted(base + distinct.searchsorted(values + least - slack))
-        high = ranked.searchsorted(base + distinct.searchsorted(values + most + slack, "right"))
-
-        # A sample's kin are no candidates: those with its value of `different`, or else itself.
-        self._kin = joint_groups(different, length) if different else np.arange(length)
-        places = self._kin[self._order].argsort(kind="stable")
-        self._span = span = 2 * length + 1
-        marks = self._kin[self._order][places] * span + places
-        self._kin_before = marks.searchsorted(self._kin * span + self._low)
-        kin_within = marks.searchsorted(self._kin * span + high) - self._kin_before
+        # Sort the places in that order by class, so that a search counts a class within a range.
+        self._class = joint_groups(different, length) if different else np.arange(length)
+        self._stride = 2 * length + 1
+        places = self._class[self._order].argsort(kind="stable")
+        marks = self._class[self._order][places] * self._stride + places
+        self._first_excluded = marks.searchsorted(self._class * self._stride + self._low)
+        excluded = marks.searchsorted(self._class * self._stride + high) - self._first_excluded
         self._marks = marks - np.arange(length)
-        self.counts = np.where(unknown, 0, high - self._low - kin_within)
+        self.counts = np.where(incomplete, 0, high - self._low - excluded)
 
     def draw(self, indices: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        wanted = self._low[indices] + random.below(keys, self.counts[indices])
-        # The j-th of the kin from `low` on is passed over if its place, less j, is at most
-        # `wanted`.
-        before = self._kin_before[indices]
-        reach = self._kin[indices] * self._span + wanted - before
-        return self._order[wanted + self._marks.searchsorted(reach, "right") - before]
+        """One candidate for each sample, all equally likely."""
+        place = self._low[indices] + random.below(keys, self.counts[indices])
+        # Step over the j-th excluded sample of the range if its place minus j is at most `place`.
+        first = self._first_excluded[indices]
+        mark = self._class[indices] * self._stride + place - first
+        return self._order[place + self._marks.searchsorted(mark, "right") - first]
+
+
+def _candidate_ranges(
+    groups: np.ndarray, times: np.ndarray, least: float, most: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The samples sorted by group and time, and each sample's range of candidates in that order."""
+    values = times.astype(np.float64)
+    distinct, rank = np.unique(values, return_inverse=True)
+    base = groups * (len(distinct) + 1)
+    order = (base + rank).argsort(kind="stable")
+    ranked = (base + rank)[order]
+    rounding = np.abs(values) if times.dtype == np.float32 else 0
+    slack = _TOLERANCE * (max(abs(least), abs(most)) + rounding)
+    low = ranked.searchsorted(base + distinct.searchsorted(values + least - slack))
+    high = ranked.searchsorted(base + distinct.searchsorted(values + most + slack, "right"))
+    return order, low, high
 
 
 def related(
@@ -89,19 +97,19 @@ def related(
     *,
     across_images: bool = False,
 ) -> Relation:
-    """A rule for `gl.views`: any other sample that meets it is equally likely.
+    """A rule for `gl.views`. Every other sample that meets it is equally likely to be the partner.
 
     With no arguments, the view is the anchor itself. A row that lacks a value is related to none.
 
     Args:
-        same: Columns in which it equals the anchor.
-        different: Columns in at least one of which it differs.
-        offset: One column and how much more it has there, such as `{"t": 1}`; or an inclusive
-            range, such as `{"hours": (0.5, 2)}`.
-        across_images: Let it come from another image. By default it does not, since track numbers
-            start again in each field of view.
+        same: Columns in which the partner equals the anchor.
+        different: Columns in at least one of which the partner differs.
+        offset: One column, and how much greater the partner's value is, such as `{"t": 1}`. It may
+            be an inclusive range, such as `{"hours": (0.5, 2)}`.
+        across_images: Let the partner come from another image. By default it does not, since track
+            numbers start again in each field of view.
     """
-    gap = None
+    parsed = None
     if offset is not None:
         if not isinstance(offset, Mapping) or len(offset) != 1:
             raise TypeError(f"offset={offset!r} must name one column, such as {{'t': 1}}")
@@ -110,5 +118,5 @@ def related(
         numeric = len(bounds) in (1, 2) and all(isinstance(each, numbers.Real) for each in bounds)
         if not numeric or not bounds[0] <= bounds[-1]:
             raise ValueError(f"offset={offset!r} must give a number, or a range (low, high)")
-        gap = name, float(bounds[0]), float(bounds[-1])
-    return Relation(as_names(same), as_names(different), gap, bool(across_images))
+        parsed = name, float(bounds[0]), float(bounds[-1])
+    return Relation(as_names(same), as_names(different), parsed, bool(across_images))

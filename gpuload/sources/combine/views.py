@@ -7,101 +7,91 @@ import numpy as np
 from gpuload import random
 from gpuload.reading.reader import Reader
 from gpuload.sources.combine.related import Partners, Relation, related
-from gpuload.sources.combine.split import part_of
-from gpuload.sources.core import batch as parts
+from gpuload.sources.combine.wrapper import Wrapper
+from gpuload.sources.core import batch
 from gpuload.sources.core.adapters import as_source
-from gpuload.sources.core.batch import Parts
-from gpuload.sources.core.source import Source
-from gpuload.tables.column import Column
+from gpuload.sources.core.batch import Entries
+from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.sources.core.unread import UnreadPatches
 
-_PARTNERING = -4  # folded into a key, apart from the other sources' draws
+_PARTNER_STREAM = -4  # folded into a key; every kind of source has its own number
 
 
-class Views(Source):
-    """See `gl.views`."""
+class Views(Wrapper):
+    """See `gl.views`. Its `indices` are the anchors: the samples that have all their partners."""
 
-    def __init__(self, source: Source, relations: dict[str, Relation]) -> None:
-        self.members, self._relations = (source,), relations
+    def __init__(self, source: BuiltinSource, relations: dict[str, Relation]) -> None:
+        self.members = (source,)
+        self._relations = relations
         self._partners = {
             name: Partners(source, each) for name, each in relations.items() if not each.is_identity
         }
-        self.entangled = bool(self._partners)
-        complete = np.ones(len(source) if self._partners else 0, bool)
+        self.shares_data = bool(self._partners)
+        if self._partners:
+            self.indices = self._find_anchors()
+
+    def _find_anchors(self) -> np.ndarray:
+        complete = np.ones(len(self.inner), bool)
         for name, partners in self._partners.items():
             complete &= partners.counts > 0
             if not complete.any():
+                others = " as well as for the views before it" if partners.counts.any() else ""
                 raise ValueError(
-                    f"none of {len(source):,} samples has a partner for {name}={relations[name]}"
-                    f"{' as well as for the views before it' * bool(partners.counts.any())}"
+                    f"none of {len(complete):,} samples has a partner for "
+                    f"{name}={self._relations[name]}{others}"
                 )
-        self._anchors = np.flatnonzero(complete) if self._partners else None
-
-    def __len__(self) -> int:
-        return len(self.members[0] if self._anchors is None else self._anchors)
+        return np.flatnonzero(complete)
 
     def __repr__(self) -> str:
         rules = "".join(f"\n    {name}: {each}" for name, each in self._relations.items())
-        lone = len(self.members[0]) - len(self)
-        left = f" ({lone:,} with no partner are left out)" * (lone > 0)
-        return f"views of {len(self):,} anchors{left}{rules}\nof {self.members[0]}"
+        left_out = len(self.inner) - len(self)
+        note = f" ({left_out:,} with no partner are left out)" if left_out else ""
+        return f"views of {len(self):,} anchors{note}{rules}\nof {self.inner}"
 
     def identity(self) -> dict[str, Any]:
         rules = {
-            name: [
-                list(each.same),
-                list(each.different),
-                list(each.offset or ()),
-                each.across_images,
-            ]
-            for name, each in self._relations.items()
+            name: [list(r.same), list(r.different), list(r.offset or ()), r.across_images]
+            for name, r in self._relations.items()
         }
-        return {"kind": "views", "views": rules, "of": self.members[0].identity()}
+        return {"kind": "views", "views": rules, "of": self.inner.identity()}
 
-    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
-        anchors = indices if self._anchors is None else self._anchors[indices]
-        own_keys = random.fold(keys, _PARTNERING)
+    def _draw(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inner source's indices and keys for every view, one view after another."""
+        anchors = self.inner_indices(indices)
+        partner_keys = random.fold(keys, _PARTNER_STREAM)
         chosen = [
-            self._partners[name].draw(anchors, random.fold(own_keys, number))
+            self._partners[name].draw(anchors, random.fold(partner_keys, number))
             if name in self._partners
             else anchors
             for number, name in enumerate(self._relations)
         ]
-        # With one key for all its views, a sample has the same place on any axis that is drawn.
-        numbers = np.concatenate(chosen)
-        found = self.members[0].gather(numbers, np.tile(keys, len(chosen)), reader)
-        rows = np.arange(len(numbers)).reshape(len(chosen), -1)
+        # A sample's views share its key, so they get the same random coordinates.
+        return np.concatenate(chosen), np.tile(keys, len(chosen))
+
+    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        indices, keys = self._draw(indices, keys)
+        entries = self.inner.gather_entries(indices, keys, reader) | {"index": indices}
+        rows_by_view = np.arange(len(indices)).reshape(len(self._relations), -1)
         return {
-            f"{view}_{name}": parts.take(part, own, reader.gpu)
-            for view, own in zip(self._relations, rows, strict=True)
-            for name, part in (found | {"index": numbers}).items()
+            f"{view}_{name}": batch.take(entry, rows, reader.gpu)
+            for view, rows in zip(self._relations, rows_by_view, strict=True)
+            for name, entry in entries.items()
         }
 
-    def column(self, name: str) -> Column:
-        column = self.members[0].column(name)
-        return column if self._anchors is None else column[self._anchors]
+    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+        return self.inner.patches_to_read(*self._draw(indices, keys))
 
-    def homes(self) -> np.ndarray | None:
-        homes = self.members[0].homes()
-        return homes if homes is None or self._anchors is None else homes[self._anchors]
-
-    def units(self, by: tuple[str, ...]) -> list[Column]:
-        return self.members[0].units(by)
-
-    @property
-    def unit_count(self) -> int:
-        return self.members[0].unit_count
-
-    def part(self, kept: np.ndarray) -> Source:
-        """Partners are sought within the part, so that none comes from across the split."""
-        return Views(part_of(self.members[0], kept), self._relations)
+    def wrap(self, inner: BuiltinSource) -> BuiltinSource:
+        """Partners are found again within a part, so that none comes from across a split."""
+        return Views(inner, self._relations)
 
 
 def views(source: Any, **relations: Relation) -> Views:
     """Each sample as an anchor, with one related sample for each further view.
 
-    Every entry comes once for each view, as "anchor_image" and "positive_image", and `T.views`
-    augments each independently. All are read by one plan. An anchor that lacks a partner is left
-    out, and partners are drawn afresh in each epoch.
+    Every entry comes once for each view, as in "anchor_image" and "positive_image". `T.views`
+    augments each view independently. All the views are read by one plan. Partners are drawn again
+    in each epoch, and an anchor that lacks one is left out.
 
     Args:
         relations: A rule for each view, such as `positive=gl.related("track_id", offset={"t": 1})`.

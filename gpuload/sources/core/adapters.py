@@ -1,28 +1,33 @@
-"""Sources of what users hold already: the rows of a table, and the items of any sequence."""
+"""Sources made of what users pass in: a table, a dataset, or a `gl.Source` of their own."""
 
 import functools
+import json
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from gpuload.common.fingerprint import digest
 from gpuload.reading.reader import Reader
-from gpuload.runtime import turns
-from gpuload.sources.core.batch import Parts
-from gpuload.sources.core.collate import Results
-from gpuload.sources.core.source import Source
+from gpuload.runtime import threads, turns
+from gpuload.sources.core.batch import Entries
+from gpuload.sources.core.builtin import BuiltinSource, Partition
+from gpuload.sources.core.collate import Uncollated
+from gpuload.sources.core.source import Source, checked_gather
 from gpuload.tables.column import Column
+from gpuload.tables.converting import convert
 from gpuload.tables.opening import is_table, table
 from gpuload.tables.table import Table
 
+Collate = Callable[[list[Any]], Any]
 _PROBES = 64  # items that stand for a whole sequence in its identity
 
 
-class Records(Source):
+class TableSource(BuiltinSource):
     """An entry for each column, with `row` for the row's number before any filter."""
 
     def __init__(self, rows: Table) -> None:
@@ -36,40 +41,47 @@ class Records(Source):
 
     @functools.cached_property
     def _columns(self) -> dict[str, Column]:
-        own = {name: self.table.column(name) for name in self.table.names}
-        return {"row": Column(self.table.rows)} | own
+        columns = {name: self.table.column(name) for name in self.table.names}
+        return {"row": Column(self.table.rows)} | columns
 
-    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
+    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         return {name: column.take(indices) for name, column in self._columns.items()}
 
     def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
-        """Plain Python values, as a function of a row expects them."""
-        found = {"index": indices} | self.gather(indices, keys, reader)
-        lists = [part if isinstance(part, list) else part.tolist() for part in found.values()]
-        return [dict(zip(found, values, strict=True)) for values in zip(*lists, strict=True)]
+        """Dicts of plain Python values, as a function of a row expects."""
+        entries = {"index": indices} | self.gather_entries(indices, keys, reader)
+        lists = [each if isinstance(each, list) else each.tolist() for each in entries.values()]
+        return [dict(zip(entries, row, strict=True)) for row in zip(*lists, strict=True)]
 
     def identity(self) -> dict[str, Any]:
-        probes = [
-            np.asarray(column.take(_probes(len(self))), object).tolist()
-            for column in self._columns.values()
-        ]
-        return {"kind": "table", "rows": digest(self.table.rows, probes)}
+        rows = _probes(len(self))
+        values = [np.asarray(each.take(rows), object).tolist() for each in self._columns.values()]
+        return {"kind": "table", "rows": digest(self.table.rows, values)}
 
     def column(self, name: str) -> Column:
         return self.table.column(name)
 
-    def part(self, kept: np.ndarray) -> Source:
-        return Records(self.table.take(np.flatnonzero(kept)))
+    def partition(self, by: tuple[str, ...]) -> Partition:
+        columns = super().partition(by).columns
+        return Partition(columns, lambda kept: TableSource(self.table.take(np.flatnonzero(kept))))
 
     def table_entries(self) -> dict[str, Column]:
         return self._columns
 
+    def as_table(self) -> Table:
+        return self.table
 
-class Items(Source):
-    """Any sequence or map-style dataset."""
 
-    def __init__(self, dataset: Any) -> None:
+class DatasetSource(BuiltinSource):
+    """Any sequence or map-style dataset. As the outermost source, it collates as torch does."""
+
+    runs_user_code = True
+    loads_on_side_stream = False  # a dataset expects the default stream
+
+    def __init__(self, dataset: Any, collate: Collate | None = None, thread_count: int = 1) -> None:
         self.dataset = dataset
+        self._collate = collate
+        self._thread_count = thread_count
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -77,62 +89,134 @@ class Items(Source):
     def __repr__(self) -> str:
         return f"<{type(self.dataset).__name__}>"
 
-    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
-        return {"": Results(self.samples(indices, keys, reader))}
+    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
+        return (self._collate or default_collate)(self.samples(indices, keys, reader))
+
+    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        return {"": Uncollated(self.samples(indices, keys, reader))}
 
     def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
         turns.await_turn()
         if getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices.tolist())
-        return [self.dataset[index] for index in indices.tolist()]
+
+        def fetch(index: int) -> Any:
+            try:
+                threads.check_stop()
+                if reader.gpu is not None and self._thread_count > 1:
+                    reader.gpu.select()  # a thread starts on GPU 0, whatever the rank
+                return self.dataset[index]
+            except Exception as error:
+                error.add_note(f"This is sample {index}.")
+                raise
+
+        if self._thread_count == 1:
+            return [fetch(index) for index in indices.tolist()]
+        return threads.map_all(fetch, indices.tolist(), self._thread_count)
 
     def identity(self) -> dict[str, Any]:
-        """Only data that lies in memory is looked at, since a dataset's items may cost or vary."""
-        data = self.dataset
-        data = data.tensors[0] if type(data) is torch.utils.data.TensorDataset else data
-        if type(data) in (list, tuple, range, np.ndarray, torch.Tensor):
-            items = [data[i] for i in _probes(len(data)).tolist()]
-            if type(data) in (np.ndarray, torch.Tensor):
-                items = [
-                    item.reshape(-1)[:4].tolist() if hasattr(item, "shape") else 0 for item in items
-                ]
-                return {"kind": "dataset", "values": digest(items)}
-            if all(isinstance(item, numbers.Number) for item in items):
-                return {"kind": "dataset", "values": digest([[np.array(i).item()] for i in items])}
-            if all(isinstance(item, str | os.PathLike) for item in items):
-                return {"kind": "dataset", "names": digest([*map(os.path.basename, items)])}
+        """It looks only at data in memory, since a dataset's items may be costly or random."""
+        data = self.dataset.tensors[0] if type(self.dataset) is TensorDataset else self.dataset
+        if type(data) not in (list, tuple, range, np.ndarray, Tensor):
+            return {"kind": "dataset"}
+        items = [data[i] for i in _probes(len(data)).tolist()]
+        if type(data) in (np.ndarray, Tensor):
+            heads = [
+                each.reshape(-1)[:4].tolist() if hasattr(each, "shape") else 0 for each in items
+            ]
+            return {"kind": "dataset", "values": digest(heads)}
+        if all(isinstance(item, numbers.Number) for item in items):
+            return {"kind": "dataset", "values": digest([[np.array(i).item()] for i in items])}
+        if all(isinstance(item, str | os.PathLike) for item in items):
+            return {"kind": "dataset", "names": digest([*map(os.path.basename, items)])}
         return {"kind": "dataset"}
 
     @property
-    def follows_epoch(self) -> bool:
-        """Whether the dataset, or one that it wraps as torch's do, has a `set_epoch`."""
-        found = [self.dataset]
-        for each in found:
-            if isinstance(each, torch.utils.data.Subset | torch.utils.data.ConcatDataset):
-                found += getattr(each, "datasets", None) or [getattr(each, "dataset", None)]
-        return any(hasattr(each, "set_epoch") for each in found)
+    def follows_epoch(self) -> bool:  # type: ignore[override]
+        """Whether the dataset has a `set_epoch`, also from inside torch's wrappers."""
+        datasets = [self.dataset]
+        for each in datasets:
+            if isinstance(each, Subset | ConcatDataset):
+                datasets += getattr(each, "datasets", None) or [getattr(each, "dataset", None)]
+        return any(hasattr(each, "set_epoch") for each in datasets)
+
+    def as_dataset(self) -> Any:
+        return self.dataset
 
     @property
     def title(self) -> str:
         return f"a {type(self.dataset).__name__}"
 
 
+class UserSource(BuiltinSource):
+    """A user's subclass of `gl.Source`. What its methods return is checked here."""
+
+    runs_user_code = True
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.follows_epoch = hasattr(source, "set_epoch")
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __repr__(self) -> str:
+        return repr(self.source)
+
+    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        return checked_gather(self.source, indices, keys)
+
+    def identity(self) -> dict[str, Any]:
+        given = self.source.identity()
+        try:
+            return {"kind": "source", "identity": json.loads(json.dumps(given, allow_nan=False))}
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{self.title}.identity must return JSON values: {error}") from None
+
+    def column(self, name: str) -> Column:
+        values = self.source.column(name)
+        if values is None:
+            raise ValueError(f"{self.title}.column({name!r}) returned None")
+        column = values if isinstance(values, Column) else convert(values)
+        if column.values.shape != (len(self),):
+            raise ValueError(
+                f"{self.title}.column({name!r}) returned the shape {column.values.shape}, but "
+                f"must return one value for each of {len(self):,} samples"
+            )
+        return column
+
+    @property
+    def title(self) -> str:
+        return type(self.source).__name__
+
+
 def _probes(length: int) -> np.ndarray:
+    """Evenly spaced sample numbers."""
     count = min(length, _PROBES)
     return np.array([i * length // count for i in range(count)], np.int64)
 
 
-def as_source(value: Any) -> Source:
-    """A path, or a dict of named columns, is taken for a table."""
+def as_source(value: Any, collate: Collate | None = None, thread_count: int = 1) -> BuiltinSource:
+    """Adapt whatever a user gives as a source. A path, or a dict of named columns, is a table.
+
+    `collate` and `thread_count` are the loader's options for datasets.
+    """
+    has_columns = isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
     if isinstance(value, Source):
-        return value
-    columns = isinstance(value, Mapping) and all(isinstance(name, str) for name in value)
-    if is_table(value) or columns or isinstance(value, str | os.PathLike):
-        return Records(table(value))
-    if not (hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__")):
+        source = value if isinstance(value, BuiltinSource) else UserSource(value)
+    elif is_table(value) or has_columns or isinstance(value, str | os.PathLike):
+        source = TableSource(table(value))
+    elif hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__"):
+        return DatasetSource(value, collate, thread_count)
+    else:
         raise TypeError(
             "a source must have a length and be indexable, as gl.patches(...) is, but this is a "
-            f"{type(value).__name__}. Wrap an iterable of samples in gl.indexed, and give one of "
-            "batches to gl.prefetch"
+            f"{type(value).__name__}. Subclass gl.Source, wrap an iterable of samples in "
+            "gl.indexed, or give an iterable of batches to gl.prefetch"
         )
-    return Items(value)
+    if collate is not None or thread_count != 1:
+        raise TypeError(
+            "collate_fn and threads are for datasets: a source makes whole batches. gpuload's own "
+            "use every core, and GPULOAD_THREADS sets how many"
+        )
+    return source

@@ -1,10 +1,10 @@
-"""The entries of a batch while sources pass them to each other: selected, joined and finished.
+"""Select from, join and finish the entries of a batch, while sources pass them to each other.
 
-A part has one item for each sample. It is an array or a tensor, a list of text, `Cutouts`, or one
-of the classes here.
+Until it is finished, an entry has one item for each sample. It is an array, a tensor, a list,
+`UnreadPatches`, `Uncollated`, or one of the classes here.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,17 +15,16 @@ from torch import Tensor
 from gpuload.common.segments import run_positions, starts
 from gpuload.reading.reader import Reader
 from gpuload.runtime.device import Cuda
-from gpuload.sources.core import cutouts
-from gpuload.sources.core.collate import Failure, Results
-from gpuload.sources.core.cutouts import Cutouts
+from gpuload.sources.core.collate import RAGGED_LAYOUT, Failure, Uncollated
+from gpuload.sources.core.unread import UnreadPatches, read_all
 
-Parts = dict[str, Any]
-_BITS = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+Entries = dict[str, Any]
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclass
 class Ragged:
-    """Items of differing lengths, end to end."""
+    """Items of different lengths, concatenated."""
 
     values: np.ndarray | Tensor
     lengths: np.ndarray
@@ -33,119 +32,117 @@ class Ragged:
 
 @dataclass
 class Derived:
-    """An entry that describes the whole batch, made of a number for each sample."""
+    """An entry such as `ptr`: a function of one number for each sample of the finished batch."""
 
     function: Callable[[np.ndarray], np.ndarray]
     values: np.ndarray
 
 
-def _owners(lengths: np.ndarray) -> np.ndarray:
-    return np.repeat(np.arange(len(lengths)), lengths)
+def ragged_layout(lengths: np.ndarray) -> Entries:
+    return {name: Derived(function, lengths) for name, function in RAGGED_LAYOUT.items()}
 
 
-def _pointers(lengths: np.ndarray) -> np.ndarray:
-    return np.append(0, np.cumsum(lengths))
+def rows_by_value(values: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each distinct value, in ascending order, with the rows that hold it."""
+    order = values.argsort(kind="stable")
+    distinct, firsts = np.unique(values[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, firsts[1:]), strict=True)
 
 
-def ragged_layout(lengths: np.ndarray) -> Parts:
-    return {"batch": Derived(_owners, lengths), "ptr": Derived(_pointers, lengths)}
-
-
-def take(part: Any, rows: np.ndarray, gpu: Cuda | None) -> Any:
-    """A copy of some items."""
-    if isinstance(part, np.ndarray):
-        return part.take(rows, 0)
-    if isinstance(part, Tensor):
+def take(entry: Any, rows: np.ndarray, gpu: Cuda | None) -> Any:
+    """A copy of some samples' items."""
+    if isinstance(entry, np.ndarray):
+        return entry.take(rows, 0)
+    if isinstance(entry, Tensor):
         index = torch.from_numpy(rows)
-        index = gpu.upload(index) if gpu and gpu.holds(part) else index
-        # torch has few kernels for its unsigned types.
-        return part.view(_BITS.get(part.dtype, part.dtype)).index_select(0, index).view(part.dtype)
-    if isinstance(part, Ragged):
-        lengths = part.lengths[rows]
-        return Ragged(
-            take(part.values, run_positions(starts(part.lengths)[rows], lengths), gpu), lengths
-        )
-    if isinstance(part, Derived):
-        return Derived(part.function, part.values[rows])
-    if isinstance(part, Cutouts | Results):
-        return part.take(rows)
-    return [part[row] for row in rows.tolist()]
+        index = gpu.upload(index) if gpu and gpu.holds(entry) else index
+        signed = entry.view(_SIGNED.get(entry.dtype, entry.dtype))  # torch has few unsigned kernels
+        return signed.index_select(0, index).view(entry.dtype)
+    if isinstance(entry, Ragged):
+        lengths = entry.lengths[rows]
+        items = run_positions(starts(entry.lengths)[rows], lengths)
+        return Ragged(take(entry.values, items, gpu), lengths)
+    if isinstance(entry, Derived):
+        return Derived(entry.function, entry.values[rows])
+    if isinstance(entry, UnreadPatches | Uncollated):
+        return entry.take(rows)
+    return [entry[row] for row in rows.tolist()]
 
 
-def _shape(part: Any) -> Any:
-    """What must agree for parts to be joined."""
-    if isinstance(part, np.ndarray | Tensor):
-        return f"{tuple(part.shape[1:])} {str(part.dtype).removeprefix('torch.')}"
-    if isinstance(part, Ragged):
-        return f"ragged {_shape(part.values)}"
-    if isinstance(part, Cutouts):
-        return f"{part.shape} {part.origins[0][0].dtype}"
-    return "text" if isinstance(part, list) else type(part).__name__
+def describe(entry: Any) -> str:
+    """An item's shape and dtype. Entries can be joined only if these agree."""
+    if isinstance(entry, np.ndarray | Tensor):
+        return f"{tuple(entry.shape[1:])} {str(entry.dtype).removeprefix('torch.')}"
+    if isinstance(entry, Ragged):
+        return f"ragged {describe(entry.values)}"
+    if isinstance(entry, UnreadPatches):
+        return f"{entry.shape} {entry.dtype}"
+    return "a list" if isinstance(entry, list) else type(entry).__name__
 
 
-def _join(parts: Sequence[Any], gpu: Cuda | None) -> Any:
-    first = parts[0]
-    if all(isinstance(part, np.ndarray) for part in parts):
-        return np.concatenate(parts)
+def _join(entries: Sequence[Any], gpu: Cuda | None) -> Any:
+    first = entries[0]
+    if all(isinstance(entry, np.ndarray) for entry in entries):
+        return np.concatenate(entries)
     if isinstance(first, np.ndarray | Tensor):
-        tensors = [torch.from_numpy(p) if isinstance(p, np.ndarray) else p for p in parts]
+        tensors = [_finish_entry(entry) for entry in entries]
         if gpu and any(map(gpu.holds, tensors)):
             tensors = [each if gpu.holds(each) else gpu.upload(each) for each in tensors]
         return torch.cat(tensors)
     if isinstance(first, Ragged):
-        return Ragged(_join([p.values for p in parts], gpu), _join([p.lengths for p in parts], gpu))
+        lengths = np.concatenate([entry.lengths for entry in entries])
+        return Ragged(_join([entry.values for entry in entries], gpu), lengths)
     if isinstance(first, Derived):
-        return Derived(first.function, np.concatenate([part.values for part in parts]))
-    if isinstance(first, Cutouts | Results):
-        return first.join(parts)
-    return [item for part in parts for item in part]
+        return Derived(first.function, np.concatenate([entry.values for entry in entries]))
+    if isinstance(first, UnreadPatches | Uncollated):
+        return first.join(entries)
+    return [item for entry in entries for item in entry]
 
 
-def outline(parts: Parts) -> dict[str, Any]:
-    return {name: _shape(part) for name, part in parts.items()}
+def merge(batches: Sequence[Entries], order: np.ndarray, gpu: Cuda | None) -> Entries:
+    """Concatenate batches, and take the samples in `order`."""
+    return {name: take(_join([b[name] for b in batches], gpu), order, gpu) for name in batches[0]}
 
 
-def merge(pieces: Sequence[Parts], order: np.ndarray, gpu: Cuda | None) -> Parts:
-    """Join pieces end to end, and take the items in `order`."""
-    return {name: take(_join([p[name] for p in pieces], gpu), order, gpu) for name in pieces[0]}
+def _read_patches(entries: Entries, reader: Reader) -> Entries:
+    unread = {name: entry for name, entry in entries.items() if isinstance(entry, UnreadPatches)}
+    if not unread:
+        return entries
+    return entries | dict(zip(unread, read_all(list(unread.values()), reader), strict=True))
 
 
-def _read(parts: Parts, reader: Reader) -> Parts:
-    waiting = {name: part for name, part in parts.items() if isinstance(part, Cutouts)}
-    if not waiting:
-        return parts
-    return parts | dict(zip(waiting, cutouts.read_all(list(waiting.values()), reader), strict=True))
+def _finish_entry(entry: Any) -> Any:
+    if isinstance(entry, Derived):
+        entry = entry.function(entry.values)
+    elif isinstance(entry, Ragged):
+        entry = entry.values
+    return torch.from_numpy(entry) if isinstance(entry, np.ndarray) else entry
 
 
-def _finished(part: Any) -> Any:
-    if isinstance(part, Derived):
-        part = part.function(part.values)
-    part = part.values if isinstance(part, Ragged) else part
-    return torch.from_numpy(part) if isinstance(part, np.ndarray) else part
-
-
-def finish(parts: Parts, reader: Reader) -> dict[str, Any]:
-    """The batch. It takes over the memory of the parts."""
+def finish(entries: Entries, reader: Reader) -> dict[str, Any]:
+    """The batch as users get it. It takes over the memory of the entries."""
     batch = {}
-    for name, part in _read(parts, reader).items():
-        if isinstance(part, Results):  # its name is a prefix
-            batch.update({name + key: value for key, value in part.collate().items()})
+    for name, entry in _read_patches(entries, reader).items():
+        if isinstance(entry, Uncollated):  # its name is a prefix, such as "anchor_" or ""
+            batch.update({name + suffix: value for suffix, value in entry.collate().items()})
         else:
-            batch[name] = _finished(part)
+            batch[name] = _finish_entry(entry)
     return batch
 
 
-def separate(parts: Parts, reader: Reader) -> list[Any]:
+def separate(entries: Entries, reader: Reader) -> list[Any]:
     """A dict for each sample, or a `Failure`."""
-    samples: list[dict[str, Any]] = [{} for _ in parts["index"]]
-    for name, part in _read(parts, reader).items():
-        if isinstance(part, Results):
-            for sample, entries in zip(samples, part.entries(), strict=True):
-                sample.update({name + key: value for key, value in entries.items()})
-        elif not isinstance(part, Derived):
-            items = _finished(part)
-            items = items.split(part.lengths.tolist()) if isinstance(part, Ragged) else items
+    samples: list[dict[str, Any]] = [{} for _ in entries["index"]]
+    for name, entry in _read_patches(entries, reader).items():
+        if isinstance(entry, Uncollated):
+            for sample, result in zip(samples, entry.as_dicts(), strict=True):
+                sample.update({name + suffix: value for suffix, value in result.items()})
+        elif not isinstance(entry, Derived):
+            items = _finish_entry(entry)
+            items = items.split(entry.lengths.tolist()) if isinstance(entry, Ragged) else items
             for sample, item in zip(samples, items, strict=True):
                 sample[name] = item
-    failed = [any(isinstance(value, Failure) for value in each.values()) for each in samples]
-    return [Failure() if bad else each for each, bad in zip(samples, failed, strict=True)]
+    return [
+        Failure() if any(isinstance(value, Failure) for value in sample.values()) else sample
+        for sample in samples
+    ]

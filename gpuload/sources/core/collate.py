@@ -1,4 +1,4 @@
-"""What a user's function gave for each sample, and how that becomes a batch."""
+"""Make a batch of the separate samples that a user's function or dataset gives."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -10,29 +10,35 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+# The entries that describe a ragged batch, as functions of the samples' lengths.
+RAGGED_LAYOUT = {
+    "batch": lambda lengths: np.repeat(np.arange(len(lengths)), lengths),  # each item's sample
+    "ptr": lambda lengths: np.append(0, np.cumsum(lengths)),  # where each sample starts
+}
+
 
 class Failure:
     """Stands for a sample that is to be replaced."""
 
 
 @dataclass
-class Results:
-    """A result that is not a mapping becomes the entry "value"."""
+class Uncollated:
+    """One result for each sample. A result that is not a mapping becomes the entry "value"."""
 
     items: list[Any]
-    ragged: tuple[str, ...] = ()
+    ragged: tuple[str, ...] = ()  # the entries that are concatenated, and not stacked
 
-    def take(self, rows: np.ndarray) -> "Results":
-        return Results([self.items[row] for row in rows.tolist()], self.ragged)
+    def take(self, rows: np.ndarray) -> "Uncollated":
+        return Uncollated([self.items[row] for row in rows.tolist()], self.ragged)
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> "Results":
-        return cls([item for part in parts for item in part.items], parts[0].ragged)
+    def join(cls, batches: Sequence[Any]) -> "Uncollated":
+        return cls([item for batch in batches for item in batch.items], batches[0].ragged)
 
     def failed(self) -> list[bool]:
         return [isinstance(item, Failure) for item in self.items]
 
-    def entries(self) -> list[dict[str, Any]]:
+    def as_dicts(self) -> list[dict[str, Any]]:
         return [
             {str(name): value for name, value in item.items() if name != "index"}
             if isinstance(item, Mapping)
@@ -41,54 +47,51 @@ class Results:
         ]
 
     def collate(self) -> dict[str, Any]:
-        samples = self.entries()
+        samples = self.as_dicts()
         for sample in samples:
             if sample.keys() != samples[0].keys() or not sample.keys() >= set(self.ragged):
                 raise ValueError(
                     f"one sample has the entries {list(sample)}, and another or ragged= has "
                     f"{list({*samples[0], *self.ragged})}: all must have the same"
                 )
-        columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-        batch = {name: _stacked(name, v) for name, v in columns.items() if name not in self.ragged}
-        if self.ragged:
-            lengths = torch.tensor([len(value) for value in columns[self.ragged[0]]])
-            for name in self.ragged:
-                if [len(value) for value in columns[name]] != lengths.tolist():
-                    raise ValueError(
-                        f"{name!r} and {self.ragged[0]!r} differ in length in a sample"
-                    )
-                batch[name] = torch.cat([_tensor(value) for value in columns[name]])
-            batch["batch"] = torch.repeat_interleave(lengths)
-            batch["ptr"] = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-        return batch
+        lists = {name: [sample[name] for sample in samples] for name in samples[0]}
+        batch = {name: _stack(name, lists[name]) for name in lists if name not in self.ragged}
+        if not self.ragged:
+            return batch
+        lengths = [len(value) for value in lists[self.ragged[0]]]
+        for name in self.ragged:
+            if [len(value) for value in lists[name]] != lengths:
+                raise ValueError(f"{name!r} and {self.ragged[0]!r} differ in length in a sample")
+            batch[name] = torch.cat([to_tensor(value) for value in lists[name]])
+        return batch | {name: torch.from_numpy(f(lengths)) for name, f in RAGGED_LAYOUT.items()}
 
 
-def _tensor(value: Any) -> Tensor:
-    """NumPy's copy, since torch takes no mirrored, read-only or byte-swapped array."""
+def to_tensor(value: Any) -> Tensor:
+    """NumPy makes a copy, since torch takes no reversed, read-only or byte-swapped array."""
     if isinstance(value, Tensor):
         return value
     array = np.asarray(value)
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
-def _stacked(name: str, values: list[Any]) -> Any:
-    """As torch collates, except that an object of another kind, such as a mesh, stays in a list."""
+def _stack(name: str, values: list[Any]) -> Any:
+    """Collate as torch does, except that other objects, such as meshes, stay in a list."""
     first = values[0]
     if all(isinstance(value, numbers.Number | np.bool_) for value in values):
-        return _tensor(values)
+        return to_tensor(values)
     if any(value is None for value in values):
         return values
     if isinstance(first, Tensor) or (isinstance(first, np.ndarray) and first.dtype.kind in "biufc"):
         if len(shapes := {tuple(value.shape) for value in values}) > 1:
             raise ValueError(
                 f"{name!r} has the shapes {sorted(shapes)[:2]} in one batch: pad it, or pass "
-                f"gl.map(ragged=[{name!r}]) to join it end to end"
+                f"gl.map(ragged=[{name!r}]) to concatenate it"
             )
-        return torch.stack([_tensor(value) for value in values])
+        return torch.stack([to_tensor(value) for value in values])
     if isinstance(first, list) and any(len(value) != len(first) for value in values):
         return values
     if isinstance(first, list) and all(isinstance(item, numbers.Number) for item in first):
-        return _tensor(values)
+        return to_tensor(values)
     try:
         return default_collate(values)
     except TypeError:

@@ -12,7 +12,8 @@ class Indexed:
     """See `gl.indexed`."""
 
     def __init__(self, iterator: Iterator[Any], length: int | None) -> None:
-        self._iterator, self._length = iterator, length
+        self._iterator = iterator
+        self._length = length
         self._items: list[Any] = []
         self._error: Exception | None = None
         self._ended = False
@@ -60,11 +61,11 @@ class Indexed:
 
 
 def indexed(iterable: Iterable[Any], length: int | None = None) -> Indexed:
-    """A sequence of an iterable's items. It is consumed once, and only as far as is asked.
+    """A sequence of an iterable's items. It is consumed once, and only as far as needed.
 
-    The items are kept, so let them be light, such as paths, and put costly work in `gl.map`.
+    The items are kept in memory. Use small ones, such as paths, and do costly work in `gl.map`.
 
     Args:
-        length: How many items to use. Without it, `len()`, and so a loader, consumes them all.
+        length: How many items to use. Without it, `len()` consumes them all, and so does a loader.
     """
     return Indexed(iter(iterable), None if length is None else check_int("length", length))

@@ -1,129 +1,132 @@
-"""What a loader, a sampler and other sources ask of a source."""
+"""`gl.Source`: the public base class of sources, and the checks on what a user's source returns."""
 
+import abc
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from gpuload import random
-from gpuload.formats.array import Array
-from gpuload.reading.reader import Reader
-from gpuload.sources.core import batch as parts
-from gpuload.sources.core.batch import Parts
-from gpuload.sources.core.collate import Failure, Results
-from gpuload.tables.column import Column
-
-_REPLACEMENTS = 100  # in a row, for one sample
-_REPLACING = -1  # folded into a key, apart from the sources' own draws
+from gpuload.runtime import turns
+from gpuload.sources.core.collate import to_tensor
 
 
-class Source:
-    """A numbered collection of samples that loads a whole batch at a time."""
+class Source(abc.ABC):
+    """A numbered collection of samples that loads a whole batch at a time.
 
-    members: Sequence["Source"] = ()  # the sources that it is built on
-    entangled = False  # a sample reads other samples' data
-    reads_storage = False  # so that the loading of successive batches is worth overlapping
-    in_periods = False  # it is split into consecutive parts, not random ones
+    To write your own, subclass this and define `__len__` and `gather`. `gl.Loader` then shuffles
+    it, divides it among ranks and resumes it. `gl.concat`, `gl.subset`, `gl.split`, `gl.views` and
+    `gl.map` take it too. `column` and `identity` are optional, and there is no `__init__` to call.
 
+    `source[i]` gives one sample, for a look at the data. It is the same at every call.
+    """
+
+    @abc.abstractmethod
     def __len__(self) -> int:
-        raise NotImplementedError
+        """The number of samples. It must not change while a loader uses the source."""
 
-    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
-        """These samples, as a pure function of their numbers and keys. The caller owns them.
+    @abc.abstractmethod
+    def gather(self, indices: np.ndarray, keys: Tensor) -> Mapping[str, Any]:
+        """Load these samples as one batch.
 
-        It may run for several batches at once. The user's code must follow `turns.await_turn`.
+        A loader calls this on a background thread, ahead of the loop. It does so for one batch at
+        a time, in order. For a run to be repeatable, use no randomness but `keys`.
+
+        Args:
+            indices: The samples' numbers: a NumPy array, int64, (B,). They may come in any order,
+                and may repeat.
+            keys: A random key for each sample: a CPU tensor, int64, (B,). Draw from them with
+                `gl.random.uniform` and `gl.random.normal`. They change with the epoch.
+
+        Returns:
+            A dict of entries, each with one item for each index, in that order. The loader adds
+            `index`. A NumPy array of numbers is copied into a tensor, and any other array becomes
+            a list. A list stays a list. A tensor is not copied, so do not write to it again.
         """
-        raise NotImplementedError
 
-    def identity(self) -> dict[str, Any]:
-        """What tells it from other data, wherever its files lie. A loader's state holds it."""
-        raise NotImplementedError
+    def column(self, name: str) -> Any:
+        """A number or a string for every sample, such as its class or its patient.
 
-    def column(self, name: str) -> Column:
-        """A value for each sample, to sample, split or relate them by."""
-        raise ValueError(f"{self.title} has no column {name!r}: pass a value for each sample")
-
-    def homes(self) -> np.ndarray | None:
-        """A number for each sample, equal within a chunk. None if neighbours in order share one."""
-        return None
-
-    def units(self, by: tuple[str, ...]) -> list[Column]:
-        """What `gl.split` deals out, as columns in which equal rows stay together.
-
-        The units are the samples, unless keeping those apart would not keep their data apart.
+        `gl.sampler`, `gl.split(by=)` and `gl.related` ask for columns by name. By default there
+        are none.
         """
-        return [self.column(name) for name in by] or [Column(np.arange(len(self)))]
-
-    @property
-    def unit_count(self) -> int:
-        return len(self)
-
-    def part(self, kept: np.ndarray) -> "Source | None":
-        """The source of only these units. None where that is a plain subset of the samples."""
-        return None
-
-    def table_entries(self) -> Mapping[str, Column]:
-        """The entries of a batch that come from a table."""
-        return {}
-
-    def arrays(self) -> Iterator[tuple[Array, float]]:
-        """The arrays that it reads itself, each with the fraction of its chunks that it uses."""
-        return iter(())
-
-    def start(self) -> None:
-        """Called from the loop's thread before a pass."""
-
-    def close(self) -> None:
-        """Give back what `start` took. The source stays usable."""
-
-    @property
-    def title(self) -> str:
-        return f"gl.{self.identity()['kind']}"
-
-    def walk(self) -> Iterator["Source"]:
-        yield self
-        for member in self.members:
-            yield from member.walk()
-
-    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> dict[str, Any]:
-        """The batch of these samples. The loader uploads what is not on `reader`'s device yet."""
-        return parts.finish(self._complete(indices, keys, reader), reader)
-
-    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
-        """Each of these samples alone, on the CPU. A failed one is not replaced."""
-        reader = reader.on_host()
-        return parts.separate(
-            self.gather(indices, keys, reader) | {"index": indices.copy()}, reader
+        raise ValueError(
+            f"{type(self).__name__} has no column {name!r}: define column(self, name), and return "
+            "a value for each sample"
         )
 
-    def _complete(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
-        """Failed samples are replaced here, in the outermost source, so never across a split."""
-        found = self.gather(indices, keys, reader)
-        found["index"] = indices.copy()
-        for _ in range(_REPLACEMENTS):
-            failed = [part.failed() for part in found.values() if isinstance(part, Results)]
-            if not any(map(any, failed)):
-                return found
-            rows, order = np.flatnonzero(np.any(failed, axis=0)), np.arange(len(indices))
-            keys = random.fold(keys, _REPLACING)
-            others = random.below(random.fold(keys[rows], _REPLACING), len(self))
-            again = self.gather(others, keys[rows], reader) | {"index": others}
-            order[rows] = len(indices) + np.arange(len(rows))
-            found = parts.merge([found, again], order, reader.gpu)
-        raise RuntimeError(f"{_REPLACEMENTS} samples in a row have failed: see source.failures")
+    def identity(self) -> dict[str, Any]:
+        """A few JSON values that tell this data from other data, such as its version.
+
+        A loader saves them in its state, and refuses a state in which they differ. By default it
+        compares only the length.
+        """
+        return {}
 
     def __getitem__(self, index: int) -> Any:
-        """One sample on the CPU, for a look at the data. It is the same at every call."""
-        number = operator.index(index)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"sample {number} is out of range: there are {len(self)}")
-        indices = np.array([number % len(self)])
-        keys, reader = random.fold(random.key_of(0), indices), Reader(None)
-        (sample,) = self.samples(indices, keys, reader)
-        if isinstance(sample, Failure):
-            (sample,) = parts.separate(self._complete(indices, keys, reader), reader)
-        return sample
+        indices, keys = single_sample(index, len(self))
+        batch = checked_gather(self, indices, keys) | {"index": torch.from_numpy(indices)}
+        return {name: values[0] for name, values in batch.items()}
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {len(self):,} samples>"
+
+
+def single_sample(index: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices and the keys, each of shape (1,), that `source[index]` loads."""
+    number = operator.index(index)
+    if not -length <= number < length:
+        raise IndexError(f"sample {number} is out of range: there are {length}")
+    indices = np.array([number % length])
+    return indices, random.fold(random.key_of(0), indices)
+
+
+def checked_gather(source: Source, indices: np.ndarray, keys: np.ndarray) -> dict[str, Any]:
+    """Call a user's `gather` once earlier batches are loaded. Each entry is a tensor or a list."""
+    method = f"{type(source).__name__}.gather"
+    turns.await_turn()
+    try:
+        batch = source.gather(indices.astype(np.int64), torch.from_numpy(keys.copy()))
+    except Exception as error:
+        shown = np.array2string(indices, threshold=8)
+        error.add_note(f"This is {method}(indices, keys), for the indices {shown}.")
+        raise
+    if not isinstance(batch, Mapping):
+        raise TypeError(
+            f"{method} returned a {type(batch).__name__}, but must return one dict for the whole "
+            "batch, such as {'image': images[indices]}"
+        )
+    for name in batch:
+        if not isinstance(name, str) or name in ("", "index"):
+            raise ValueError(
+                f"{method} returned an entry named {name!r}: a name must be a non-empty string, "
+                "and not 'index', which the loader adds"
+            )
+    return {
+        name: _checked_entry(f"the entry {name!r} from {method}", values, len(indices))
+        for name, values in batch.items()
+    }
+
+
+def _checked_entry(subject: str, values: Any, count: int) -> Tensor | list[Any]:
+    is_array = isinstance(values, np.ndarray | Tensor) and values.ndim > 0
+    if not is_array and not isinstance(values, list | tuple):
+        raise TypeError(
+            f"{subject} is a single {type(values).__name__}, but must be a NumPy array, a tensor "
+            "or a list, with one item for each index"
+        )
+    if len(values) != count:
+        raise ValueError(
+            f"{subject} has {len(values):,} items for {count:,} indices: return one item for each "
+            "index, along the first axis"
+        )
+    if isinstance(values, list | tuple):
+        return list(values)
+    is_numeric = isinstance(values, Tensor) or values.dtype.kind in "biufc"
+    return to_tensor(values) if is_numeric else values.tolist()

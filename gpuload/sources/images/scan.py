@@ -1,4 +1,4 @@
-"""Read boxes of any size from images into NumPy arrays, to look at the data before training."""
+"""Read patches of any size from images into NumPy arrays, to look at the data before training."""
 
 import itertools
 import math
@@ -7,26 +7,27 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuload.reading.reader import Reader
-from gpuload.sources.core import cutouts
-from gpuload.sources.core.cutouts import Cutouts
+from gpuload.sources.core.unread import UnreadPatches, patch_windows, read_all
 from gpuload.sources.images.collection import Image
 
-Box = tuple[Image, np.ndarray, np.ndarray]  # with where it starts and ends
+Patch = tuple[Image, np.ndarray, np.ndarray]  # with where it starts and ends
 _BLOCK_VALUES = 1 << 23
 
 
-def read_boxes(boxes: Sequence[Box], axes: tuple[str, ...]) -> list[np.ndarray]:
+def read_patches(patches: Sequence[Patch], axes: tuple[str, ...]) -> list[np.ndarray]:
     """Each as (C, *lengths along `axes`). An axis that an image lacks goes from 0 to 1."""
-    parts = []
-    for image, low, high in boxes:
+    unread = []
+    for image, low, high in patches:
         size = tuple((high - low).tolist())
-        origin = image.array, cutouts.template(image.axes, image.channels, axes, size)
-        parts.append(Cutouts([origin], low[None], (len(image.channels), *size), [None]))
-    return [each.numpy()[0] for each in cutouts.read_all(parts, Reader(None), together=True)]
+        inputs = [(image.array, patch_windows(image.axes, image.channels, axes, size))]
+        unread.append(UnreadPatches(inputs, low[None], (len(image.channels), *size), [None]))
+    return [each.numpy()[0] for each in read_all(unread, Reader(None), together=True)]
 
 
-def blocks(image: Image, axes: tuple[str, ...], low: np.ndarray, high: np.ndarray) -> Iterator[Box]:
-    """Cut a region into boxes of bounded size, of whole chunks where those are small enough."""
+def blocks(
+    image: Image, axes: tuple[str, ...], low: np.ndarray, high: np.ndarray
+) -> Iterator[Patch]:
+    """Cut a patch into blocks of bounded size, of whole chunks where those are small enough."""
     array, budget = image.array, max(_BLOCK_VALUES // len(image.channels), 1)
     stored = [(a, n) for a, n in zip(image.axes, array.chunks, strict=True) if a != "c"]
     step = {axis: min(n, image.lengths[axis]) if array.chunked else 1 for axis, n in stored}

@@ -1,20 +1,38 @@
 """The images that patches are cut from: how their fields pair up, and where a patch fits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from gpuload.runtime import threads
-from gpuload.sources.images.collection import Image, Images
+from gpuload.sources.images.collection import Image, Images, axis_names
 from gpuload.storage import patterns
 
 
-class Scene:
-    """Images are numbered as in the first field, and each is opened when it is first asked about.
+class PatchTooLarge(ValueError):
+    """A patch does not fit in an image. `problem` is the message without the advice to pad."""
+
+    @property
+    def problem(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return f"{self.problem}, or pass pad="
+
+
+def by_axis(option: Mapping[str, Any]) -> dict[str, Any]:
+    """A user's dict, with the axes' names spelled as the images spell them."""
+    return dict(zip(axis_names(option), option.values(), strict=True))
+
+
+class AlignedImages:
+    """The fields of `gl.patches`. Each image is opened and checked when it is first needed.
 
     Attributes:
-        axes: The coordinates of a corner: those of `size`, then the others but the channels'.
-        extent: A patch's length along each, which is 1 outside `size`.
+        lead, lead_name: The first field. Images are numbered as they are there.
+        axes: The coordinates of a corner: the axes of `size`, then all others but the channels'.
+        extent: A patch's length along each of `axes`. It is 1 for those that `size` leaves out.
         padded: Whether a patch may leave its image.
     """
 
@@ -25,8 +43,11 @@ class Scene:
         within: dict[str, tuple[int, int | None]],
         padded: bool,
     ) -> None:
-        self.fields, self.size, self.within, self.padded = fields, size, within, padded
-        (self.lead_name, self.lead), *_ = fields.items()
+        self.fields = fields
+        self.size = size
+        self.within = within
+        self.padded = padded
+        self.lead_name, self.lead = next(iter(fields.items()))
         self._partners = {name: self.pair(name, field) for name, field in fields.items()}
         first = {name: self.image(name, 0) for name in fields}
         others = [axis for image in first.values() for axis in image.lengths if axis not in size]
@@ -41,8 +62,8 @@ class Scene:
         self._chunks = np.zeros_like(self._lengths)
         self._known = np.zeros(len(self.lead), bool)
         for name, image in first.items():
-            self.check_order(name, image)
-        self.lengths(np.array([0]))
+            self.check_axis_order(name, image)
+        self._open(0)
 
     def __len__(self) -> int:
         return len(self.lead)
@@ -51,18 +72,18 @@ class Scene:
         """Which image of `field` goes with each of the first field's."""
         lead = self.lead
         if all(field.places) and all(lead.places) and set(field.places) != set(lead.places):
-            lone = min(map(str, set(field.places) ^ set(lead.places)))
+            unmatched = min(map(str, set(field.places) ^ set(lead.places)))
             raise ValueError(
-                f"{self.lead_name!r} and {name!r} hold different wells, such as {lone}: to pair "
-                "them in order all the same, give lists of image paths"
+                f"{self.lead_name!r} and {name!r} hold different wells, such as {unmatched}: to "
+                "pair them in order anyway, give lists of image paths"
             )
         return patterns.pair(self.lead_name, lead.keys, name, field.keys, "images")
 
-    def check_order(self, name: str, image: Image) -> None:
-        """A bare mask beside a slide that is stored as (x, y) is as likely to be so too."""
+    def check_axis_order(self, name: str, image: Image) -> None:
+        """Refuse to assume (y, x) for an image with unnamed axes, if another one is (x, y)."""
         for other in (self.image(field, 0) for field in self.fields):
-            turned = {"x", "y"} <= set(other.axes) and other.axes.index("x") < other.axes.index("y")
-            if turned and image.implied:
+            plane = [axis for axis in other.axes if axis in ("x", "y")]
+            if plane == ["x", "y"] and image.implied:
                 raise ValueError(
                     f"nothing names the axes of {name!r} ({image.array.name}), and "
                     f"{other.array.name} has x before y: pass axes='xy' or axes='yx' to gl.images"
@@ -72,9 +93,9 @@ class Scene:
         return self.fields[name][self._partners[name][number]]
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
-        """Of these images along each axis: (n, axes)."""
+        """The lengths of these images: (n, axes)."""
         if not (known := self._known[numbers]).all():
-            threads.map_lookups(self._measure, np.unique(numbers[~known]).tolist())
+            threads.map_lookups(self._open, np.unique(numbers[~known]).tolist())
         return self._lengths[numbers]
 
     def chunks(self, numbers: np.ndarray) -> np.ndarray:
@@ -85,23 +106,24 @@ class Scene:
     def is_open(self, numbers: np.ndarray) -> np.ndarray:
         return self._known[numbers]
 
-    def region(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where the usable part of each image starts and ends."""
+    def bounds(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the part of each image that `within` allows starts and ends."""
         high = np.minimum(self.lengths(numbers), self._high)
         return np.broadcast_to(self._low, high.shape), high
 
-    def limits(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest corner. An image smaller than a patch lies wholly in it."""
-        low, high = self.region(numbers)
+    def corner_limits(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest corner. A patch larger than its image contains all of it."""
+        low, high = self.bounds(numbers)
         return np.minimum(low, high - self.extent), np.maximum(low, high - self.extent)
 
-    def _measure(self, number: int) -> None:
-        found = {name: self.image(name, number) for name in self.fields}
-        owners: dict[str, str] = {}
-        for name, image in found.items():
-            self._check(name, image)
+    def _open(self, number: int) -> None:
+        """Check that an image's fields agree, and record its lengths and chunks."""
+        images = {name: self.image(name, number) for name in self.fields}
+        owners: dict[str, str] = {}  # the first field that has each axis
+        for name, image in images.items():
+            self._check_patch_fits(name, image)
             for axis, length in image.lengths.items():
-                other = found[owners.setdefault(axis, name)]
+                other = images[owners.setdefault(axis, name)]
                 if other.lengths[axis] != length:
                     raise ValueError(
                         f"the fields differ in size along {axis!r}: {owners[axis]!r} "
@@ -109,16 +131,16 @@ class Scene:
                         f"{name!r} ({image.array.name}) is {image.array.shape} {image.lengths}. "
                         "Choose levels of equal size with level="
                     )
-        lead = found[self.lead_name]
+        lead = images[self.lead_name]
         chunks = dict(zip(lead.axes, lead.array.chunks, strict=True))
+        lengths = {axis: images[name].lengths[axis] for axis, name in owners.items()}
         self._chunks[number] = [chunks.get(axis, 1) for axis in self.axes]
-        self._lengths[number] = [
-            found[owners[a]].lengths[a] if a in owners else 1 for a in self.axes
-        ]
+        self._lengths[number] = [lengths.get(axis, 1) for axis in self.axes]
         self._known[number] = True
 
-    def _check(self, name: str, image: Image) -> None:
-        lengths, where = image.lengths, f"{name!r} ({image.array.name})"
+    def _check_patch_fits(self, name: str, image: Image) -> None:
+        lengths = image.lengths
+        where = f"{name!r} ({image.array.name})"
         for axis, wanted in self.size.items():
             if axis not in lengths:
                 raise ValueError(
@@ -126,9 +148,9 @@ class Scene:
                     "names, or rename them with gl.images(axes=)"
                 )
             if wanted > lengths[axis] and not self.padded:
-                raise ValueError(
+                raise PatchTooLarge(
                     f"a patch of {self.size} is larger than {where}, which is {lengths}: make "
-                    f"{axis!r} at most {lengths[axis]}, or pass pad="
+                    f"{axis!r} at most {lengths[axis]}"
                 )
         for axis, length in lengths.items():
             if axis not in self.axes or length == 0:

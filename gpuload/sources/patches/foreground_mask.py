@@ -6,83 +6,88 @@ from typing import Any
 import numpy as np
 
 from gpuload.runtime import turns
-from gpuload.sources.images import scan as boxes
+from gpuload.sources.images import scan
 from gpuload.sources.images.collection import Image, Images, images
-from gpuload.sources.patches.aligned import Scene
+from gpuload.sources.patches.aligned import AlignedImages
 
-Test = Callable[[np.ndarray], np.ndarray]
+ForegroundTest = Callable[[np.ndarray], np.ndarray]
 _ASPECT_TOLERANCE = 0.05
 
 
-class Mask:
-    """`which` is the name of a field, or images of its own."""
+class ForegroundMask:
+    """`mask` is the name of a field, or anything that `gl.images` takes or returns."""
 
-    def __init__(self, scene: Scene, which: Any, test: Test | None) -> None:
-        self._scene, self._test = scene, test
-        if isinstance(which, str) and which not in scene.fields and not set("./*") & set(which):
+    def __init__(self, aligned: AlignedImages, mask: Any, test: ForegroundTest | None) -> None:
+        self._aligned = aligned
+        self._test = test
+        if isinstance(mask, str) and mask in aligned.fields:
+            mask = aligned.fields[mask]
+        elif isinstance(mask, str) and not set("./*") & set(mask):  # it is no path either
             raise ValueError(
-                f"there is no field {which!r} to use as a mask, only {list(scene.fields)}"
+                f"there is no field {mask!r} to use as a mask, only {list(aligned.fields)}"
             )
-        field = scene.fields.get(which) if isinstance(which, str) else None
-        self._images = field or (which if isinstance(which, Images) else images(which))
+        self._images = mask if isinstance(mask, Images) else images(mask)
         self.identity = self._images.identity()
-        self._partners = scene.pair("the mask", self._images)
-        scene.check_order("the mask", self._images[0])
+        self._partners = aligned.pair("the mask", self._images)
+        aligned.check_axis_order("the mask", self._images[0])
         self.lengths(0)
 
     def image(self, number: int) -> Image:
         return self._images[self._partners[number]]
 
     def lengths(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        """The mask's and the image's, along the scene's axes."""
-        scene, mask = self._scene, self.image(number)
-        own = np.array([mask.lengths.get(axis, 1) for axis in scene.axes])
-        full = scene.lengths(np.array([number]))[0]
-        fits = mask.lengths.keys() <= set(scene.axes)
-        if {"y", "x"} <= mask.lengths.keys() and fits:
-            y, x = scene.axes.index("y"), scene.axes.index("x")
-            expected = own[x] * full[y] / full[x]
-            fits = abs(own[y] - expected) <= _ASPECT_TOLERANCE * expected + 1 + full[y] / full[x]
+        """The lengths of a mask, and those of its image."""
+        axes = self._aligned.axes
+        mask = self.image(number)
+        coarse = np.array([mask.lengths.get(axis, 1) for axis in axes])
+        full = self._aligned.lengths(np.array([number]))[0]
+        fits = mask.lengths.keys() <= set(axes)
+        if fits and {"y", "x"} <= mask.lengths.keys():
+            y, x = axes.index("y"), axes.index("x")
+            expected = coarse[x] * full[y] / full[x]
+            fits = abs(coarse[y] - expected) <= _ASPECT_TOLERANCE * expected + 1 + full[y] / full[x]
         if not fits:
             raise ValueError(
                 f"the mask {mask.array.name} is {mask.lengths}, which is no scaled copy of its "
-                f"image, {dict(zip(scene.axes, full.tolist(), strict=True))}: check axes="
+                f"image, {dict(zip(axes, full.tolist(), strict=True))}: check axes="
             )
-        return own, full
+        return coarse, full
 
     def scaled(self, number: int, low: Any, high: Any, axis: Any = slice(None)) -> tuple[Any, Any]:
-        """The part of the mask under a part of the image. It is never empty."""
-        own, full = (lengths[axis] for lengths in self.lengths(number))
-        first = np.clip(low * own // full, 0, own - 1)
-        return first, np.clip(-(-high * own // full), first + 1, own)
+        """A range of the image's coordinates, in the mask's. It is never empty."""
+        coarse, full = (lengths[axis] for lengths in self.lengths(number))
+        first = np.clip(low * coarse // full, 0, coarse - 1)
+        return first, np.clip(-(-high * coarse // full), first + 1, coarse)
 
-    def _judge(self, values: np.ndarray) -> np.ndarray:
+    def _is_foreground(self, values: np.ndarray) -> np.ndarray:
+        """A boolean for each voxel of (C, ...). By default, 0 and NaN are background."""
         if self._test is None:
-            found = values != 0
-            found = found & (values == values) if values.dtype.kind == "f" else found
+            result = values != 0
+            result = result & ~np.isnan(values) if values.dtype.kind == "f" else result
         else:
             turns.await_turn()
-            found = np.asarray(self._test(values))
-        if found.dtype != bool or found.shape not in (values.shape, values.shape[1:]):
+            result = np.asarray(self._test(values))
+        if result.dtype != bool or result.shape not in (values.shape, values.shape[1:]):
             raise TypeError(
-                f"test gave {found.dtype} {found.shape} for values of {values.shape}: it must give "
-                "a truth value for each voxel, as `lambda rgb: rgb.mean(axis=0) < 220` does"
+                f"test gave {result.dtype} {result.shape} for values of {values.shape}: it must "
+                "give a boolean for each voxel, as `lambda rgb: rgb.mean(axis=0) < 220` does"
             )
-        if found.ndim < values.ndim:
-            return found
-        return found[0] if len(found) == 1 else found.any(axis=0)
+        if result.ndim < values.ndim:
+            return result
+        return result[0] if len(result) == 1 else result.any(axis=0)
 
-    def shares(self, numbers: Sequence[int], corners: np.ndarray) -> np.ndarray:
-        """How much of each patch is foreground."""
-        wanted = [
-            (self.image(number), *self.scaled(number, corner, corner + self._scene.extent))
+    def fractions(self, numbers: Sequence[int], corners: np.ndarray) -> np.ndarray:
+        """The fraction of each patch that is foreground."""
+        patches = [
+            (self.image(number), *self.scaled(number, corner, corner + self._aligned.extent))
             for number, corner in zip(numbers, corners, strict=True)
         ]
-        found = map(self._judge, boxes.read_boxes(wanted, self._scene.axes))
-        return np.array([np.count_nonzero(each) / each.size for each in found])
+        masks = map(self._is_foreground, scan.read_patches(patches, self._aligned.axes))
+        return np.array([np.count_nonzero(mask) / mask.size for mask in masks])
 
-    def scan(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The usable part of a mask, block by block: where each starts, and its truth values."""
-        axes, (low, high) = self._scene.axes, self._scene.region(np.array([number]))
-        for box in boxes.blocks(self.image(number), axes, *self.scaled(number, low[0], high[0])):
-            yield box[1], self._judge(boxes.read_boxes([box], axes)[0])
+    def blocks(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The part of a mask that `within` allows, block by block: its corner, and its booleans."""
+        axes = self._aligned.axes
+        low, high = self._aligned.bounds(np.array([number]))
+        for block in scan.blocks(self.image(number), axes, *self.scaled(number, low[0], high[0])):
+            yield block[1], self._is_foreground(scan.read_patches([block], axes)[0])

@@ -11,17 +11,16 @@ from gpuload import random
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names, check_choice
 from gpuload.sources.images import match_names
-from gpuload.sources.images.collection import axis_names
-from gpuload.sources.patches.aligned import Scene
-from gpuload.sources.patches.placement import RESERVED, Placement, Places, Spots
+from gpuload.sources.patches.aligned import AlignedImages, by_axis
+from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
 from gpuload.tables import opening
 from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
 _BORDERS = (None, "drop", "shift", "pad", "error")
-_LIKE_TIME = ("frame", "time", "timepoint", "time_index", "t_index")
+_TIME_LIKE_NAMES = ("frame", "time", "timepoint", "time_index", "t_index")
 _ROWS_AT_ONCE = 1 << 19
-_FARTHEST = 2**31 - 1
+_MAX_COORDINATE = 2**31 - 1
 
 
 class _Options(NamedTuple):
@@ -34,31 +33,33 @@ class _Options(NamedTuple):
     downsample: float
 
 
-class _Listed(Places):
-    def __init__(self, scene: Scene, table: Table, options: _Options) -> None:
-        self.scene, self._centred = scene, options.centred
-        self._border = options.border or (
-            "pad" if scene.padded else "drop" if options.centred else "error"
-        )
-        if self._border == "pad" and not scene.padded:
+class TablePlaces(Places):
+    """The table gives the coordinates on some axes. Those on the others are drawn at random."""
+
+    def __init__(self, aligned: AlignedImages, table: Table, options: _Options) -> None:
+        self.aligned = aligned
+        self._centred = options.centred
+        default = "drop" if options.centred else "error"
+        self._border = options.border or ("pad" if aligned.padded else default)
+        if self._border == "pad" and not aligned.padded:
             raise ValueError("border='pad' needs a value: pass pad= to gl.patches")
         if not len(table):
             raise ValueError(f"{table} is empty")
-        names = _coordinate_columns(scene, table, options.coordinates)
-        self._given = np.array([scene.axes.index(axis) for axis in names])
-        self._table, self._total = table, len(table)
-        self._corner = np.column_stack(
-            [self._read(a, n, options.downsample) for a, n in names.items()]
-        )
-        naming_columns = match_names.image_columns(table, scene.lead, options.image)
-        self._image = match_names.image_numbers(table, scene.lead, naming_columns)
-        self._select(warn=options.border is None)
+        self._table = table
+        self._total = len(table)
+        names = _coordinate_columns(aligned, table, options.coordinates)
+        self._given = np.array([aligned.axes.index(axis) for axis in names])  # those axes
+        coordinates = [self._coordinate(a, name, options.downsample) for a, name in names.items()]
+        self._corner = np.column_stack(coordinates)  # (rows, given axes)
+        image_columns = match_names.image_columns(table, aligned.lead, options.image)
+        self._image = match_names.image_numbers(table, aligned.lead, image_columns)
+        self._select_rows(warn=options.border is None)
         table = self._table
         self._channel = None if options.channel is None else table.column(options.channel)
         if self._channel is not None and (empty := np.flatnonzero(self._channel.absent())).size:
             raise ValueError(f"{table.describe(empty[0])} has no {options.channel!r}")
-        delivered = _delivered(scene, table, options.columns, [*names.values()])
-        self.columns = {"row": Column(table.rows)} | delivered
+        entries = _batch_columns(aligned, table, options.columns, [*names.values()])
+        self.columns = {"row": Column(table.rows)} | entries
 
     def __len__(self) -> int:
         return len(self._image)
@@ -70,41 +71,52 @@ class _Listed(Places):
     def identity(self) -> Any:
         return {"rows": digest(self._image, self._corner), "border": self._border}
 
-    def _read(self, axis: str, name: str, downsample: float) -> np.ndarray:
-        """One coordinate of every corner. A half rounds up."""
-        values, size = self._table.numbers(name), self.scene.size
+    def _coordinate(self, axis: str, name: str, downsample: float) -> np.ndarray:
+        """The corners' coordinate on one axis. A half rounds up, but `t` must be an integer."""
+        values = self._table.numbers(name)
+        length = self.aligned.size.get(axis, 0)
         scale = downsample if axis in ("y", "x") else 1
-        at = np.floor(values.astype(np.float64) / scale + 0.5)
-        wrong = np.abs(at) > _FARTHEST - size.get(axis, 0)
-        if (bad := np.flatnonzero(wrong | ((at != values) & (axis == "t")))).size:
+        rounded = np.floor(values.astype(np.float64) / scale + 0.5)
+        too_far = np.abs(rounded) > _MAX_COORDINATE - length
+        if (bad := np.flatnonzero(too_far | ((rounded != values) & (axis == "t")))).size:
             raise ValueError(
                 f"{self._table.describe(bad[0])} has {name}={values[bad[0]]}, which is no position "
                 f"along {axis!r}"
             )
-        return at.astype(np.int32) - np.int32(size.get(axis, 0) // 2 * self._centred)
+        return rounded.astype(np.int32) - np.int32(length // 2 if self._centred else 0)
 
-    def _select(self, *, warn: bool) -> None:
-        """Leave out rows, and check those whose images are open, or have to be."""
-        scene, keep, dropped = self.scene, np.ones(len(self), bool), 0
-        for column, axis in enumerate(scene.axes[i] for i in self._given):
-            if axis in scene.within:
-                (low, high), length = scene.within[axis], scene.size.get(axis, 1)
-                first = last = self._corner[:, column] + length // 2 * self._centred
-                if self._border == "pad":  # what lies beyond `within` is data, and not padding
-                    first, last = self._corner[:, column], self._corner[:, column] + length - 1
-                keep &= ((first >= low) | (low == 0)) & (last < (high or _FARTHEST))
+    def _is_within(self) -> np.ndarray:
+        """Whether each row's point lies in the ranges of `within`."""
+        aligned = self.aligned
+        result = np.ones(len(self), bool)
+        for corner, axis in zip(self._corner.T, self._given_axes, strict=True):
+            if axis in aligned.within:
+                low, high = aligned.within[axis]
+                length = aligned.size.get(axis, 1)
+                first = last = corner + length // 2 if self._centred else corner
+                if self._border == "pad":  # the whole patch must, since beyond lies real data
+                    first, last = corner, corner + length - 1
+                result &= ((first >= low) | (low == 0)) & (last < (high or _MAX_COORDINATE))
+        return result
+
+    def _select_rows(self, *, warn: bool) -> None:
+        """Apply `within` and `border="drop"`. Other borders check only the rows that are cheap."""
+        aligned = self.aligned
+        keep = self._is_within()
+        dropped = 0
         for low in range(0, len(self), _ROWS_AT_ONCE):
             rows = low + np.flatnonzero(keep[low : low + _ROWS_AT_ONCE])
             if self._border == "drop":
-                crossing = rows[self._crossing(rows)]
-                keep[crossing], dropped = False, dropped + len(crossing)
+                crossing = rows[self._check_borders(rows)]
+                keep[crossing] = False
+                dropped += len(crossing)
             else:
-                negative = (self._corner[rows] < 0).any(axis=1) & (self._border == "error")
-                self._crossing(rows[scene.is_open(self._image[rows]) | negative])
+                will_raise = (self._corner[rows] < 0).any(axis=1) & (self._border == "error")
+                self._check_borders(rows[aligned.is_open(self._image[rows]) | will_raise])
         if not keep.any():
             raise ValueError(
-                f"none of {len(self):,} rows has room for a patch of {scene.size} within "
-                f"{scene.within or 'its image'}: check the coordinates, or pass border= or pad="
+                f"none of {len(self):,} rows has room for a patch of {aligned.size} within "
+                f"{aligned.within or 'its image'}: check the coordinates, or pass border= or pad="
             )
         if dropped and warn:
             warnings.warn(
@@ -116,61 +128,64 @@ class _Listed(Places):
             self._table = self._table.take(np.flatnonzero(keep))
             self._image, self._corner = self._image[keep], self._corner[keep]
 
-    def _corners(self, rows: np.ndarray) -> np.ndarray:
-        """A patch that is as deep as its image takes all of it, wherever the row points."""
-        scene, given = self.scene, self._given
-        deep = [scene.axes[i] not in ("y", "x") and i < len(scene.size) for i in given.tolist()]
-        if not any(deep):
-            return self._corner[rows]
-        whole = scene.lengths(self._image[rows])[:, given] == scene.extent[given]
-        return np.where(whole & deep, 0, self._corner[rows])
+    @property
+    def _given_axes(self) -> list[str]:
+        return [self.aligned.axes[i] for i in self._given.tolist()]
 
-    def _crossing(self, rows: np.ndarray) -> np.ndarray:
-        """Whether each patch leaves its region. It raises where `border` cannot help."""
-        scene, given = self.scene, self._given
-        image, corner, extent = self._image[rows], self._corners(rows), scene.extent[given]
-        low, high = (each[:, given] for each in scene.region(image))
-        crosses = (corner < low) | (corner + extent > high)
-        lengths = scene.lengths(image)
-        apart = (corner >= lengths[:, given]) | (corner + extent <= 0)
-        sized = given < len(scene.size)
-        if self._border == "drop":
-            apart &= ~sized
-        if (
-            bad := np.flatnonzero((crosses if self._border == "error" else apart).any(axis=1))
-        ).size:
-            first, axes = bad[0], [scene.axes[i] for i in given]
-            origin = dict(zip(axes, corner[first].tolist(), strict=True))
-            shape = dict(zip(scene.axes, lengths[first].tolist(), strict=True))
-            remedy = "check the coordinates, the axes and the level"
+    def _given_corners(self, rows: np.ndarray) -> np.ndarray:
+        """A patch that is as deep as its image takes all of it, wherever the row points."""
+        aligned, given = self.aligned, self._given
+        is_depth = [axis in aligned.size and axis not in ("y", "x") for axis in self._given_axes]
+        if not any(is_depth):
+            return self._corner[rows]
+        fills_image = aligned.lengths(self._image[rows])[:, given] == aligned.extent[given]
+        return np.where(fills_image & is_depth, 0, self._corner[rows])
+
+    def _check_borders(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each patch crosses a border. It raises for one that `border` cannot handle."""
+        aligned, given = self.aligned, self._given
+        image = self._image[rows]
+        corner = self._given_corners(rows)
+        end = corner + aligned.extent[given]
+        low, high = (each[:, given] for each in aligned.bounds(image))
+        lengths = aligned.lengths(image)
+        crosses = (corner < low) | (end > high)
+        misses = (corner >= lengths[:, given]) | (end <= 0)  # it lies wholly outside the image
+        if self._border == "drop":  # which drops those too, except on an axis such as `t`
+            misses &= given >= len(aligned.size)
+        fatal = crosses if self._border == "error" else misses
+        if (bad := np.flatnonzero(fatal.any(axis=1))).size:
+            first = bad[0]
+            origin = dict(zip(self._given_axes, corner[first].tolist(), strict=True))
+            shape = dict(zip(aligned.axes, lengths[first].tolist(), strict=True))
+            within = f" within {aligned.within}" if aligned.within else ""
+            remedy = "pass border='drop', 'shift' or 'pad'"
+            if misses[first].any():
+                remedy = "check the coordinates, the axes and the level"
             raise IndexError(
-                f"{self._table.describe(rows[first])} puts a patch of {scene.size} at {origin}, "
-                f"which leaves {scene.lead.names[image[first]]}, of {shape}"
-                f"{f' within {scene.within}' * bool(scene.within)}: "
-                + (remedy if apart[first].any() else "pass border='drop', 'shift' or 'pad'")
+                f"{self._table.describe(rows[first])} puts a patch of {aligned.size} at {origin}, "
+                f"which leaves {aligned.lead.names[image[first]]}, of {shape}{within}: {remedy}"
             )
         return crosses.any(axis=1)
 
-    def place(self, indices: np.ndarray, keys: np.ndarray) -> Spots:
+    def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
         image = self._image[indices]
         if self._border != "drop":
-            self._crossing(indices)
-        first, last = self.scene.limits(image)
+            self._check_borders(indices)
+        first, last = self.aligned.corner_limits(image)
         corner = first.copy()
-        if len(self._given) < len(self.scene.axes):
-            corner += random.below(
-                random.fold(keys[:, None], np.arange(first.shape[1])), last - first + 1
-            )
-        corner[:, self._given] = self._corners(indices)
+        if len(self._given) < len(self.aligned.axes):
+            axis_keys = random.fold(keys[:, None], np.arange(first.shape[1]))
+            corner += random.below(axis_keys, last - first + 1)
+        corner[:, self._given] = self._given_corners(indices)
         if self._border == "shift":
             corner = corner.clip(first, last)
-        channel = (
-            None if self._channel is None else np.asarray(self._channel.take(indices)).tolist()
-        )
-        return Spots(image, corner, channel)
+        if self._channel is None:
+            return PatchCorners(image, corner)
+        return PatchCorners(image, corner, np.asarray(self._channel.take(indices)).tolist())
 
-    def is_settled(self) -> bool:
-        first, last = self.scene.limits(np.unique(self._image))
+    def is_fixed(self) -> bool:
+        first, last = self.aligned.corner_limits(np.unique(self._image))
         return not np.delete(last - first, self._given, axis=1).any()
 
     def column(self, name: str) -> Column:
@@ -178,54 +193,51 @@ class _Listed(Places):
             return Column(self._image)
         if name in self.columns:
             return self.columns[name]
-        axes = [self.scene.axes[i] for i in self._given]
-        if name in axes and self._table.find(name) is None:
-            return Column(self._corner[:, axes.index(name)])
+        if name in self._given_axes and self._table.find(name) is None:
+            return Column(self._corner[:, self._given_axes.index(name)])
         return self._table.column(name)
 
 
 def _coordinate_columns(
-    scene: Scene, table: Table, named: Mapping[str, str | None]
+    aligned: AlignedImages, table: Table, named: Mapping[str, str | None]
 ) -> dict[str, str]:
-    if unknown := named.keys() - set(scene.axes):
-        raise ValueError(
-            f"coordinates names the axis {unknown.pop()!r}, but there are {scene.axes}"
-        )
-    found = {}
-    for axis in scene.axes:
-        low, high = scene.within.get(axis, (0, None))
-        if axis in named:
-            name = named[axis]
-        elif axis in scene.size and high is not None and high - low == scene.size[axis]:
-            name = None  # `within` has fixed it
-        else:
-            name = table.find(axis) or (axis if axis in ("y", "x") else None)
-            like = next(filter(None, map(table.find, _LIKE_TIME)), None)
-            if name is None and axis == "t" and like and high != low + 1:
-                raise ValueError(
-                    f"the table has no column 't', but {like!r}: pass "
-                    f"coordinates={{'t': {like!r}}}, "
-                    "or {'t': None} to draw timepoints at random"
-                )
-        if name is not None:
-            found[axis] = name
-    if not found:
-        raise ValueError(
-            f"{table} has no column for any of the axes {scene.axes}: pass coordinates="
-        )
-    return found
+    """The table's column for each axis that has one."""
+    axes = aligned.axes
+    if unknown := named.keys() - set(axes):
+        raise ValueError(f"coordinates names the axis {unknown.pop()!r}, but there are {axes}")
+    names = {a: named[a] if a in named else _default_column(aligned, table, a) for a in axes}
+    columns = {axis: name for axis, name in names.items() if name is not None}
+    if not columns:
+        raise ValueError(f"{table} has no column for any of the axes {axes}: pass coordinates=")
+    return columns
 
 
-def _delivered(scene: Scene, table: Table, wanted: Any, used: list[str]) -> dict[str, Column]:
+def _default_column(aligned: AlignedImages, table: Table, axis: str) -> str | None:
+    low, high = aligned.within.get(axis, (0, None))
+    if high is not None and high - low == aligned.size.get(axis):
+        return None  # `within` leaves one place
+    name = table.find(axis) or (axis if axis in ("y", "x") else None)
+    similar = next(filter(None, map(table.find, _TIME_LIKE_NAMES)), None)
+    if name is None and axis == "t" and similar and high != low + 1:
+        raise ValueError(
+            f"the table has no column 't', but {similar!r}: pass coordinates={{'t': {similar!r}}}, "
+            "or {'t': None} to draw timepoints at random"
+        )
+    return name
+
+
+def _batch_columns(
+    aligned: AlignedImages, table: Table, wanted: Any, used: list[str]
+) -> dict[str, Column]:
     """The columns that go into the batch, by the names that they have there."""
-    statistics = [f"{n}_{s}" for n, field in scene.fields.items() for s in field.statistic_names]
-    taken = {*RESERVED, *scene.fields, *scene.axes[len(scene.size) :], *statistics}
+    statistics = [f"{n}_{s}" for n, field in aligned.fields.items() for s in field.statistic_names]
+    taken = {*RESERVED, *aligned.fields, *aligned.axes[len(aligned.size) :], *statistics}
     if wanted is None:
         skipped = {table.find(name) for name in (*used, *taken)}
         wanted = [name for name in table.names if name not in skipped]
     names = wanted if isinstance(wanted, Mapping) else {n: n for n in as_names(wanted)}
-    if clash := names.keys() & taken:
-        name = min(clash)
+    if clashes := names.keys() & taken:
+        name = min(clashes)
         raise ValueError(
             f"the batch has an entry {name!r} already: pass columns={{'another name': {name!r}}}"
         )
@@ -236,12 +248,11 @@ def _placement(where: Any, options: _Options) -> Placement:
     check_choice("border", options.border, _BORDERS)
     if not isinstance(options.downsample, numbers.Real) or not options.downsample > 0:
         raise ValueError(f"downsample={options.downsample!r} must be a number above 0")
-    named = dict(zip(axis_names(options.coordinates), options.coordinates.values(), strict=True))
-    table, options = opening.table(where), options._replace(coordinates=named)
+    options = options._replace(coordinates=by_axis(options.coordinates))
+    table = opening.table(where)
     text = f"{'centers' if options.centred else 'corners'}({table})"
-    return Placement(
-        text, lambda scene: _Listed(scene, table, options), options.channel is not None
-    )
+    picks_channel = options.channel is not None
+    return Placement(text, lambda aligned: TablePlaces(aligned, table, options), picks_channel)
 
 
 def centers(
@@ -254,20 +265,20 @@ def centers(
     coordinates: Mapping[str, str | None] | None = None,
     downsample: float = 1,
 ) -> Placement:
-    """A patch around each row's point. Rounded, that is the patch's voxel `size // 2`.
+    """A patch around each row's point. The point, rounded, is the patch's voxel `size // 2`.
 
-    Columns that are named like the axes give the point, and an axis with no column is drawn at
-    random. The batch gains the other columns, and `row`: the row's number before any filter.
+    Columns that are named like the axes give the point. An axis with no column is drawn at random.
+    The batch gains the other columns, and `row`: the row's number before any filter.
 
     Args:
         table: Anything that `gl.table` takes.
-        border: For a patch that would cross one: "drop" the row, "shift" it inward, "pad" it, or
-            raise an "error". The default is "pad" if `gl.patches` has `pad=`, and else "drop" with
-            a warning. Only "drop" opens the images before they are needed.
-        image: The column that names each row's image, by the end of its path with or without the
-            extension; or several, which are joined with "/". Usual names are found unasked.
+        border: What to do if a patch crosses a border: "drop" the row, "shift" the patch inward,
+            "pad" it, or raise an "error". The default is "pad" if `gl.patches` has `pad=`, and
+            otherwise "drop" with a warning. Only "drop" opens the images before they are needed.
+        image: The column that names each row's image, by the end of its path, with or without the
+            extension. Several columns are joined with "/". By default the usual names are tried.
         channel: A column that names the one channel which each row takes of the first field.
-        columns: The columns for the batch, if not all; or a dict from entries to columns.
+        columns: The columns for the batch, if not all. A dict maps entries' names to columns.
         coordinates: The column for an axis, where it has another name. None draws that axis.
         downsample: Divides y and x, for a table that was made at a finer level.
     """
@@ -287,7 +298,7 @@ def corners(
 ) -> Placement:
     """Like `gl.centers`, for rows that give a patch's first voxel.
 
-    The default for `border` is "pad" if `gl.patches` has `pad=`, and else "error".
+    The default for `border` is "pad" if `gl.patches` has `pad=`, and otherwise "error".
     """
     options = _Options(False, border, image, channel, columns, coordinates or {}, downsample)
     return _placement(table, options)

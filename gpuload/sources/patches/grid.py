@@ -1,4 +1,4 @@
-"""`gl.grid`: patches that cover each image."""
+"""`gl.grid`: tiles that cover each image."""
 
 import numbers
 from collections.abc import Mapping, Sequence
@@ -10,81 +10,84 @@ from gpuload.common.fingerprint import digest
 from gpuload.common.options import check_choice, check_fraction, check_int
 from gpuload.common.progress import progress
 from gpuload.common.segments import starts
-from gpuload.sources.images.collection import axis_names
-from gpuload.sources.patches.aligned import Scene
-from gpuload.sources.patches.foreground_mask import Mask, Test
-from gpuload.sources.patches.placement import Placement, Places, Spots
+from gpuload.sources.patches.aligned import AlignedImages, by_axis
+from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest
+from gpuload.sources.patches.placement import PatchCorners, Placement, Places
 
 
-class _Grid(Places):
-    """Tiles are numbered by image, then by the axes outside `size`, then by its own."""
+class GridPlaces(Places):
+    """Tiles are numbered by image, then by the axes that `size` leaves out, then by its own."""
 
-    def __init__(self, scene: Scene, text: str, overlap: Any, shifted: bool) -> None:
-        self.scene, self._text = scene, text
-        self._low, high = scene.region(np.arange(len(scene)))
-        room = np.maximum(high - self._low - scene.extent, 0)
-        self._step = _steps(scene, overlap, room.any(axis=0))
-        self._counts = -(-room // self._step) + 1
-        # What lies beyond `within` is data, so no tile hangs over there.
-        inward = shifted | (high < scene.lengths(np.arange(len(scene))))
-        self._last = self._low + np.where(inward, room, (self._counts - 1) * self._step)
-        self._order = np.roll(np.arange(len(scene.axes)), -len(scene.size))
+    def __init__(self, aligned: AlignedImages, text: str, overlap: Any, shift: bool) -> None:
+        self.aligned = aligned
+        self._text = text
+        every_image = np.arange(len(aligned))
+        self._low, high = aligned.bounds(every_image)
+        room = np.maximum(high - self._low - aligned.extent, 0)
+        self._step = _steps(aligned, overlap, room.any(axis=0))
+        self._counts = -(-room // self._step) + 1  # the tiles along each axis: (images, axes)
+        # What lies beyond `within` is data and not padding, so the last tile always shifts there.
+        shifted = shift | (high < aligned.lengths(every_image))
+        self._last = self._low + np.where(shifted, room, (self._counts - 1) * self._step)
+        self._order = np.roll(np.arange(len(aligned.axes)), -len(aligned.size))
         tiles = self._counts.prod(axis=1)
-        self._starts, self._total = starts(tiles), int(tiles.sum())
-        self._kept: np.ndarray | None = None
+        self._starts = starts(tiles)
+        self._total = int(tiles.sum())
+        self._kept: np.ndarray | None = None  # the tiles that a mask has kept
 
     def __len__(self) -> int:
         return self._total if self._kept is None else len(self._kept)
 
     def __repr__(self) -> str:
-        skipped = f", and {self._total - len(self):,} skipped" * (self._kept is not None)
+        skipped = "" if self._kept is None else f", and {self._total - len(self):,} skipped"
         return f"{self._text}: {len(self):,} tiles{skipped}"
 
     def identity(self) -> Any:
         return {"tiles": digest(self._step, self._counts, self._last, self._kept)}
 
-    def place(self, indices: np.ndarray, keys: np.ndarray) -> Spots:
+    def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
         tile = indices if self._kept is None else self._kept[indices]
         image = self._starts.searchsorted(tile, "right") - 1
-        rest, counts = tile - self._starts[image], self._counts[image]
+        rest = tile - self._starts[image]
+        counts = self._counts[image]
         steps = np.empty_like(counts)
         for axis in self._order[::-1]:
             rest, steps[:, axis] = np.divmod(rest, counts[:, axis])
-        return Spots(image, np.minimum(self._low[image] + steps * self._step, self._last[image]))
+        corner = self._low[image] + steps * self._step
+        return PatchCorners(image, np.minimum(corner, self._last[image]))
 
-    def keep(self, mask: Mask, min_share: float) -> None:
+    def skip_background(self, mask: ForegroundMask, least: float) -> None:
         kept = []
-        for number in progress(range(len(self.scene)), "finding foreground", "image"):
-            shares = self._shares(mask, number).transpose(self._order)
-            kept.append(self._starts[number] + np.flatnonzero((shares >= min_share) & (shares > 0)))
+        for number in progress(range(len(self.aligned)), "finding foreground", "image"):
+            fractions = self._foreground_fractions(mask, number).transpose(self._order)
+            enough = (fractions >= least) & (fractions > 0)
+            kept.append(self._starts[number] + np.flatnonzero(enough))
         self._kept = np.concatenate(kept)
         if not len(self._kept):
-            raise ValueError(
-                f"none of {self._total:,} tiles has min_share={min_share} of foreground"
-            )
+            raise ValueError(f"none of {self._total:,} tiles has min_share={least} of foreground")
 
-    def _shares(self, mask: Mask, number: int) -> np.ndarray:
-        """Each tile's share of foreground, summed one axis at a time over the mask's blocks."""
-        spans = []
+    def _foreground_fractions(self, mask: ForegroundMask, number: int) -> np.ndarray:
+        """For each tile of an image. The mask's blocks are summed along one axis at a time."""
+        ranges = []  # for each axis, where the tiles start and end in the mask
         for axis, count in enumerate(self._counts[number]):
             low = self._low[number, axis] + np.arange(count) * self._step[axis]
             low = np.minimum(low, self._last[number, axis])
-            spans.append(mask.scaled(number, low, low + self.scene.extent[axis], axis))
+            ranges.append(mask.scaled(number, low, low + self.aligned.extent[axis], axis))
         totals = np.zeros(self._counts[number])
-        for corner, found in mask.scan(number):
-            touched, sums = [], found
-            for axis, (low, high) in enumerate(spans):
-                end = corner[axis] + found.shape[axis]
-                tiles = slice(high.searchsorted(corner[axis], "right"), low.searchsorted(end))
+        for corner, sums in mask.blocks(number):
+            touched = []
+            for axis, (low, high) in enumerate(ranges):
+                start, end = corner[axis], corner[axis] + sums.shape[axis]
+                tiles = slice(high.searchsorted(start, "right"), low.searchsorted(end))
                 touched.append(tiles)
-                sums = _sums(sums, axis, low[tiles] - corner[axis], high[tiles] - corner[axis])
+                sums = _range_sums(sums, axis, low[tiles] - start, high[tiles] - start)
             totals[tuple(touched)] += sums
-        for axis, (low, high) in enumerate(spans):
-            totals /= (high - low).reshape(-1, *[1] * (len(spans) - axis - 1))
+        for axis, (low, high) in enumerate(ranges):
+            totals /= (high - low).reshape(-1, *[1] * (len(ranges) - axis - 1))
         return totals
 
 
-def _sums(values: np.ndarray, axis: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _range_sums(values: np.ndarray, axis: int, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     """The sum over each range along an axis. Ranges may overlap, and may leave the array."""
     low, high = (each.clip(0, values.shape[axis]) for each in (low, high))
     cuts = np.unique(np.concatenate([[0, values.shape[axis]], low, high]))
@@ -93,26 +96,28 @@ def _sums(values: np.ndarray, axis: int, low: np.ndarray, high: np.ndarray) -> n
     return running.take(cuts.searchsorted(high), axis) - running.take(cuts.searchsorted(low), axis)
 
 
-def _steps(scene: Scene, overlap: Any, moving: np.ndarray) -> np.ndarray:
-    size = scene.size
+def _steps(aligned: AlignedImages, overlap: Any, has_room: np.ndarray) -> np.ndarray:
+    """The distance between tiles. A single overlap applies to the axes with several tiles."""
+    size = aligned.size
     if isinstance(overlap, Mapping):
-        given = dict(zip(axis_names(overlap), overlap.values(), strict=True))
+        overlaps = by_axis(overlap)
     elif isinstance(overlap, Sequence):
-        given = dict(zip(size, overlap, strict=True)) if len(overlap) == len(size) else {"": 0}
+        overlaps = dict(zip(size, overlap, strict=False))
     else:
-        given = {axis: overlap for axis, moves in zip(size, moving, strict=False) if moves}
-    if not given.keys() <= size.keys():
+        overlaps = {axis: overlap for axis, room in zip(size, has_room, strict=False) if room}
+    miscounted = isinstance(overlap, Sequence) and len(overlap) != len(size)
+    if miscounted or not overlaps.keys() <= size.keys():
         raise ValueError(f"overlap={overlap!r} must have a value for the axes of {size}")
-    steps = scene.extent.copy()
-    for axis, value in given.items():
-        fraction = isinstance(value, numbers.Real) and 0 < float(value) < 1
-        voxels = int(value * size[axis]) if fraction else check_int("overlap", value, 0)
+    steps = aligned.extent.copy()
+    for axis, value in overlaps.items():
+        is_fraction = isinstance(value, numbers.Real) and 0 < float(value) < 1
+        voxels = int(value * size[axis]) if is_fraction else check_int("overlap", value, 0)
         if voxels >= size[axis]:
             raise ValueError(
                 f"overlap={value} must be less than the patch, whose {axis!r} is {size[axis]}: "
                 "give each axis its own, as in overlap={'y': 32, 'x': 32}"
             )
-        steps[scene.axes.index(axis)] -= voxels
+        steps[aligned.axes.index(axis)] -= voxels
     return steps
 
 
@@ -122,31 +127,34 @@ def grid(
     border: str = "shift",
     mask: Any = None,
     min_share: float = 0.0,
-    test: Test | None = None,
+    test: ForegroundTest | None = None,
 ) -> Placement:
     """Tiles that cover every pixel of every image, at every position on the other axes.
 
-    Each image's metadata is read now, and each mask is scanned, since the count depends on them.
+    To count the tiles, `gl.patches` reads each image's metadata and scans each mask at once.
 
     Args:
-        overlap: Of neighbours, in voxels or as a share below 1; for all axes, or for each.
+        overlap: Between neighbours, in voxels or as a fraction below 1. Give one for all axes, or
+            one for each.
         border: The last tile on an axis may "shift" inward, or hang over and "pad".
-        mask: Skip background by this: the name of a field, or images of its own, which may be
-            coarser, such as `gl.images(slides, level=-1)`.
-        min_share: The least share of foreground in a tile that is kept. It must have some.
-        test: Tells foreground, given the mask's values as (C, ...). By default it is what is not 0.
+        mask: Skip the tiles that are background here. It is the name of a field, or separate
+            images. Those may be coarser, such as `gl.images(slides, level=-1)`.
+        min_share: The least fraction of foreground in a tile that is kept. It must have some.
+        test: Takes the mask's values as (C, ...), and returns True for foreground. By default,
+            foreground is whatever is not 0.
     """
-    shifted = check_choice("border", border, ("shift", "pad")) == "shift"
-    share, text = check_fraction("min_share", min_share), f"grid(overlap={overlap})"
+    shift = check_choice("border", border, ("shift", "pad")) == "shift"
+    fraction = check_fraction("min_share", min_share)
+    text = f"grid(overlap={overlap})"
     if mask is None and (min_share or test):
         raise ValueError("min_share and test need mask=")
 
-    def bind(scene: Scene) -> Places:
-        if not (shifted or scene.padded):
+    def bind(aligned: AlignedImages) -> Places:
+        if not (shift or aligned.padded):
             raise ValueError("border='pad' needs a value: pass pad= to gl.patches")
-        places = _Grid(scene, text, overlap, shifted)
+        places = GridPlaces(aligned, text, overlap, shift)
         if mask is not None:
-            places.keep(Mask(scene, mask, test), share)
+            places.skip_background(ForegroundMask(aligned, mask, test), fraction)
         return places
 
     return Placement(text, bind)

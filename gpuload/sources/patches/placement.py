@@ -1,4 +1,4 @@
-"""What a placement is."""
+"""A `Placement` is a rule such as `gl.grid()`. Applied to images, it gives `Places`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,47 +7,66 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.sources.patches.aligned import Scene
-from gpuload.tables.column import Column
+from gpuload.sources.patches.aligned import AlignedImages
+from gpuload.tables.column import Column, joint_groups
 
-RESERVED = ("index", "image_index", "origin", "row", "source_index")  # entries of a batch
+RESERVED = ("index", "image_index", "origin", "row", "source_index")  # names of a batch's entries
 
 
-class Spots(NamedTuple):
+class PatchCorners(NamedTuple):
+    """Where each patch of a batch starts."""
+
     image: np.ndarray  # (B,)
     corner: np.ndarray  # (B, axes), int64
-    channel: list[Any] | None = None  # the one that each sample takes of the first field
+    channel: list[Any] | None = None  # the one channel that each patch takes of the first field
 
 
 class Places:
-    """The patches of one scene."""
+    """Where the patches of one source lie.
 
-    scene: Scene
-    columns: Mapping[str, Column] = MappingProxyType({})  # what else the batch holds
+    Attributes:
+        columns: Further entries for the batch, from a table.
+        pool: The images to draw from, if a sample's image is random. None if each has its own.
+    """
+
+    aligned: AlignedImages
+    columns: Mapping[str, Column] = MappingProxyType({})
+    pool: np.ndarray | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def place(self, indices: np.ndarray, keys: np.ndarray) -> Spots:
-        """The images are open afterwards, and so known to suit the scene."""
+    def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
+        """This also opens the images, and so checks them."""
         raise NotImplementedError
 
     def identity(self) -> Any:
         raise NotImplementedError
 
-    def unkeyed(self, indices: np.ndarray) -> Spots:
-        """The places outside any epoch. What a key would draw is arbitrary here."""
-        return self.place(indices, np.zeros_like(indices))
+    def restricted_to(self, kept: np.ndarray) -> "Places":
+        """The places in only some images of `pool`, given as a mask."""
+        raise NotImplementedError
 
-    def is_settled(self) -> bool:
+    def corners_without_keys(self, indices: np.ndarray) -> PatchCorners:
+        """The corners outside any epoch. A coordinate that a key would draw is arbitrary."""
+        return self.corners(indices, np.zeros_like(indices))
+
+    def is_fixed(self) -> bool:
         """Whether each sample has one place, whatever its key."""
         return True
 
     def column(self, name: str) -> Column:
-        if name not in (known := ["image_index", *self.scene.axes]):
+        axes = self.aligned.axes
+        if name not in (known := ["image_index", *axes]):
             raise ValueError(f"{self} has no column {name!r}, only {known}")
-        image, corner, _ = self.unkeyed(np.arange(len(self)))
-        return Column(image if name == "image_index" else corner[:, self.scene.axes.index(name)])
+        image, corner, _ = self.corners_without_keys(np.arange(len(self)))
+        return Column(image if name == "image_index" else corner[:, axes.index(name)])
+
+    def chunk_ids(self) -> np.ndarray | None:
+        """A number for the chunk under each patch's centre."""
+        image, corner, _ = self.corners_without_keys(np.arange(len(self)))
+        chunk = (corner + self.aligned.extent // 2) // self.aligned.chunks(image)
+        return joint_groups([Column(image), *map(Column, chunk.T)], len(self))
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +74,7 @@ class Placement:
     """A rule for placing patches, which `gl.patches` applies to its images."""
 
     text: str
-    bind: Callable[[Scene], Places]
+    bind: Callable[[AlignedImages], Places]
     picks_channel: bool = False
 
     def __repr__(self) -> str:

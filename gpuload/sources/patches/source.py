@@ -1,4 +1,4 @@
-"""`gl.patches`: aligned boxes from one or more collections of images."""
+"""`gl.patches`: aligned patches from one or more collections of images."""
 
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,25 +10,27 @@ from gpuload.common.options import check_int
 from gpuload.formats.array import Array
 from gpuload.reading.plan.windows import Pad, padding
 from gpuload.reading.reader import Reader
-from gpuload.sources.core.batch import Parts
-from gpuload.sources.core.cutouts import Cutouts, Template, template
-from gpuload.sources.core.source import Source
-from gpuload.sources.images.collection import Images, axis_names, images
-from gpuload.sources.patches.aligned import Scene
-from gpuload.sources.patches.anywhere import Drawn
-from gpuload.sources.patches.placement import RESERVED, Placement, Places, Spots
-from gpuload.tables.column import Column, joint_groups
+from gpuload.sources.core.batch import Entries
+from gpuload.sources.core.builtin import BuiltinSource, Partition
+from gpuload.sources.core.unread import UnreadPatches, patch_windows
+from gpuload.sources.images.collection import Images, images
+from gpuload.sources.patches.aligned import AlignedImages, by_axis
+from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
+from gpuload.tables.column import Column
 
 
-class Patches(Source):
+class Patches(BuiltinSource):
     """See `gl.patches`."""
 
     reads_storage = True
 
-    def __init__(self, scene: Scene, places: Places, pads: dict[str, Pad]) -> None:
-        self.scene, self.places, self._pads = scene, places, pads
-        self.fields, self.size = scene.fields, scene.size
-        self._others = scene.axes[len(self.size) :]
+    def __init__(self, aligned: AlignedImages, places: Places, pads: dict[str, Pad]) -> None:
+        self.aligned = aligned
+        self.places = places
+        self.fields = aligned.fields
+        self.size = aligned.size
+        self._pads = pads
+        self._other_axes = aligned.axes[len(self.size) :]
 
     def __len__(self) -> int:
         return len(self.places)
@@ -41,96 +43,102 @@ class Patches(Source):
         return {
             "kind": "patches",
             "size": [list(pair) for pair in self.size.items()],
-            "within": {axis: list(bounds) for axis, bounds in self.scene.within.items()},
+            "within": {axis: list(bounds) for axis, bounds in self.aligned.within.items()},
             "at": self.places.identity(),
             "fields": {name: field.identity() for name, field in self.fields.items()},
         }
 
-    def gather(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Parts:
-        spots = self.places.place(indices, keys)
-        found: Parts = {}
+    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        at = self.places.corners(indices, keys)
+        entries: Entries = {}
         for name in self.fields:
-            found |= self._field(name, spots)
-        found["origin"] = spots.corner[:, : len(self.size)].copy()
-        found["image_index"] = spots.image.astype(np.int64)
-        for i, axis in enumerate(self._others, len(self.size)):
-            found[axis] = spots.corner[:, i].copy()
-        return found | {name: each.take(indices) for name, each in self.places.columns.items()}
+            entries |= self._field_entries(name, at)
+        entries["origin"] = at.corner[:, : len(self.size)].copy()
+        entries["image_index"] = at.image.astype(np.int64)
+        for i, axis in enumerate(self._other_axes, len(self.size)):
+            entries[axis] = at.corner[:, i].copy()
+        return entries | {name: each.take(indices) for name, each in self.places.columns.items()}
 
-    def _field(self, name: str, spots: Spots) -> Parts:
-        scene, size = self.scene, tuple(self.size.values())
-        picks = spots.channel if name == scene.lead_name else None
-        wanted = list(zip(spots.image.tolist(), picks or [None] * len(spots.image), strict=True))
-        chosen = {key: scene.image(name, key[0]).pick(key[1]) for key in set(wanted)}
-        origins: dict[Any, tuple[Array, Template]] = {
-            key: (image.array, template(image.axes, image.channels, scene.axes, size))
-            for key, image in chosen.items()
+    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+        at = self.places.corners(indices, keys)
+        return [self._field_entries(name, at)[name] for name in self.fields]
+
+    def _field_entries(self, name: str, at: PatchCorners) -> Entries:
+        """A field's unread patches, and the stored statistics that come with them."""
+        aligned = self.aligned
+        size = tuple(self.size.values())
+        count = len(at.image)
+        channels = at.channel if name == aligned.lead_name else None
+        # A choice is an image's number and a channel. Each distinct one is looked up once.
+        choices = list(zip(at.image.tolist(), channels or [None] * count, strict=True))
+        chosen = {(n, c): aligned.image(name, n).pick(c) for n, c in set(choices)}
+        inputs = {
+            choice: (image.array, patch_windows(image.axes, image.channels, aligned.axes, size))
+            for choice, image in chosen.items()
         }
-        shape = (len(chosen[wanted[0]].channels), *size)
-        pads = [self._pads[name]] * len(wanted)
-        found: Parts = {name: Cutouts([origins[key] for key in wanted], spots.corner, shape, pads)}
-        if names := self.fields[name].statistic_names:
-            times = (
-                spots.corner[:, scene.axes.index("t")] if "t" in self._others else [0] * len(wanted)
-            )
-            values = np.stack(
-                [chosen[key].statistics_at(t) for key, t in zip(wanted, times, strict=True)], 1
-            )
-            found |= {f"{name}_{each}": row for each, row in zip(names, values, strict=True)}
-        return found
+        shape = (len(chosen[choices[0]].channels), *size)
+        pads = [self._pads[name]] * count
+        entries: Entries = {
+            name: UnreadPatches([inputs[c] for c in choices], at.corner, shape, pads)
+        }
+        if statistics := self.fields[name].statistic_names:
+            has_time = "t" in self._other_axes
+            times = at.corner[:, aligned.axes.index("t")] if has_time else [0] * count
+            values = [chosen[c].statistics_at(t) for c, t in zip(choices, times, strict=True)]
+            for statistic, row in zip(statistics, np.stack(values, 1), strict=True):
+                entries[f"{name}_{statistic}"] = row
+        return entries
 
     def arrays(self) -> Iterator[tuple[Array, float]]:
         for field in self.fields.values():
             for image in map(field.__getitem__, range(len(field))):
-                array, fraction = image.array, 1.0
+                fraction = 1.0
                 if "c" in image.axes:
                     axis = image.axes.index("c")
-                    count, step = array.shape[axis], array.chunks[axis]
+                    count, step = image.array.shape[axis], image.array.chunks[axis]
                     used = {channel // step for channel in image.channels}
                     fraction = sum(min(step, count - i * step) for i in used) / count
-                yield array, fraction
+                yield image.array, fraction
 
     def column(self, name: str) -> Column:
         if name == "image":
-            return self._images(self.places.column("image_index").values)
+            return self._image_ids(self.places.column("image_index").values)
         return self.places.column(name)
 
-    def _images(self, numbers: np.ndarray) -> Column:
-        return Column.of_objects(self.scene.lead.identities().tolist())[numbers]
+    def _image_ids(self, numbers: np.ndarray) -> Column:
+        """Unlike an image's number, its id is the same in every source that has it."""
+        return Column.of_objects(self.aligned.lead.identities().tolist())[numbers]
 
     def table_entries(self) -> Mapping[str, Column]:
         return self.places.columns
 
-    def homes(self) -> np.ndarray | None:
-        if isinstance(self.places, Drawn):
-            return None
-        image, corner, _ = self.places.unkeyed(np.arange(len(self)))
-        cells = (corner + self.scene.extent // 2) // self.scene.chunks(image)
-        return joint_groups([Column(image), *map(Column, cells.T)], len(self))
+    def image_fields(self) -> Mapping[str, Images]:
+        return self.fields
 
-    def units(self, by: tuple[str, ...]) -> list[Column]:
-        if not isinstance(self.places, Drawn):
-            return super().units(by)
+    def chunk_ids(self) -> np.ndarray | None:
+        return self.places.chunk_ids()
+
+    def fixed_tiles(self, indices: np.ndarray) -> tuple["Patches", np.ndarray] | None:
+        return (self, indices) if self.places.is_fixed() else None
+
+    def partition(self, by: tuple[str, ...]) -> Partition:
+        places = self.places
+        if places.pool is None:
+            return super().partition(by)
         if by not in (("image",), ("image_index",)):
-            raise ValueError(f"{self.places} draws its patches anew, so it is split only by image")
-        return [self._images(self.places.pool) if by == ("image",) else Column(self.places.pool)]
-
-    @property
-    def unit_count(self) -> int:
-        return len(self.places.pool) if isinstance(self.places, Drawn) else len(self)
-
-    def part(self, kept: np.ndarray) -> Source | None:
-        if not isinstance(self.places, Drawn):
-            return None
-        return Patches(self.scene, self.places.among(kept), self._pads)
+            raise ValueError(f"{places} draws its patches at random, so it is split only by image")
+        return Partition(
+            [self._image_ids(places.pool) if by == ("image",) else Column(places.pool)],
+            lambda kept: Patches(self.aligned, places.restricted_to(kept), self._pads),
+        )
 
 
-def _size(size: Any) -> dict[str, int]:
+def _parse_size(size: Any) -> dict[str, int]:
     if not isinstance(size, Mapping):
         if not isinstance(size, Sequence) or len(size) not in (2, 3):
             raise TypeError(f"size={size!r} must name its axes, such as {{'y': 256, 'x': 256}}")
         size = dict(zip("zyx"[-len(size) :], size, strict=True))
-    lengths = dict(zip(axis_names(size), size.values(), strict=True))
+    lengths = by_axis(size)
     if not size or len(lengths) != len(size) or "c" in lengths:
         raise ValueError(
             f"size={size} must name each axis once, and not 'c': use channels= for that"
@@ -138,19 +146,21 @@ def _size(size: Any) -> dict[str, int]:
     return {axis: check_int(f"size[{axis!r}]", n) for axis, n in lengths.items()}
 
 
-def _range(axis: str, bounds: Any) -> tuple[int, int | None]:
+def _parse_range(axis: str, bounds: Any) -> tuple[int, int | None]:
+    option = f"within[{axis!r}]"
     if isinstance(bounds, numbers.Integral):
         bounds = (bounds, int(bounds) + 1)
     elif isinstance(bounds, slice | range) and bounds.step in (None, 1):
         bounds = (bounds.start or 0, bounds.stop)
     if not isinstance(bounds, Sequence) or len(bounds) != 2 or isinstance(bounds, range):
-        raise TypeError(f"within[{axis!r}]={bounds!r} must be (start, stop), or one position")
-    low = check_int(f"the start of within[{axis!r}]", bounds[0], 0)
-    stop = f"the stop of within[{axis!r}]"
-    return low, None if bounds[1] is None else check_int(stop, bounds[1], low + 1)
+        raise TypeError(f"{option}={bounds!r} must be (start, stop), or one position")
+    start = check_int(f"the start of {option}", bounds[0], 0)
+    if bounds[1] is None:
+        return start, None
+    return start, check_int(f"the stop of {option}", bounds[1], start + 1)
 
 
-def _pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:
+def _parse_pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:
     pads = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(fields, pad)
     if pads.keys() != fields.keys() or (isinstance(pad, Mapping) and None in pads.values()):
         raise ValueError(f"pad={pad} must give a value or a mode for each of {list(fields)}")
@@ -173,33 +183,33 @@ def patches(
     """Patches that lie at the same place in every field.
 
     A batch holds each field as (B, C, *size) in its stored dtype, whatever the stored axis order.
-    With them come `origin` (B, len(size)), `image_index`, `index`, and the coordinate on each axis
+    It also holds `origin` (B, len(size)), `image_index`, `index`, and the coordinate on each axis
     that `size` leaves out, such as `t`. A field that lacks such an axis is the same all along it.
 
     Args:
-        fields: Collections from `gl.images`, by name. One collection alone is named "image".
+        fields: Collections from `gl.images`, by name. A single collection is named "image".
         size: The length along each axis, in output order. A tuple means (y, x) or (z, y, x).
         at: Where to take patches, such as `gl.anywhere(n)` or `gl.centers(table)`.
-        within: For an axis, the range to keep to, such as `{"z": (15, 45)}`; or one position.
-        pad: What lies outside an image, as in `gl.read`; or a dict with that for each field.
-            Without it, an image that is smaller than a patch raises.
+        within: The range to stay in on some axes, such as `{"z": (15, 45)}`, or one position.
+        pad: What lies outside an image, as in `gl.read`. A dict gives each field its own. Without
+            it, an image that is smaller than a patch raises.
     """
-    named = dict(fields) if isinstance(fields, Mapping) else {"image": fields}
-    if not named:
+    given = dict(fields) if isinstance(fields, Mapping) else {"image": fields}
+    if not given:
         raise ValueError("fields is empty: give at least one, such as {'image': gl.images(path)}")
     if not isinstance(at, Placement):
         raise TypeError(f"at={at!r} must say where patches lie, such as gl.anywhere(1000)")
-    lengths, within = _size(size), within or {}
-    ranges = {a: _range(a, b) for a, b in zip(axis_names(within), within.values(), strict=True)}
-    collections = {name: v if isinstance(v, Images) else images(v) for name, v in named.items()}
+    lengths = _parse_size(size)
+    ranges = {axis: _parse_range(axis, each) for axis, each in by_axis(within or {}).items()}
+    collections = {name: v if isinstance(v, Images) else images(v) for name, v in given.items()}
     if at.picks_channel:
         lead = next(iter(collections))
         collections[lead] = collections[lead].unaligned()
-    pads = _pads(pad, collections)
-    scene = Scene(collections, lengths, ranges, pad is not None)
-    if taken := collections.keys() & {*RESERVED, *scene.axes[len(lengths) :]}:
+    pads = _parse_pads(pad, collections)
+    aligned = AlignedImages(collections, lengths, ranges, pad is not None)
+    if taken := collections.keys() & {*RESERVED, *aligned.axes[len(lengths) :]}:
         raise ValueError(f"a field cannot be named {taken.pop()!r}: the batch uses that name")
     for name, field in collections.items():
         if field.statistics == "timepoint" and "t" in lengths:
             raise ValueError(f"{name!r} has statistics by timepoint, but a patch spans several")
-    return Patches(scene, at.bind(scene), pads)
+    return Patches(aligned, at.bind(aligned), pads)

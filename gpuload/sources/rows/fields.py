@@ -1,10 +1,10 @@
-"""One field of `gl.rows`: its arrays, and the three ways to take rows from them."""
+"""One field of `gl.rows`, and the three ways to take its rows: preloaded, mapped or planned."""
 
 import functools
 import math
 import mmap
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from gpuload.reading.plan.windows import Windows
 from gpuload.reading.reader import Reader
 from gpuload.runtime import threads
 from gpuload.runtime.device import Cuda
-from gpuload.sources.core import batch as parts
+from gpuload.sources.core import batch
+from gpuload.sources.core.unread import UnreadPatches, patch_windows
 from gpuload.storage.files import LocalFile
 
 _MAPPED_FILES = 64  # each mapping holds a file open
@@ -27,15 +28,20 @@ _UPLOAD_BYTES = 32 << 20
 
 
 @functools.lru_cache(_MAPPED_FILES)
-def _mapping(path: str, stamp: Hashable) -> mmap.mmap:
+def _map_file(path: str, version: Hashable) -> mmap.mmap:
     with open(path, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def _in_memory(array: Array) -> np.ndarray | None:
+    is_numpy = isinstance(array, IndexedArray) and isinstance(array.data, np.ndarray)
+    return array.data if is_numpy else None  # type: ignore[attr-defined]
+
+
 def _mapped(array: Array) -> np.ndarray | None:
-    """The array in memory, as its file is now. None unless it lies plain in one local file."""
-    if isinstance(array, IndexedArray) and isinstance(array.data, np.ndarray):
-        return array.data
+    """A view of the array's current data. None unless it is in memory, or raw in one local file."""
+    if (data := _in_memory(array)) is not None:
+        return data
     layout = array.layout
     if array.chunked or layout is None or layout.codec != Codec.RAW or array.anchor is None:
         return None
@@ -44,114 +50,126 @@ def _mapped(array: Array) -> np.ndarray | None:
     if extent is None or not isinstance(extent.file, LocalFile):
         return None
     status = os.stat(extent.file.name)
-    memory = _mapping(extent.file.name, (status.st_ino, status.st_size, status.st_mtime_ns))
+    memory = _map_file(extent.file.name, (status.st_ino, status.st_size, status.st_mtime_ns))
     shape = [array.shape[axis] for axis in layout.order]
     stored = np.ndarray(shape, layout.stored_dtype, memory, extent.offset)
     return stored.transpose(np.argsort(layout.order))
 
 
-def _planned(arrays: list[Array], which: np.ndarray, rows: Any, reader: Reader) -> np.ndarray:
-    """Rows of arrays of one dtype, or with no `rows` whole arrays, flat and end to end."""
+def _read(arrays: list[Array], which: np.ndarray, rows: Any, reader: Reader) -> np.ndarray:
+    """Rows of arrays of one dtype, flat and concatenated. If `rows` is None, whole arrays."""
     ndim = max(1, *[array.ndim for array in arrays])
     extent = np.array([(1,) * (ndim - a.ndim) + a.shape for a in arrays], np.int64)[which]
     origin = np.zeros_like(extent)
     if rows is not None:
-        extent[:, 0], origin[:, 0] = 1, rows
+        extent[:, 0] = 1
+        origin[:, 0] = rows
     sizes = extent.prod(axis=1)
     windows = Windows(which, origin, extent, starts(sizes), c_strides(extent))[sizes > 0]
     return reader.on_host().read(arrays, windows, (int(sizes.sum()),)).numpy()
 
 
 class Field:
-    """Its data is a sequence of *units*: a row is one or, if the field is ragged, several.
+    """An array for each file. A row is one *item*, or several (such as atoms) if it is ragged.
 
     Attributes:
-        constant: An array holds one row, which all the rows of its file share.
-        widths: The units in a row of each file.
+        per_file: Each array holds one row, which all the rows of its file share.
+        row_lengths: The number of items in a row of each file.
     """
 
     def __init__(
-        self, name: str, arrays: list[Array], constant: bool, ragged: bool, dtype: np.dtype | None
+        self, name: str, arrays: list[Array], per_file: bool, ragged: bool, dtype: np.dtype | None
     ) -> None:
-        self.arrays, self.constant, self.ragged = arrays, constant, ragged
-        shapes = [array.shape[not constant :] for array in arrays]
-        self.unit = shapes[0][ragged:]
-        for array, shape in zip(arrays, shapes, strict=True):
-            if len(shape) < ragged or shape[ragged:] != self.unit:
-                lone = len(shape) < ragged
+        self.arrays = arrays
+        self.per_file = per_file
+        self.ragged = ragged
+        shapes = [array.shape if per_file else array.shape[1:] for array in arrays]  # of a row
+        item_shapes = [shape[1:] if ragged else shape for shape in shapes]
+        self.item_shape = item_shapes[0]
+        for array, shape, item_shape in zip(arrays, shapes, item_shapes, strict=True):
+            lacks_axis = ragged and not shape
+            if lacks_axis or item_shape != self.item_shape:
+                rule = "only its first axis may differ, and only with ragged="
                 raise ValueError(
                     f"a row of {name!r} is {shapes[0]} in {arrays[0].name} and {shape} in "
-                    f"{array.name}: "
-                    + (
-                        "it has no axis to be ragged along"
-                        if lone
-                        else "only its first axis may differ, and only with ragged="
-                    )
+                    f"{array.name}: {'it has no axis to be ragged along' if lacks_axis else rule}"
                 )
-        self.widths = np.array([shape[0] if ragged else 1 for shape in shapes], np.int64)
+        self.row_lengths = np.array([shape[0] if ragged else 1 for shape in shapes], np.int64)
         stored = np.result_type(*{array.dtype for array in arrays})
         self.dtype = stored if dtype is None else dtype
         if not np.can_cast(stored, self.dtype, "safe" if self.dtype.kind in "biu" else "same_kind"):
             raise TypeError(f"{name!r} holds {stored}, whose values {self.dtype} may not hold")
-        self._counts = self.widths * [1 if constant else array.shape[0] for array in arrays]
-        self._starts = starts(self._counts)
-        self.nbytes = int(self._counts.sum()) * math.prod(self.unit) * self.dtype.itemsize
+        self._counts = self.row_lengths * [1 if per_file else array.shape[0] for array in arrays]
+        self._starts = starts(self._counts)  # each file's first item
+        self.nbytes = int(self._counts.sum()) * math.prod(self.item_shape) * self.dtype.itemsize
 
-    def _whole(self, number: int, reader: Reader) -> np.ndarray:
-        array = self.arrays[number]
-        in_memory = isinstance(array, IndexedArray) and isinstance(array.data, np.ndarray)
-        data = _mapped(array) if in_memory else None
-        data = _planned([array], np.zeros(1, int), None, reader) if data is None else data
-        return data.reshape(self._counts[number], *self.unit)
+    def _load_file(self, number: int, reader: Reader) -> np.ndarray:
+        if (data := _in_memory(self.arrays[number])) is None:
+            data = _read([self.arrays[number]], np.zeros(1, int), None, reader)
+        return data.reshape(self._counts[number], *self.item_shape)
 
     def preload(self, reader: Reader) -> np.ndarray:
-        """All the units. A lone array that is in memory already is not copied."""
+        """All the items. A single array that is in memory already is not copied."""
         if len(self.arrays) == 1:
-            return np.ascontiguousarray(self._whole(0, reader), self.dtype)
-        result = np.empty((self._counts.sum(), *self.unit), self.dtype)
+            return np.ascontiguousarray(self._load_file(0, reader), self.dtype)
+        result = np.empty((self._counts.sum(), *self.item_shape), self.dtype)
         for number, (low, count) in enumerate(zip(self._starts, self._counts, strict=True)):
             threads.check_stop()
-            result[low : low + count] = self._whole(number, reader)
+            result[low : low + count] = self._load_file(number, reader)
         return result
 
-    def select(self, units: Any, files: np.ndarray, rows: np.ndarray, gpu: Cuda | None) -> Any:
-        """From what `preload` gave, on the host or on the GPU."""
-        if len(self.arrays) == 1 and not (self.constant or self.ragged):
-            return parts.take(units, rows, gpu)
-        widths = self.widths[files]
-        first = self._starts[files] + (0 if self.constant else rows * widths)
-        return parts.take(units, run_positions(first, widths) if self.ragged else first, gpu)
+    def select(self, items: Any, files: np.ndarray, rows: np.ndarray, gpu: Cuda | None) -> Any:
+        """Take rows from the preloaded items, on the host or on the GPU."""
+        if len(self.arrays) == 1 and not (self.per_file or self.ragged):
+            return batch.take(items, rows, gpu)
+        lengths = self.row_lengths[files]
+        first = self._starts[files] + (0 if self.per_file else rows * lengths)
+        return batch.take(items, run_positions(first, lengths) if self.ragged else first, gpu)
 
     def fetch(self, files: np.ndarray, rows: np.ndarray, reader: Reader) -> np.ndarray:
-        """From the files: mapped where they are plain, and else by one plan for each dtype."""
-        widths = self.widths[files]
-        first, result = starts(widths), np.empty((widths.sum(), *self.unit), self.dtype)
-        order = files.argsort(kind="stable")
-        present, heads = np.unique(files[order], return_index=True)
-        encoded: dict[np.dtype, list[np.ndarray]] = {}
-        for number, samples in zip(present.tolist(), np.split(order, heads[1:]), strict=True):
+        """Take rows from the files. Those that cannot be mapped share one plan for each dtype."""
+        lengths = self.row_lengths[files]
+        first = starts(lengths)
+        result = np.empty((lengths.sum(), *self.item_shape), self.dtype)
+
+        def put(samples: np.ndarray, values: np.ndarray) -> None:
+            items = run_positions(first[samples], lengths[samples])
+            result[items] = values.reshape(len(items), *self.item_shape)
+
+        unmapped: dict[np.dtype, list[np.ndarray]] = {}
+        for number, samples in batch.rows_by_value(files):
             if (data := _mapped(self.arrays[number])) is None:
-                encoded.setdefault(self.arrays[number].dtype, []).append(samples)
-                continue
-            taken = data[None][np.zeros_like(samples)] if self.constant else data[rows[samples]]
-            places = run_positions(first[samples], widths[samples])
-            result[places] = taken.reshape(len(places), *self.unit)
-        for samples in map(np.concatenate, encoded.values()):
+                unmapped.setdefault(self.arrays[number].dtype, []).append(samples)
+            elif self.per_file:
+                put(samples, data[None][np.zeros_like(samples)])
+            else:
+                put(samples, data[rows[samples]])
+        for samples in map(np.concatenate, unmapped.values()):
             present, which = np.unique(files[samples], return_inverse=True)
             arrays = [self.arrays[number] for number in present.tolist()]
-            taken = _planned(arrays, which, None if self.constant else rows[samples], reader)
-            places = run_positions(first[samples], widths[samples])
-            result[places] = taken.reshape(len(places), *self.unit)
+            put(samples, _read(arrays, which, None if self.per_file else rows[samples], reader))
         return result
 
+    def patches_to_read(self, files: np.ndarray, rows: np.ndarray) -> Iterator[UnreadPatches]:
+        """What `fetch` would ask of the reader, apart from scalars."""
+        for number, samples in batch.rows_by_value(files):
+            array = self.arrays[number]
+            if min(array.shape, default=0) > 0 and _mapped(array) is None:
+                axes = tuple(map(str, range(array.ndim)))
+                size = array.shape if self.per_file else (1, *array.shape[1:])
+                corners = np.zeros((len(samples), array.ndim), np.int64)
+                corners[:, 0] = 0 if self.per_file else rows[samples]
+                inputs = [(array, patch_windows(axes, (0,), axes, size))] * len(samples)
+                yield UnreadPatches(inputs, corners, (1, *size), [None] * len(samples))
 
-def upload(units: np.ndarray, gpu: Cuda) -> Tensor:
-    """In pieces, since torch keeps the pinned memory that a copy goes through."""
-    result = gpu.empty(units.shape, getattr(torch, units.dtype.name))
-    step = max(_UPLOAD_BYTES // max(units[:1].nbytes, 1), 1)
-    for low in range(0, len(units), step):
-        staged = gpu.pinned(units[low : low + step].shape, result.dtype)
-        staged.numpy()[...] = units[low : low + step]
+
+def upload(items: np.ndarray, gpu: Cuda) -> Tensor:
+    """Copy a slice at a time, since torch keeps the pinned memory that a copy goes through."""
+    result = gpu.empty(items.shape, getattr(torch, items.dtype.name))
+    step = max(_UPLOAD_BYTES // max(items[:1].nbytes, 1), 1)
+    for low in range(0, len(items), step):
+        staged = gpu.pinned(items[low : low + step].shape, result.dtype)
+        staged.numpy()[...] = items[low : low + step]
         gpu.copy(staged, result[low : low + step])
-        gpu.block(gpu.record())  # after the last, any stream may read it
+        gpu.block(gpu.record())  # after the last, any stream may read the result
     return result

@@ -1,4 +1,4 @@
-"""The variables and coordinates of an xarray store."""
+"""The variables, the coordinates and the time axis of a store in xarray's layout."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from gpuload.formats.cf import Packing
 from gpuload.formats.open import open_array
 from gpuload.reading.read import read
 
-_GAP = 1.5  # usual steps. Months differ by less
+_GAP_RATIO = 1.5  # a step this much longer or shorter than usual is a gap; months differ by less
 
 
 class Variable(NamedTuple):
@@ -41,24 +41,22 @@ class Store:
     """A zarr group, a netCDF-4 file, or an open `xarray.Dataset`."""
 
     def __init__(self, where: Any, options: Mapping[str, Any] | None) -> None:
-        self._where, self._options = where, options
-        self._opened = isinstance(where, Mapping) and hasattr(where, "coords")
-        stored = isinstance(where, str | os.PathLike)
-        self.name = (
-            os.path.basename(os.fspath(where).partition("?")[0].rstrip("/"))
-            if stored
-            else "the store"
-        )
+        self._where = where
+        self._options = options
+        self._is_xarray = isinstance(where, Mapping) and hasattr(where, "coords")
+        self.name = "the store"
+        if isinstance(where, str | os.PathLike):
+            self.name = os.path.basename(os.fspath(where).partition("?")[0].rstrip("/"))
 
     def array(self, name: str) -> tuple[Array, Mapping[str, Any]]:
-        if self._opened and name not in self._where:
+        if self._is_xarray and name not in self._where:
             raise FileNotFoundError(f"{self.name} has no {name!r}, only {list(self._where)}")
         array = open_array(self._where, name, storage_options=self._options)
-        return array, self._where[name].attrs if self._opened else array.attrs
+        return array, self._where[name].attrs if self._is_xarray else array.attrs
 
     def coordinate(self, axis: str, length: int) -> tuple[np.ndarray, Mapping[str, Any]]:
         """Its values, or its positions where the store has none."""
-        if self._opened:
+        if self._is_xarray:
             return np.asarray(self._where[axis]), self._where[axis].attrs
         try:
             array, attrs = self.array(axis)
@@ -68,38 +66,35 @@ class Store:
             raise ValueError(f"{array.name} has shape {array.shape}, but its axis is {length} long")
         return read(array, [[0]], [length], "cpu").numpy()[0], attrs
 
-    def variable(self, name: str, outer: tuple[str, ...], select: Mapping[str, Any]) -> Variable:
-        """`outer` names the axes of time and space. Of the others, one may give channels."""
+    def variable(self, name: str, grid: tuple[str, ...], select: Mapping[str, Any]) -> Variable:
+        """`grid` names the axes of time and space. Of the others, one may give channels."""
         array, attrs = self.array(name)
         if array.axes is None:
             raise ValueError(f"nothing names the axes of {array.name}, as xarray would")
-        extra = [axis for axis in array.axes if axis not in outer]
+        extra = [axis for axis in array.axes if axis not in grid]
         if len(extra) > 1:
             raise ValueError(
-                f"{name!r} has the axes {array.axes}, and only one beside {outer} can give "
+                f"{name!r} has the axes {array.axes}, and only one beside {grid} can give "
                 "channels: name the time axis with time=, and any others in size="
             )
-        channels, names = [0], [name]
+        channels = [0]
+        names = [name]
         for axis in extra:
             values = self.coordinate(axis, array.shape[array.axes.index(axis)])[0]
             if isinstance(select.get(axis), slice):
                 raise TypeError(f"select[{axis!r}] must list values, from {values.tolist()}")
             wanted = np.ravel(select[axis]) if axis in select else values
             channels = [_position(values, each, axis) for each in wanted.tolist()]
-            names = [
-                f"{name}_{values[channel]:g}"
-                if values.dtype.kind in "iuf"
-                else f"{name}_{values[channel]}"
-                for channel in channels
-            ]
+            spec = "g" if values.dtype.kind in "iuf" else ""
+            names = [f"{name}_{values[channel]:{spec}}" for channel in channels]
         axes = tuple("c" if axis in extra else axis for axis in array.axes)
         packing = cf.packing(attrs, array.dtype, getattr(array, "declared_fill", None))
         return Variable(array, axes, tuple(channels), names, packing)
 
 
 def _position(values: np.ndarray, wanted: Any, axis: str) -> int:
-    close = values.dtype.kind == "f" and not isinstance(wanted, str)
-    found = np.flatnonzero(np.isclose(values, wanted, 1e-6, 0) if close else values == wanted)
+    inexact = values.dtype.kind == "f" and not isinstance(wanted, str)
+    found = np.flatnonzero(np.isclose(values, wanted, 1e-6, 0) if inexact else values == wanted)
     if not len(found):
         raise ValueError(f"there is no {axis}={wanted!r}, only {values.tolist()}")
     return int(found[0])
@@ -109,8 +104,8 @@ class Timeline:
     """A time axis.
 
     Attributes:
-        times: datetime64 where the store says how, and else the stored numbers.
-        stretch: For each time, a number that rises after every gap.
+        times: datetime64 if the store's attributes give dates, and otherwise the stored numbers.
+        gaps_before: For each time, how many gaps lie before it.
     """
 
     def __init__(self, values: np.ndarray, attrs: Mapping[str, Any]) -> None:
@@ -125,11 +120,11 @@ class Timeline:
                 f"time must rise, but at position {bad[0] + 1}, {after} follows {before}"
             )
         usual = np.sort(steps)[(len(steps) - 1) // 2] if len(steps) else 1
-        uneven = (steps > _GAP * usual) | (steps < usual / _GAP)
-        self.stretch = np.append(0, np.cumsum(uneven))
+        uneven = (steps > _GAP_RATIO * usual) | (steps < usual / _GAP_RATIO)
+        self.gaps_before = np.append(0, np.cumsum(uneven))
 
-    def span(self, between: Any) -> tuple[int, int]:
-        """Positions, from a slice or from the first and last time. Either may be None."""
+    def period(self, between: Any) -> tuple[int, int]:
+        """The start and stop positions for a slice, or for (first, last). Either may be None."""
         if between is None or isinstance(between, slice | range):
             part = slice(None) if between is None else slice(between.start, between.stop)
             if not isinstance(part.start, str) and not isinstance(part.stop, str):
@@ -147,7 +142,8 @@ class Timeline:
 
     def _time(self, value: Any) -> Any:
         dated = self.times.dtype.kind == "M"
-        if dated == isinstance(value, int | float | np.integer | np.floating):
+        is_number = isinstance(value, int | float | np.integer | np.floating)
+        if dated == is_number:
             kind = "dates, such as '2017-12'" if dated else "numbers with no calendar that is known"
             raise TypeError(
                 f"between has {value!r}, but the times are {kind}. For positions, give a slice"

@@ -16,7 +16,7 @@ import zarr
 from zarr.codecs import BloscCodec
 
 from gpuload.common.options import as_dtype, check_choice, parse_bytes
-from gpuload.sources.combine.split import Subset
+from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.source import Source
 from gpuload.sources.patches.source import Patches
 from gpuload.storage import paths
@@ -55,11 +55,11 @@ class Stitcher:
         budget: int,
         overwrite: bool,
     ) -> None:
-        self.path, self.names = path, _array_names(source.scene.lead.endings(above=0))
-        self._scene, self._dtype, self._overwrite = source.scene, dtype, overwrite
+        self.path, self.names = path, _array_names(source.aligned.lead.endings(above=0))
+        self._aligned, self._dtype, self._overwrite = source.aligned, dtype, overwrite
         self._check_target()
         sized, self._all = len(source.size), len(tiles) == len(source)
-        self._image, corner, _ = source.places.unkeyed(tiles)
+        self._image, corner, _ = source.places.corners_without_keys(tiles)
         self._origin, self._corner = corner[:, :sized], np.roll(corner, -sized, axis=1)
         self._by_image = self._image.argsort(kind="stable")
         self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))
@@ -83,7 +83,7 @@ class Stitcher:
         if not any((self.path / name).exists() for name in _METADATA):
             raise FileExistsError(f"{self.path} is no zarr store, so it is not overwritten")
         ours = self.path.resolve()
-        for name in (p for field in self._scene.fields.values() for p in field.paths if p):
+        for name in (p for field in self._aligned.fields.values() for p in field.paths if p):
             if ours.is_relative_to(theirs := Path(name).resolve()) or theirs.is_relative_to(ours):
                 raise FileExistsError(
                     f"{self.path} holds the input {name}, so it is not overwritten"
@@ -127,8 +127,8 @@ class Stitcher:
 
     def _start(self, number: int) -> Canvas:
         assert self._kind is not None
-        scene, (channels, dtype), sized = self._scene, self._kind, self._weights.ndim
-        lengths = scene.lengths(np.array([number]))[0].tolist()
+        aligned, (channels, dtype), sized = self._aligned, self._kind, self._weights.ndim
+        lengths = aligned.lengths(np.array([number]))[0].tolist()
         side = round(_CHUNK_VOXELS ** (1 / sized))
         chunks = [min(side, n) for n in lengths[:sized]]
         array = zarr.create_array(
@@ -138,7 +138,7 @@ class Stitcher:
             chunks=(*[1] * len(lengths[sized:]), channels, *chunks),
             dtype=self._dtype or dtype,
             compressors=BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"),
-            dimension_names=(*scene.axes[sized:], "c", *scene.axes[:sized]),
+            dimension_names=(*aligned.axes[sized:], "c", *aligned.axes[:sized]),
         )
         tiles = self._by_image[self._bounds[number] : self._bounds[number + 1]]
         return Canvas(number, array, self._corner[tiles], self._weights)
@@ -205,11 +205,8 @@ def stitch(
         memory: For chunks that wait for more tiles. The rest wait on disk.
         overwrite: Replace a zarr store at `path`, once the result is whole.
     """
-    tiles = np.arange(len(source))
-    while isinstance(source, Subset):
-        tiles = source.indices[tiles]
-        source = source.members[0]
-    if not isinstance(source, Patches) or not source.places.is_settled():
+    fixed = isinstance(source, BuiltinSource) and source.fixed_tiles(np.arange(len(source)))
+    if not fixed:
         raise TypeError(
             "stitch needs tiles with fixed places: gl.patches(..., at=gl.grid()), or a part of "
             "those"
@@ -219,4 +216,4 @@ def stitch(
     check_choice("blend", blend, ("gaussian", "mean"))
     dtype = as_dtype(dtype)
     target, budget = Path(paths.local_path(path)), parse_bytes(memory, "memory")
-    return Stitcher(source, tiles, target, blend, dtype, budget, overwrite)
+    return Stitcher(*fixed, target, blend, dtype, budget, overwrite)

@@ -1,0 +1,161 @@
+"""What the loader, the sampler and other sources ask of a source, beyond `gl.Source`.
+
+These hooks are not on `gl.Source`, where a user's own attributes (`samples`, `start`, `load`)
+would collide with them. `adapters.as_source` gives them to whatever a user passes in.
+"""
+
+import abc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gpuload import random
+from gpuload.formats.array import Array
+from gpuload.reading.reader import Reader
+from gpuload.sources.core import batch
+from gpuload.sources.core.batch import Entries
+from gpuload.sources.core.collate import Uncollated
+from gpuload.sources.core.source import Source, single_sample
+from gpuload.sources.core.unread import ReadCost, UnreadPatches, cost_of
+from gpuload.tables.column import Column
+from gpuload.tables.table import Table
+
+_MAX_REPLACEMENTS = 100  # in a row, for one sample
+_REPLACEMENT_STREAM = -1  # folded into a key; every kind of source has its own number
+
+
+class Partition(NamedTuple):
+    """How `gl.split` may divide a source.
+
+    It assigns *units* to the parts. A unit is a sample, unless separating the samples would not
+    separate their data: it is an image for `gl.anywhere`, and a time for `gl.time_windows`.
+    """
+
+    columns: list[Column]  # a row for each unit; units with equal rows go to the same part
+    # Makes a part from a mask of the units. None means a plain subset of the samples.
+    build: Callable[[np.ndarray], "BuiltinSource"] | None = None
+    consecutive: bool = False  # the parts are periods, and not random selections
+
+
+class BuiltinSource(Source):
+    """A source of gpuload's own. It must define `__len__`, `gather_entries` and `identity`."""
+
+    members: Sequence["BuiltinSource"] = ()  # the sources that it is built on
+
+    # These describe the source itself. `walk` reaches its members.
+    reads_storage = False  # it pays to load several batches at once
+    runs_user_code = False
+    follows_epoch = False  # it has a `set_epoch`, so the next epoch cannot be loaded early
+    shares_data = False  # a sample reads other samples' data
+    loads_on_side_stream = True  # of CUDA; only the outermost source's value counts
+    failure_count = 0  # samples that were replaced
+
+    @abc.abstractmethod
+    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        """`gather`, with patches left unread so that an outer source can read them in one plan.
+
+        The result depends only on the indices and the keys, and the caller owns it. This may run
+        for several batches at once, so call `turns.await_turn` before any user's code.
+        """
+
+    def gather(self, indices: np.ndarray, keys: Tensor) -> dict[str, Any]:
+        loaded = self.load(np.asarray(indices, np.int64), np.asarray(keys), Reader(None))
+        del loaded["index"]
+        return loaded
+
+    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
+        """The finished batch. The loader uploads what is not on `reader`'s device yet."""
+        return batch.finish(self._gather_and_replace(indices, keys, reader), reader)
+
+    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+        """Each sample alone, on the CPU, for `gl.map`. One that has failed is a `Failure`."""
+        reader = reader.on_host()
+        entries = self.gather_entries(indices, keys, reader) | {"index": indices.copy()}
+        return batch.separate(entries, reader)
+
+    def __getitem__(self, index: int) -> Any:
+        reader = Reader(None)
+        entries = self._gather_and_replace(*single_sample(index, len(self)), reader)
+        return batch.separate(entries, reader)[0]
+
+    def _gather_and_replace(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        """Only the outermost source replaces failed samples, so that none crosses a split."""
+        entries = self.gather_entries(indices, keys, reader)
+        entries["index"] = indices.copy()
+        for _ in range(_MAX_REPLACEMENTS):
+            failed = [each.failed() for each in entries.values() if isinstance(each, Uncollated)]
+            if not any(map(any, failed)):
+                return entries
+            rows = np.flatnonzero(np.any(failed, axis=0))
+            keys = random.fold(keys, _REPLACEMENT_STREAM)
+            others = random.below(random.fold(keys[rows], _REPLACEMENT_STREAM), len(self))
+            replacements = self.gather_entries(others, keys[rows], reader) | {"index": others}
+            order = np.arange(len(indices))
+            order[rows] = len(indices) + np.arange(len(rows))
+            entries = batch.merge([entries, replacements], order, reader.gpu)
+        raise RuntimeError(f"{_MAX_REPLACEMENTS} samples in a row have failed: see source.failures")
+
+    def plan(self, indices: np.ndarray, keys: np.ndarray) -> ReadCost:
+        """What loading these samples would decode and deliver. Nothing is decoded."""
+        return cost_of(self.patches_to_read(indices, keys))
+
+    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+        """All that the reader would be asked for, for these samples."""
+        return []
+
+    def column(self, name: str) -> Column:
+        raise ValueError(f"{self.title} has no column {name!r}: pass a value for each sample")
+
+    def chunk_ids(self) -> np.ndarray | None:
+        """A number for each sample, equal within a chunk. None if neighbours share chunks."""
+        return None
+
+    def partition(self, by: tuple[str, ...]) -> Partition:
+        """How to split it so that equal values of these columns stay together."""
+        return Partition([self.column(name) for name in by] or [Column(np.arange(len(self)))])
+
+    def table_entries(self) -> Mapping[str, Column]:
+        """The entries of a batch that come from a table."""
+        return {}
+
+    def image_fields(self) -> Mapping[str, Any]:
+        """The `gl.images` collections that it cuts patches from, by name."""
+        return {}
+
+    def arrays(self) -> Iterator[tuple[Array, float]]:
+        """The arrays that it reads itself, each with the fraction of its chunks that it uses."""
+        return iter(())
+
+    def fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
+        """For `gl.stitch`: the `gl.patches` source behind these samples, and their numbers in it.
+
+        None unless each sample is one patch, at a place that does not depend on its key.
+        """
+        return None
+
+    def as_table(self) -> Table | None:
+        """The table, if the samples are simply its rows."""
+        return None
+
+    def as_dataset(self) -> Any:
+        """The user's dataset, if the samples are simply its items. Otherwise None."""
+        return None
+
+    def start(self) -> None:
+        """Start any workers. The loop's thread calls this before each pass."""
+
+    def close(self) -> None:
+        """Release what `start` took. The source stays usable."""
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return f"gl.{self.identity()['kind']}"
+
+    def walk(self) -> Iterator["BuiltinSource"]:
+        """This source, and all those that it is built on."""
+        yield self
+        for member in self.members:
+            yield from member.walk()

@@ -1,0 +1,194 @@
+"""Patches that are yet to be read, and how they become the windows that the reader takes.
+
+Sources pass patches on unread, so that those of several fields and sources share one plan.
+"""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gpuload.common.segments import c_strides, changes, expand, starts
+from gpuload.formats.array import Array
+from gpuload.reading.plan.planner import make_plan
+from gpuload.reading.plan.windows import Pad, Windows
+from gpuload.reading.reader import Reader
+
+
+class PatchWindows(NamedTuple):
+    """The windows of a patch at an array's origin: one for each run of adjacent channels."""
+
+    windows: Windows
+    # Shaped like `windows.origin`: the coordinate of a corner that moves each axis; -1 for none.
+    moved_by: np.ndarray
+
+
+@functools.lru_cache(4096)
+def patch_windows(
+    stored_axes: tuple[str, ...],
+    channels: tuple[int, ...],
+    axes: tuple[str, ...],
+    size: tuple[int, ...],
+) -> PatchWindows:
+    """The windows that fill an output of (C, *size) from an array with `stored_axes`.
+
+    `axes` names a corner's coordinates. `size` covers the first few, and the others have length 1.
+    """
+    lengths = dict(zip(axes, size, strict=False))
+    strides = dict(zip(("c", *axes), c_strides(np.array([1, *size])).tolist(), strict=False))
+    numbers = np.array(channels)
+    run_starts = np.flatnonzero(changes(numbers - np.arange(len(numbers))))
+    # With no channel axis, channel 0 can only be repeated, and each repeat is a run of one.
+    run_lengths = np.diff(run_starts, append=len(numbers))[:, None]
+    is_channel = np.array(stored_axes) == "c"
+    per_run = (len(run_starts), 1)
+    windows = Windows(
+        array=np.zeros_like(run_starts),
+        origin=numbers[run_starts, None] * is_channel,
+        extent=np.where(is_channel, run_lengths, [lengths.get(axis, 1) for axis in stored_axes]),
+        target=run_starts * strides["c"],
+        stride=np.tile([strides.get(axis, 0) for axis in stored_axes], per_run),
+    )
+    moved_by = [axes.index(axis) if axis in axes else -1 for axis in stored_axes]
+    return PatchWindows(windows, np.tile(moved_by, per_run))
+
+
+@dataclass
+class UnreadPatches:
+    """One patch of `shape`, which is (C, *size), for each sample."""
+
+    inputs: list[tuple[Array, PatchWindows]]
+    corners: np.ndarray  # (B, coordinates)
+    shape: tuple[int, ...]
+    pads: list[Pad]
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.inputs[0][0].dtype
+
+    @property
+    def numel(self) -> int:
+        return len(self.inputs) * math.prod(self.shape)
+
+    def take(self, rows: np.ndarray) -> "UnreadPatches":
+        inputs = [self.inputs[row] for row in rows.tolist()]
+        pads = [self.pads[row] for row in rows.tolist()]
+        return UnreadPatches(inputs, self.corners[rows], self.shape, pads)
+
+    @classmethod
+    def join(cls, entries: Sequence["UnreadPatches"]) -> "UnreadPatches":
+        width = max(entry.corners.shape[1] for entry in entries)
+        return cls(
+            [each for entry in entries for each in entry.inputs],
+            np.concatenate([_widen(entry.corners, width, 0, right=True) for entry in entries]),
+            entries[0].shape,
+            [pad for entry in entries for pad in entry.pads],
+        )
+
+
+class ReadCost(NamedTuple):
+    decoded_nbytes: int
+    delivered_nbytes: int
+
+
+def read_all(
+    entries: Sequence[UnreadPatches], reader: Reader, *, together: bool = False
+) -> list[Tensor]:
+    """Read each as (B, *shape). Entries with an array in common share a plan, and so its decoding.
+
+    The others each have their own plan, and so their own route, unless `together`.
+    """
+    results: dict[int, Tensor] = {}
+    for group in _plan_groups(entries, together):
+        members = [entries[number] for number in group]
+        sizes = [entry.numel for entry in members]
+        arrays, windows, pad = _to_windows(members)
+        flat = reader.read(arrays, windows, (sum(sizes),), pad)
+        low = 0
+        for number, entry, size in zip(group, members, sizes, strict=True):
+            results[number] = flat[low : low + size].view(len(entry), *entry.shape)
+            low += size
+    return [results[number] for number in range(len(entries))]
+
+
+def cost_of(entries: Sequence[UnreadPatches]) -> ReadCost:
+    """Plan the reading of these patches, but do not run the plans."""
+    groups = [[entries[i] for i in group] for group in _plan_groups(entries, together=True)]
+    decoded = sum(make_plan(*_to_windows(group)).decoded_nbytes() for group in groups)
+    return ReadCost(decoded, sum(entry.numel * entry.dtype.itemsize for entry in entries))
+
+
+def _array_id(array: Array) -> Hashable:
+    """Equal for the same stored data, though each field opens an `Array` of its own."""
+    return (array.name, array.missing, array.shape) if array.anchor else id(array)
+
+
+def _plan_groups(entries: Sequence[UnreadPatches], together: bool) -> list[list[int]]:
+    """The numbers of the entries that go into each plan. A plan has one dtype."""
+    groups: list[tuple[np.dtype, set[Hashable], list[int]]] = []
+    for number, entry in enumerate(entries):
+        arrays = {_array_id(array) for array, _ in entry.inputs} if len(entries) > 1 else set()
+        for dtype, group_arrays, members in groups:
+            if dtype == entry.dtype and (together or group_arrays & arrays):
+                group_arrays |= arrays
+                members.append(number)
+                break
+        else:
+            groups.append((entry.dtype, arrays, [number]))
+    return [members for _, _, members in groups]
+
+
+def _to_windows(entries: Sequence[UnreadPatches]) -> tuple[list[Array], Windows, Pad | list[Pad]]:
+    """The arrays, windows and padding that put these patches one after another in a flat output."""
+    patches = UnreadPatches.join(entries)
+    # Many patches have the same input, so each distinct one is looked at once.
+    ids = [(id(array), id(each)) for array, each in patches.inputs]
+    inputs = dict(zip(ids, patches.inputs, strict=True))
+    input_numbers = {key: number for number, key in enumerate(inputs)}
+    input_of_patch = np.array([input_numbers[key] for key in ids])
+    numbers: dict[Hashable, int] = {}
+    array_of_input = [numbers.setdefault(_array_id(a), len(numbers)) for a, _ in inputs.values()]
+    arrays = dict(zip(array_of_input, (array for array, _ in inputs.values()), strict=True))
+
+    # Give each patch a copy of its input's windows.
+    ndim = max(array.ndim for array in arrays.values())
+    at_origin = [_with_ndim(each, ndim) for _, each in inputs.values()]
+    window_counts = np.array([len(each.moved_by) for each in at_origin])
+    patch, within_patch = expand(window_counts[input_of_patch])
+    rows = starts(window_counts)[input_of_patch[patch]] + within_patch
+    windows = Windows.join([each.windows for each in at_origin])[rows]
+    moved_by = np.concatenate([each.moved_by for each in at_origin])[rows]
+
+    # Move them to the patch's corner, and to its place in the output.
+    sizes = np.repeat([math.prod(each.shape) for each in entries], [len(each) for each in entries])
+    windows.array = np.array(array_of_input)[input_of_patch[patch]]
+    windows.origin += patches.corners[patch[:, None], moved_by] * (moved_by >= 0)
+    windows.target += starts(sizes)[patch]
+    pads = patches.pads
+    pad = pads[0] if pads.count(pads[0]) == len(pads) else [pads[i] for i in patch.tolist()]
+    return list(arrays.values()), windows, pad
+
+
+def _with_ndim(patch: PatchWindows, ndim: int) -> PatchWindows:
+    """Add leading axes of length 1."""
+    windows, moved_by = patch
+    if moved_by.shape[1] == ndim:
+        return patch
+    origin = _widen(windows.origin, ndim, 0)
+    extent = _widen(windows.extent, ndim, 1)
+    stride = _widen(windows.stride, ndim, 0)
+    windows = Windows(windows.array, origin, extent, windows.target, stride)
+    return PatchWindows(windows, _widen(moved_by, ndim, -1))
+
+
+def _widen(values: np.ndarray, width: int, fill: int, *, right: bool = False) -> np.ndarray:
+    more = width - values.shape[1]
+    sides = (0, more) if right else (more, 0)
+    return np.pad(values, [(0, 0), sides], constant_values=fill) if more else values
