@@ -18,5 +18,43 @@ MOVED = {
     "sources.subsets": "sources.combine.split",
     "sources.time_windows": "sources.time_windows.source",
     "sources.viewing": "sources.combine.views",
+    "sources.placements.drawn:Drawn": "sources.patches.anywhere:RandomPlaces",
+    "sources.placements.drawn:_Foreground": "sources.patches.anywhere:ForegroundPlaces",
+    "sources.placements.listed:_Listed": "sources.patches.from_table:TablePlaces",
+    "sources.placements.masks:Mask": "sources.patches.foreground_mask:ForegroundMask",
+    "sources.placements.tiling:_Grid": "sources.patches.grid:GridPlaces",
+    "sources.plain:Items": "sources.core.adapters:DatasetSource",
+    "sources.plain:Records": "sources.core.adapters:TableSource",
+    "sources.scene:Scene": "sources.patches.aligned:AlignedImages",
 }
-STATES: dict = {}
+
+
+def _upgrade_concat(state: dict) -> dict:
+    """The entries that it has checked were described in other words."""
+    if "_in_turn" in state:
+        state |= {"_in_order": state.pop("_in_turn"), "_checked": {}}
+    return state
+
+
+STATES: dict = {
+    "sources.combine.concat:Concat": _upgrade_concat,
+    "sources.combine.map:Map": {"_count": "_worker_count"},
+    "sources.combine.related:Partners": {
+        "_kin": "_class",
+        "_kin_before": "_first_excluded",
+        "_span": "_stride",
+    },
+    "sources.combine.views:Views": {"_anchors": "indices", "entangled": "shares_data"},
+    "sources.core.adapters:DatasetSource": lambda old: {"_collate": None, "_thread_count": 1} | old,
+    "sources.patches.anywhere:RandomPlaces": {"share": "fraction"},
+    "sources.patches.foreground_mask:ForegroundMask": {"_scene": "_aligned"},
+    "sources.patches.placement:Places": {"scene": "aligned"},
+    "sources.patches.source:Patches": {"scene": "aligned", "_others": "_other_axes"},
+    "sources.rows.fields:Field": {
+        "constant": "per_file",
+        "unit": "item_shape",
+        "widths": "row_lengths",
+    },
+    "sources.rows.source:Rows": {"_held": "_preloaded", "_widths": "_row_lengths"},
+    "sources.time_windows.store:Timeline": {"stretch": "gaps_before"},
+}

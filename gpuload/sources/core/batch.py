@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload.common.dtypes import as_signed
 from gpuload.common.segments import run_positions, starts
 from gpuload.reading.reader import Reader
 from gpuload.runtime.device import Cuda
@@ -19,7 +20,6 @@ from gpuload.sources.core.collate import RAGGED_LAYOUT, Failure, Uncollated
 from gpuload.sources.core.unread import UnreadPatches, read_all
 
 Entries = dict[str, Any]
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclass
@@ -56,8 +56,7 @@ def take(entry: Any, rows: np.ndarray, gpu: Cuda | None) -> Any:
     if isinstance(entry, Tensor):
         index = torch.from_numpy(rows)
         index = gpu.upload(index) if gpu and gpu.holds(entry) else index
-        signed = entry.view(_SIGNED.get(entry.dtype, entry.dtype))  # torch has few unsigned kernels
-        return signed.index_select(0, index).view(entry.dtype)
+        return as_signed(entry).index_select(0, index).view(entry.dtype)
     if isinstance(entry, Ragged):
         lengths = entry.lengths[rows]
         items = run_positions(starts(entry.lengths)[rows], lengths)

@@ -13,9 +13,8 @@ import torch
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_dtype, as_names, format_bytes, parse_bytes
 from gpuload.common.segments import starts
-from gpuload.formats import hdf5
 from gpuload.formats.array import Array
-from gpuload.formats.open import open_array
+from gpuload.formats.open import datasets_in, open_array
 from gpuload.reading.reader import Reader
 from gpuload.reading.routing.routes import Route
 from gpuload.runtime import threads
@@ -153,9 +152,8 @@ def _find_arrays(where: Any) -> list[tuple[Any, str | None]]:
         matches = patterns.expand(outer or "/")
     inside: list[tuple[Any, str | None]] = []
     for file in (match for match in matches if os.path.isfile(match.path)):
-        target = paths.resolve(file.path)
-        extent = target.location.find() if target.format == "hdf5" else None
-        names = sorted(hdf5.dataset_names(extent.file)) if extent else [inner]
+        if (names := datasets_in(file.path)) is None:  # only HDF5 files are listed
+            names = [inner]
         hits = filter(None, map(patterns.matcher(inner).fullmatch, names))
         inside += [(f"{file.path}/{hit[0]}", "/".join([file.key, *hit.groups()])) for hit in hits]
     if not inside:
