@@ -13,6 +13,7 @@ from gpuload.tools.stitch.stitcher import Stitcher
 # What users call on the objects that they get.
 MEMBERS = {
     gl.Loader: "peek set_epoch state_dict load_state_dict explain close epoch rank world_size",
+    gl.Source: "gather column identity",
     gl.Cache: "clear budget nbytes",
     Report: "route amplification waited_share bottleneck advice",
     Images: "labels",

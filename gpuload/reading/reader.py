@@ -159,17 +159,3 @@ def _count_missing(plan: Plan) -> int:
     for array, count in zip(plan.arrays, np.bincount(owners).tolist(), strict=False):
         array.missing_chunks += count
     return len(owners)
-
-
-class _Counter(Runner):
-    def run(self, plan: Plan, shape: tuple[int, ...], *_: object) -> Tensor:  # type: ignore[override]
-        self.tally.add(decoded_bytes=plan.decoded_nbytes())
-        return self.empty(shape, plan.arrays[0])
-
-
-class PlanningReader(Reader):
-    """Counts what reads would decode, and does none. Its results hold nothing."""
-
-    def __init__(self) -> None:
-        super().__init__(None)
-        self._runner = _Counter(**vars(self._runner))
