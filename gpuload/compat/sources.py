@@ -57,4 +57,5 @@ STATES: dict = {
     },
     "sources.rows.source:Rows": {"_held": "_preloaded", "_widths": "_row_lengths"},
     "sources.time_windows.store:Timeline": {"stretch": "gaps_before"},
+    "tools.stitch.stitcher:Stitcher": {"_scene": "_aligned"},
 }
