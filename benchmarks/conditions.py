@@ -84,7 +84,7 @@ def cold(device, rounds):
         stored = reading.files_of(make())
 
         def forget(stored=stored):
-            files.TABLES.clear()
+            files.INDEX_CACHE.clear()
             for path in stored:
                 with path.open("rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

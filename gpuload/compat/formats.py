@@ -5,6 +5,8 @@ MOVED = {
     "formats.layout": "formats.codecs.layout",
     "formats.opening": "formats.open",
     "formats.packed": "formats.single_file",
+    "formats.packed:PackedArray": "formats.single_file:SingleFileArray",
+    "formats.sparse": "formats.memory",
     "formats.storage.archive": "storage.archive",
     "formats.storage.files": "storage.files",
     "formats.storage.location": "storage.location",
@@ -14,6 +16,7 @@ MOVED = {
     "formats.zarr_array": "formats.zarr.array",
     "sources.images": "sources.images.collection",
     "sources.listing": "sources.images.discover",
+    "sources.listing:Entry": "sources.images.discover:ImageRef",
     "sources.statistics": "sources.images.stored_stats",
 }
-STATES: dict = {}
+STATES = {"sources.images.collection:Images": {"_entries": "_refs"}}

@@ -133,9 +133,6 @@ class Array:
         """The values in a window, which lies within one chunk."""
         raise NotImplementedError
 
-    def read_region(self, window: tuple[slice, ...]) -> np.ndarray:
-        return self.read_window(window)
-
     def __repr__(self) -> str:
         encoding = self.layout or self.dtype
         return f"<Array {self.name} shape={self.shape} chunks={self.chunks} {encoding}>"

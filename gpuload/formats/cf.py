@@ -22,23 +22,23 @@ class Packing(NamedTuple):
 
 def packing(attrs: Mapping[str, Any], dtype: np.dtype, declared_fill: Any = None) -> Packing:
     """`declared_fill` is a zarr v2 array's fill value, which is where xarray keeps the sentinel."""
-    marks: list[Any] = []
-    for mark in (declared_fill, attrs.get("_FillValue"), attrs.get("missing_value")):
-        if isinstance(mark, str):  # in zarr v3, a float is the base64 of its eight bytes
-            mark = (
-                np.frombuffer(base64.b64decode(mark), "<f8") if mark.endswith("=") else float(mark)
-            )
-        marks += [] if mark is None else np.ravel(mark).tolist()
-    with np.errstate(over="ignore"):
-        marks = [float(dtype.type(mark)) if dtype.kind == "f" else mark for mark in marks]
-    if dtype.kind in "iu":
-        marks = [int(m) for m in marks if np.iinfo(dtype).min <= m <= np.iinfo(dtype).max]
+    missing: list[Any] = []
+    for value in (declared_fill, attrs.get("_FillValue"), attrs.get("missing_value")):
+        if isinstance(value, str) and value.endswith("="):  # zarr v3: the base64 of a float64
+            value = np.frombuffer(base64.b64decode(value), "<f8")
+        if value is not None:
+            missing += np.ravel(float(value) if isinstance(value, str) else value).tolist()
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            missing = [float(dtype.type(value)) for value in missing]
+    elif dtype.kind in "iu":
+        missing = [int(v) for v in missing if np.iinfo(dtype).min <= v <= np.iinfo(dtype).max]
     unsigned = dtype.kind == "i" and str(attrs.get("_Unsigned")).lower() == "true"
     return Packing(
-        float(np.ravel(attrs.get("scale_factor", 1))[0]),
-        float(np.ravel(attrs.get("add_offset", 0))[0]),
-        tuple({mark for mark in marks if mark == mark}),
-        unsigned << 8 * dtype.itemsize,
+        scale=float(np.ravel(attrs.get("scale_factor", 1))[0]),
+        offset=float(np.ravel(attrs.get("add_offset", 0))[0]),
+        missing=tuple({value for value in missing if value == value}),  # without NaN
+        wrap=256**dtype.itemsize if unsigned else 0,
     )
 
 

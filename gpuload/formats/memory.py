@@ -1,4 +1,4 @@
-"""Arrays that other libraries hold: in host or device memory, or behind their own indexing."""
+"""Arrays that other libraries hold, in memory or behind their own indexing. They are sliced."""
 
 from typing import Any
 
@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload.common.optional import require
 from gpuload.errors import ReadError
-from gpuload.formats.array import Array, ReadMode
+from gpuload.formats.array import Array, ReadMode, replaced
+from gpuload.storage.files import File, as_damage
+from gpuload.storage.location import Location
 
 
 class IndexedArray(Array):
@@ -21,30 +24,26 @@ class IndexedArray(Array):
         shape = tuple(map(int, data.shape))
         kind = "an array" if isinstance(data, np.ndarray) else f"a {type(data).__name__}"
         dtype = np.dtype(getattr(data.dtype, "numpy_dtype", data.dtype))  # tensorstore has its own
-        chunks = getattr(data, "chunks", None)  # h5py's; dask's are no guide to cost
-        regular = isinstance(chunks, tuple) and all(isinstance(n, int) for n in chunks)
-        names = getattr(data, "dims", None)  # xarray's
-        super().__init__(
-            f"{kind} of shape {shape}",
-            shape,
-            dtype,
-            chunks if regular else None,
-            axes=tuple(map(str, names)) if isinstance(names, tuple) else None,
-        )
+        chunks = getattr(data, "chunks", None)  # h5py's
+        if not (isinstance(chunks, tuple) and all(isinstance(n, int) for n in chunks)):
+            chunks = None  # dask's are nested, and no guide to cost
+        dims = getattr(data, "dims", None)  # xarray's
+        axes = tuple(map(str, dims)) if isinstance(dims, tuple) else None
+        super().__init__(f"{kind} of shape {shape}", shape, dtype, chunks, axes=axes)
         self.data = data
 
     @property
     def runs_user_code(self) -> bool:  # type: ignore[override]
         return not isinstance(self.data, np.ndarray)
 
-    def read_window(self, region: tuple[slice, ...]) -> np.ndarray:
+    def read_window(self, window: tuple[slice, ...]) -> np.ndarray:
         try:
-            part = self.data[region]
+            part = self.data[window]
             data = np.asarray(part)
         except OSError as error:
-            raise ReadError(f"{self.name} cannot be read at {region}: {error}") from error
-        if data.shape != tuple(each.stop - each.start for each in region) or np.ma.is_masked(part):
-            raise ReadError(f"{self.name} gave {data.shape}, or masked values, for {region}")
+            raise ReadError(f"{self.name} cannot be read at {window}: {error}") from error
+        if data.shape != tuple(each.stop - each.start for each in window) or np.ma.is_masked(part):
+            raise ReadError(f"{self.name} gave {data.shape}, or masked values, for {window}")
         return data
 
 
@@ -59,5 +58,32 @@ class DeviceArray(Array):
         dtype = np.dtype(str(self.tensor.dtype).removeprefix("torch."))
         super().__init__(f"a GPU array of shape {shape}", shape, dtype)
 
-    def read_window(self, region: tuple[slice, ...]) -> np.ndarray:
-        return self.tensor[region].cpu().numpy()
+    def read_window(self, window: tuple[slice, ...]) -> np.ndarray:
+        return self.tensor[window].cpu().numpy()
+
+
+class SparseArray(Array):
+    """A matrix from `scipy.sparse.save_npz`, held in `INDEX_CACHE`. Only windows become dense."""
+
+    mode = ReadMode.BY_WINDOW
+
+    def __init__(self, archive: Location) -> None:
+        self._archive = archive
+        matrix = archive.find_again().file.parsed(_load_sparse)
+        super().__init__(archive.name, tuple(map(int, matrix.shape)), matrix.dtype)
+
+    def read_window(self, window: tuple[slice, ...]) -> np.ndarray:
+        matrix = self._archive.find_again().file.parsed(_load_sparse)
+        if (matrix.shape, matrix.dtype) != (self.shape, self.dtype):
+            raise replaced(self.name)
+        return matrix[window].toarray()
+
+
+def _load_sparse(file: File) -> tuple[Any, int]:
+    sparse = require("scipy.sparse", f"read the sparse matrix {file.name}")
+    with as_damage(file.name, Exception):  # from zipfile, zlib, NumPy or SciPy
+        matrix = sparse.load_npz(file.view())  # it never unpickles
+        if hasattr(matrix, "check_format"):
+            matrix.check_format()  # SciPy trusts its indices
+        matrix = matrix if matrix.format == "csc" else matrix.tocsr()
+    return matrix, matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes

@@ -1,21 +1,25 @@
 """`.npy` files and the members of `.npz` archives, read by byte range."""
 
 import io
-import math
-from collections.abc import Hashable
 
 import numpy as np
 
 from gpuload.errors import ReadError
 from gpuload.formats.array import check_dtype
-from gpuload.formats.codecs.layout import Codec, Layout
-from gpuload.formats.single_file import Contents
-from gpuload.storage.files import Extent, damaged
+from gpuload.formats.single_file import Contents, SingleFileArray
+from gpuload.storage.files import Extent
+from gpuload.storage.location import Location
 
 _HEADER_BYTES = 10_012  # NumPy's own limit
 
 
-def parse_npy(extent: Extent, key: Hashable) -> Contents:
+def open_npy(location: Location, key: str = "") -> SingleFileArray:
+    if key:
+        raise ValueError(f"{location.name} holds one array, so it has no key {key!r}")
+    return SingleFileArray(location, parse_npy)
+
+
+def parse_npy(extent: Extent, key: None) -> Contents:
     header = io.BytesIO(extent.peek(_HEADER_BYTES))
     try:
         major, _ = np.lib.format.read_magic(header)
@@ -26,12 +30,5 @@ def parse_npy(extent: Extent, key: Hashable) -> Contents:
     except Exception as error:  # the header is a Python literal, which can fail in many ways
         raise ReadError(f"{extent.name} is not a valid .npy file: {error}") from error
     check_dtype(extent.name, dtype)
-    nbytes, present = math.prod(shape) * dtype.itemsize, extent.nbytes - header.tell()
-    # More is fine: `numpy.save` can append further arrays, and `numpy.load` gives the first.
-    if nbytes > present or min(shape, default=0) < 0:
-        raise damaged(extent.name, f"{present} bytes are too few for {shape} {dtype}")
-    order = tuple(range(len(shape)))[:: -1 if fortran else 1]
-    offsets, sizes = np.array([header.tell()]), np.array([nbytes])
-    return Contents(
-        tuple(map(int, shape)), dtype, None, Layout(dtype, order, Codec.RAW), offsets, sizes
-    )
+    # More bytes may follow: `numpy.save` can append arrays, and `numpy.load` gives the first.
+    return Contents.uncompressed(extent, shape, dtype, header.tell(), fortran=fortran)

@@ -1,29 +1,40 @@
-"""Choose the format for what the user points at."""
+"""`gl.open_array`: from what the user points at to a format, and from there to an `Array`."""
 
 import copy
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from gpuload.formats import hdf5
 from gpuload.formats.array import Array
-from gpuload.formats.hdf5 import dataset_names, parse_hdf5
 from gpuload.formats.memory import DeviceArray, IndexedArray
-from gpuload.formats.npy import parse_npy
-from gpuload.formats.single_file import PackedArray
-from gpuload.formats.sparse import SparseArray
-from gpuload.formats.tiff import Part, parse_tiff
-from gpuload.formats.zarr.nodes import members, read_node
+from gpuload.formats.registry import FOLDER, FORMATS, ZIP, Format, format_of
+from gpuload.formats.zarr.nodes import METADATA_FILES, read_node
 from gpuload.storage import paths
 from gpuload.storage.archive import ZipPath
+from gpuload.storage.files import damaged
 from gpuload.storage.location import LocalPath, Location
-from gpuload.storage.paths import Target
+from gpuload.storage.objects import url_location
 
-_ARRAYS_TO_SUGGEST = 8
-_NODES_SEARCHED = 64
-MISSING = ("fill", "error")
+_MAGIC_BYTES = 64
+
+
+class Target(NamedTuple):
+    """Where an array or a zarr group is stored."""
+
+    format: Format
+    location: Location
+    key: str = ""  # inside a file. In a folder or an archive, the key is part of the location
+
+    def open(self) -> Array:
+        return self.format.open(self.location, self.key)
+
+    def is_group(self) -> bool:
+        node = read_node(self.location) if self.format is FOLDER else None
+        return node is not None and node.kind == "group"
 
 
 def open_array(
@@ -45,10 +56,10 @@ def open_array(
         storage_options: For a URL: `deadline` in seconds, `retries`, `headers`, `anon`, `profile`,
             and obstore's own options, such as `endpoint`.
     """
-    if missing is not None and missing not in MISSING:
-        raise ValueError(f"missing={missing!r} is not one of {MISSING}")
+    if missing not in (None, "fill", "error"):
+        raise ValueError(f"missing={missing!r} is not one of ('fill', 'error')")
     target = target_of(where, key, storage_options)
-    array = open_target(target) if target else _open_object(where, key)
+    array = target.open() if target else _open_object(where, key)
     if missing not in (None, array.missing):
         array = copy.copy(array)
         array.missing = missing
@@ -60,72 +71,80 @@ def target_of(
 ) -> Target | None:
     """Where something is stored. None for an object that only its own indexing can read."""
     if isinstance(where, str | os.PathLike):
-        return paths.resolve(where, key, options)
+        return _resolve(where, "" if key is None else str(key).strip("/"), options)
     if "zarr" in sys.modules and not isinstance(where, Location | Array):
         from gpuload.storage.zarr_store import location_of
 
         where = location_of(where)
     if isinstance(where, Location):
-        return Target("folder", where if key is None else where / str(key).strip("/"))
+        return Target(FOLDER, where if key is None else where / str(key).strip("/"))
     return None
 
 
 def datasets_in(path: str) -> list[str] | None:
     """The sorted paths of the datasets in an HDF5 file. None for a file of another format."""
-    target = paths.resolve(path)
-    extent = target.location.find() if target.format == "hdf5" else None
-    return sorted(dataset_names(extent.file)) if extent else None
+    format, location, _ = _resolve(path, "", None)
+    return sorted(hdf5.dataset_names(location)) if format.open is hdf5.open_hdf5 else None
 
 
-def is_group(target: Target) -> bool:
-    node = read_node(target.location) if target.format == "folder" else None
-    return node is not None and node.kind == "group"
+def _resolve(where: str | os.PathLike[str], key: str, options: Mapping[str, Any] | None) -> Target:
+    """A path or URL may lead on into a file, and may end with the name of a metadata file."""
+    if paths.is_url(where):
+        format, location, inner = _split_url(url_location(os.fspath(where), options))
+    else:
+        format, location, inner = _split_path(paths.local_path(where))
+    if format is FOLDER and location.name.replace("\\", "/").rpartition("/")[2] in METADATA_FILES:
+        location = location.parent() or location
+    if inner and inner[-1] in METADATA_FILES:
+        inner.pop()
+    key = "/".join(filter(None, [*inner, key]))
+    if format is ZIP:
+        return Target(FOLDER, ZipPath(location) / key if key else _content_of(ZipPath(location)))
+    if format is FOLDER:
+        return Target(FOLDER, location / key if key else location)
+    return Target(format, location, key)
 
 
-def open_target(target: Target) -> Array:
-    kind, location, key = target
-    if kind == "npy":
-        return PackedArray(location, parse_npy)
-    if kind == "hdf5":
-        return PackedArray(location, parse_hdf5, key or None)
-    if kind == "tiff":
-        return PackedArray(location, parse_tiff, Part.parse(key, location.name))
-    node = read_node(location)
-    if node is None:
-        return _open_member(location)
-    if node.kind == "group":
-        found = ", ".join(map(repr, _arrays_below(location))) or "none found"
+def _content_of(folder: ZipPath) -> ZipPath:
+    """Skip lone folders: an archive that was made from outside a store holds only its folder."""
+    while len(names := folder.children() or []) == 1:
+        if names[0] in METADATA_FILES or names[0].endswith(".npy"):
+            break
+        folder = folder.child(names[0])
+    return folder
+
+
+def _split_url(location: Location) -> tuple[Format, Location, list[str]]:
+    """Like `_split_path`. The outermost part with a known suffix is taken for a file."""
+    chain = [location]
+    while (above := chain[0].parent()) is not None:
+        chain.insert(0, above)
+    for each in chain[1:]:
+        if format := format_of(each.name):
+            return format, each, location.name[len(each.name) :].split("/")[1:]
+    return FOLDER, location, []
+
+
+def _split_path(path: str) -> tuple[Format, Location, list[str]]:
+    """The format, the file or folder that exists, and the rest of the path inside that file."""
+    existing = path
+    while not os.path.exists(existing) and os.path.dirname(existing) != existing:
+        existing = os.path.dirname(existing)
+    location = LocalPath(existing)
+    if os.path.isdir(existing) or os.path.basename(existing) in METADATA_FILES:
+        if existing != path:
+            raise LocalPath(path).not_found()
+        return FOLDER, location, []
+    if (extent := location.find()) is None:
+        raise location.not_found()
+    if extent.nbytes == 0:
+        raise damaged(existing, "it is empty")
+    if (format := format_of(existing, extent.peek(_MAGIC_BYTES))) is None:
         raise ValueError(
-            f"{location.name} is a zarr group, not an array: pass key= with one of its arrays "
-            f"({found}), or open an OME-Zarr image or plate with gl.images"
+            f"{existing} is not a zarr store or a known file ({', '.join(f.name for f in FORMATS)})"
+            ". Pickles are never loaded: open other formats yourself, and pass the array"
         )
-    # zarr is slow to import, and imports CuPy where that is installed.
-    from gpuload.formats.zarr.array import ZarrArray
-
-    return ZarrArray(location, node)
-
-
-def _open_member(location: Location) -> Array:
-    """What is not zarr may be an `.npz` file, or an array in one."""
-    names = location.children()
-    if isinstance(location, ZipPath):
-        if not names and (folder := location.parent()) is not None:
-            stem = location.name.rpartition("/")[2].removesuffix(".npy")
-            if f"{stem}.npy" in (folder.children() or ()):
-                return PackedArray(folder.child(f"{stem}.npy"), parse_npy)
-        stems = [name.removesuffix(".npy") for name in names or () if name.endswith(".npy")]
-        if len(stems) == 1:
-            return PackedArray(location.child(f"{stems[0]}.npy"), parse_npy)
-        if {"format", "shape", "data"} <= set(stems):
-            return SparseArray(location.archive)
-        if stems:
-            raise ValueError(f"{location.name} holds several arrays: pass key= with one of {stems}")
-    if not names and not (isinstance(location, LocalPath) and os.path.isdir(location.name)):
-        raise paths.missing(location)
-    raise ValueError(
-        f"{location.name} is not a zarr array: it has no zarr.json or .zarray, but "
-        f"{(names or [])[:_ARRAYS_TO_SUGGEST]}"
-    )
+    return format, location, path[len(existing) :].split(os.sep)[1:]
 
 
 def _open_object(where: Any, key: Any) -> Array:
@@ -139,30 +158,12 @@ def _open_object(where: Any, key: Any) -> Array:
         return DeviceArray(where)
     if isinstance(where, torch.Tensor):
         return IndexedArray(where.detach().cpu().resolve_conj().numpy())
-    if "h5py" in sys.modules and isinstance(where, sys.modules["h5py"].Dataset):
-        file = where.file
-        # One that is open for writing may hold data that its file does not have yet.
-        settled = file.mode == "r" and file.driver in ("sec2", "windows") and not file.swmr_mode
-        if settled and where.name and not (where.is_virtual or where.external):
-            path = LocalPath(os.path.abspath(file.filename))
-            return open_target(Target("hdf5", path, where.name.strip("/")))
+    if hdf5.is_stored_dataset(where):
+        path = LocalPath(os.path.abspath(where.file.filename))
+        return hdf5.open_hdf5(path, where.name.strip("/"))
     if all(hasattr(where, name) for name in ("shape", "dtype", "__getitem__")):
         return IndexedArray(where)
     raise TypeError(
         f"cannot open a {type(where).__name__}: give a path, a URL, or an array with a shape, a "
         "dtype and slicing"
     )
-
-
-def _arrays_below(root: Location) -> list[str]:
-    found: list[str] = []
-    waiting = members(root)
-    for _ in range(_NODES_SEARCHED):
-        if not waiting or len(found) == _ARRAYS_TO_SUGGEST:
-            break
-        node = read_node(root.child(key := waiting.pop(0)))
-        if node is not None and node.kind == "array":
-            found.append(key)
-        elif node is not None:
-            waiting[:0] = [f"{key}/{name}" for name in members(root.child(key))]
-    return found

@@ -1,20 +1,19 @@
-"""Arrays whose chunks lie in one file with a table of contents: .npy, HDF5 and TIFF."""
+"""Arrays that lie in one file, such as .npy, HDF5 and TIFF. A format supplies only a parser."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from gpuload.errors import ReadError
-from gpuload.formats.array import Array, Finder
-from gpuload.formats.codecs.layout import Layout
+from gpuload.formats.array import Array, Finder, chunk_counts, replaced
+from gpuload.formats.codecs.layout import Codec, Layout, axis_order
 from gpuload.storage.files import Extent, File, damaged, extents_in
 from gpuload.storage.location import Hint, Location
-from gpuload.storage.paths import missing
 
-_HINT = Hint(16 << 10)
-_CONTENTS_BYTES = 8 << 10  # beside the table
+_HEADER_HINT = Hint(16 << 10)
+_CONTENTS_BYTES = 8 << 10  # roughly, without the arrays
 
 
 @dataclass
@@ -23,53 +22,69 @@ class Contents:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    chunks: tuple[int, ...] | None  # None for plain bytes in one piece
-    layout: Layout | None
+    chunks: tuple[int, ...] | None  # None for one uncompressed run of bytes
+    layout: Layout | None  # None if the reader lacks the codec, so that `decode` is needed
     offsets: np.ndarray  # of the chunks, in C order
     sizes: np.ndarray  # 0 for a chunk that was never written
-    slots: np.ndarray | None = None  # the chunks that the table lists, if not all
-    decode: Callable[[Extent, tuple[int, ...]], np.ndarray] | None = None
+    slots: np.ndarray | None = None  # the ascending numbers of the chunks listed, if not all are
+    decode: Callable[[Extent, tuple[int, ...]], np.ndarray] | None = None  # as `read_chunk`
     axes: tuple[str, ...] | None = None
     attrs: dict[str, Any] = field(default_factory=dict)
     fill_value: Any = 0
-    owners: np.ndarray | None = None  # each chunk's place in `neighbours`, for a set of files
-    neighbours: tuple[str, ...] = ()
+    # For an array that continues in other files: their relative paths, and each chunk's file.
+    file_names: tuple[str, ...] = ()
+    file_numbers: np.ndarray | None = None
+
+    @classmethod
+    def uncompressed(
+        cls, extent: Extent, shape: Sequence[int], dtype: Any, offset: int, *, fortran: bool = False
+    ) -> "Contents":
+        """An array whose values lie one after another in `extent`, from `offset` on."""
+        shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
+        nbytes, available = math.prod(shape) * dtype.itemsize, extent.nbytes - offset
+        if nbytes > available or min(shape, default=0) < 0:
+            raise damaged(extent.name, f"{available} bytes are too few for {shape} {dtype}")
+        layout = Layout(dtype, axis_order(len(shape), fortran), Codec.RAW)
+        return cls(shape, dtype, None, layout, np.array([offset]), np.array([nbytes]))
+
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """What must stay the same when the file of an open array is rewritten."""
+        return self.shape, self.dtype, self.chunks, self.layout
 
     def check_within(self, extent: Extent, rows: Any = slice(None)) -> None:
         """Refuse a truncated file, whichever chunk is wanted."""
         offsets, sizes = self.offsets[rows].astype(np.uint64), self.sizes[rows].astype(np.uint64)
-        if ((sizes > 0) & ((offsets > extent.nbytes) | (sizes > extent.nbytes - offsets))).any():
+        outside = (offsets > extent.nbytes) | (sizes > extent.nbytes - offsets)
+        if (outside & (sizes > 0)).any():
             raise damaged(extent.name, f"its data goes on past its {extent.nbytes} bytes")
 
 
-Parser = Callable[[Extent, Hashable], Contents]
+Parser = Callable[[Extent, Any], Contents]  # takes the file's bytes, and the array's key
 
 
 def compact(values: Any) -> np.ndarray:
-    """Whole numbers, in four bytes each if they fit."""
+    """Unsigned integers, in four bytes each if they fit."""
     values = np.asarray(values, np.uint64).reshape(-1)
     return values.astype(np.uint32) if values.max(initial=0) < 2**32 else values
 
 
-def _parse(
-    file: File, place: tuple[int, int, str], parser: Parser, key: Any
-) -> tuple[Contents, int]:
-    extent = Extent(file, *place)
+def _parse(file: File, span: tuple[int, int, str], parser: Parser, key: Any) -> tuple[Any, int]:
+    extent = Extent(file, *span)
     contents = parser(extent, key)
-    if contents.owners is None:
+    if contents.file_numbers is None:
         contents.check_within(extent)
-    tables = (contents.offsets, contents.sizes, contents.slots, contents.owners)
-    return contents, _CONTENTS_BYTES + sum(each.nbytes for each in tables if each is not None)
+    arrays = (contents.offsets, contents.sizes, contents.slots, contents.file_numbers)
+    return contents, _CONTENTS_BYTES + sum(each.nbytes for each in arrays if each is not None)
 
 
-class PackedArray(Array):
-    """The table is kept in the shared cache, not here, so an idle array takes little memory."""
+class SingleFileArray(Array):
+    """Its `Contents` are kept in `INDEX_CACHE`, not here, so an idle array takes little memory."""
 
     def __init__(self, location: Location, parser: Parser, key: Hashable = None) -> None:
         self._location, self._parser, self._key = location, parser, key
-        extent = location.find(_HINT)
-        if extent is None:
-            raise missing(location)
+        if (extent := location.find(_HEADER_HINT)) is None:
+            raise location.not_found()
         contents = self._contents(extent)
         super().__init__(
             f"{location.name}/{key}" if key and str(key) else location.name,
@@ -81,9 +96,10 @@ class PackedArray(Array):
             fill_value=contents.fill_value,
             layout=contents.layout,
         )
-        self.grid = tuple(max(-(-n // c), 1) for n, c in zip(self.shape, self.chunks, strict=True))
-        self.remote, self.anchor = location.remote, location.local_path()
-        self._signature = _signature(contents)
+        self.grid = chunk_counts(self.shape, self.chunks)
+        self.remote = location.remote
+        self.anchor = location.local_path()
+        self._signature = contents.signature
         self._decode = contents.decode
 
     def __getstate__(self) -> dict[str, Any]:
@@ -93,15 +109,10 @@ class PackedArray(Array):
         return extent.file.parsed(_parse, extent[1:], self._parser, self._key)
 
     def finder(self, *, sparing: bool = False) -> Finder:
-        extent = self._location.find(_HINT)
-        if extent is None:
-            raise ReadError(f"{self._location.name} has vanished since it was opened")
+        extent = self._location.find_again(_HEADER_HINT)
         contents = self._contents(extent)
-        if _signature(contents) != self._signature:
-            raise ReadError(
-                f"{self.name} was replaced by an array of another shape, type or encoding "
-                f"({contents.shape} {contents.dtype}): open it again"
-            )
+        if contents.signature != self._signature:
+            raise replaced(self.name)
         self._decode = contents.decode
         return lambda index, slots: self._find(extent, contents, np.array(slots))
 
@@ -112,28 +123,22 @@ class PackedArray(Array):
         if contents.slots is not None:
             rows = np.minimum(contents.slots.searchsorted(slots), len(contents.slots) - 1)
             listed = contents.slots[rows] == slots
-        homes = [extent] * len(rows)
-        if contents.owners is not None:
-            owners = contents.owners[rows].tolist()
-            found = {n: self._neighbour(contents, n) for n in set(owners)}
-            homes = [found[n] for n in owners]
-        files, bases, _, names = zip(*homes, strict=True)
-        offsets = contents.offsets[rows].astype(np.int64) + bases
-        sizes = contents.sizes[rows].astype(np.int64) * listed
-        return extents_in(files, offsets, np.where(sizes > 0, sizes, -1), names)
+        containers = [extent] * len(rows)
+        if contents.file_numbers is not None:
+            numbers = contents.file_numbers[rows].tolist()
+            found = {number: self._other_file(contents, number) for number in set(numbers)}
+            containers = [found[number] for number in numbers]
+        files, starts, _, names = zip(*containers, strict=True)
+        offsets = contents.offsets[rows].astype(np.int64) + starts
+        sizes = contents.sizes[rows].astype(np.int64)
+        return extents_in(files, offsets, np.where(listed & (sizes > 0), sizes, -1), names)
 
-    def _neighbour(self, contents: Contents, number: int) -> Extent:
-        location = (self._location.parent() or self._location) / contents.neighbours[number]
-        extent = location.find(_HINT)
-        if extent is None:
-            raise ReadError(f"{location.name}, a part of {self.name}, has vanished")
-        contents.check_within(extent, contents.owners == number)
+    def _other_file(self, contents: Contents, number: int) -> Extent:
+        folder = self._location.parent() or self._location
+        extent = (folder / contents.file_names[number]).find_again(_HEADER_HINT)
+        contents.check_within(extent, contents.file_numbers == number)
         return extent
 
     def read_chunk(self, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
         assert self._decode is not None
         return self._decode(extent, index)
-
-
-def _signature(contents: Contents) -> tuple[Any, ...]:
-    return contents.shape, contents.dtype, contents.chunks, contents.layout

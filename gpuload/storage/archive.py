@@ -6,16 +6,17 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from gpuload.errors import ReadError
-from gpuload.storage.files import Extent, File, damaged
+from gpuload.storage.files import Extent, File, Ranges, as_damage, damaged
 from gpuload.storage.limits import MAX_CHUNK_BYTES
-from gpuload.storage.location import Hint, Location
+from gpuload.storage.location import WHOLE_FILE, Hint, Location
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # the signature, and the lengths of two fields
-_MEMBER_BYTES = 300  # in the parsed directory
+_DIRECTORY_HINT = Hint(64 << 10, from_end=True)
+_BYTES_PER_MEMBER = 300  # in the parsed directory
 _STEP_BYTES = 4 << 20
 # Checking a larger remote member's CRC would mean downloading it for the sake of a few ranges.
 _REMOTE_CHECK_BYTES = 64 << 20
@@ -23,7 +24,7 @@ _FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, ValueError,
 
 
 class _Member(NamedTuple):
-    header: int
+    header: int  # the offset of its local header
     method: int
     stored_nbytes: int
     nbytes: int
@@ -40,9 +41,10 @@ class ZipPath(Location):
     def __init__(
         self, archive: Location, inner: str = "", pin: tuple[File, _Directory] | None = None
     ) -> None:
-        self.archive, self._inner, self._pin = archive, inner, pin
         self.name = f"{archive.name}/{inner}" if inner else archive.name
         self.remote = archive.remote
+        self.archive, self._inner = archive, inner
+        self._pin = pin
 
     def child(self, key: str) -> "ZipPath":
         return ZipPath(self.archive, f"{self._inner}/{key}" if self._inner else key, self._pin)
@@ -56,12 +58,10 @@ class ZipPath(Location):
     def _opened(self) -> tuple[File, _Directory]:
         if self._pin is not None:
             return self._pin
-        extent = self.archive.find(Hint(64 << 10, from_end=True))
-        if extent is None:
-            raise ReadError(f"{self.archive.name} does not exist, or was removed or renamed")
-        return extent.file, extent.file.parsed(_read_directory)
+        file = self.archive.find_again(_DIRECTORY_HINT).file
+        return file, file.parsed(_read_directory)
 
-    def find(self, hint: Hint = Hint()) -> Extent | None:  # noqa: B008
+    def find(self, hint: Hint = WHOLE_FILE) -> Extent | None:
         file, directory = self._opened()
         member = directory.members.get(self._inner)
         if member is None:
@@ -79,55 +79,48 @@ class ZipPath(Location):
         return Extent(_Inflated(file, member, self.name), 0, member.nbytes, self.name)
 
     def children(self) -> list[str] | None:
+        _, directory = self._opened()
         prefix = f"{self._inner}/" if self._inner else ""
-        below = (name for name in self._opened()[1].members if name.startswith(prefix))
-        return sorted({name[len(prefix) :].partition("/")[0] for name in below} - {"", "__MACOSX"})
+        below = (name.removeprefix(prefix) for name in directory.members if name.startswith(prefix))
+        return sorted({name.partition("/")[0] for name in below} - {"", "__MACOSX"})
 
     def local_path(self) -> str | None:
-        return None if self._opened()[1].compressed else self.archive.local_path()
+        _, directory = self._opened()
+        return None if directory.compressed else self.archive.local_path()
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _zip_errors(name: str) -> Iterator[None]:
     try:
-        yield
-    except ReadError:
-        raise
+        with as_damage(name, *_FAULTS, OSError, OverflowError):
+            yield
     except NotImplementedError as error:
         raise ReadError(f"{name} cannot be read ({error}): unpack the archive first") from error
-    except (*_FAULTS, OSError, OverflowError) as fault:
-        raise damaged(name, str(fault) or "it is cut short") from fault
 
 
 def _read_directory(file: File) -> tuple[_Directory, int]:
-    with _blaming(file.name), zipfile.ZipFile(file.view()) as archive:
-        # Of two members with one name the later counts: that is how zarr overwrites.
-        members = {
-            each.filename.replace("\\", "/").removeprefix("./").lstrip("/"): _Member(
-                each.header_offset,
-                each.compress_type,
-                each.compress_size,
-                each.file_size,
-                each.CRC,
-                bool(each.flag_bits & 1),
-            )
-            for each in archive.infolist()
-            if not each.filename.endswith("/")
-        }
+    with _zip_errors(file.name), zipfile.ZipFile(file.view()) as archive:
+        listed = [info for info in archive.infolist() if not info.filename.endswith("/")]
+    members = {}
+    for info in listed:  # of two members with one name the later counts: so zarr overwrites
+        name = info.filename.replace("\\", "/").removeprefix("./").lstrip("/")
+        sizes = info.compress_size, info.file_size
+        encrypted = bool(info.flag_bits & 1)
+        members[name] = _Member(info.header_offset, info.compress_type, *sizes, info.CRC, encrypted)
     compressed = any(member.method != zipfile.ZIP_STORED for member in members.values())
-    return _Directory(members, compressed), _MEMBER_BYTES * len(members)
+    return _Directory(members, compressed), _BYTES_PER_MEMBER * len(members)
 
 
 @contextlib.contextmanager
 def _stream(file: File, member: _Member, name: str) -> Iterator[tuple[zipfile.ZipExtFile, int]]:
     """A member's content, whose CRC is verified at its end, and the offset of its stored bytes."""
-    with _blaming(name):
+    with _zip_errors(name):
         view = file.view()
         view.seek(member.header)
         signature, *lengths = _LOCAL_HEADER.unpack(view.read(_LOCAL_HEADER.size))
         offset = view.seek(sum(lengths), 1)
         if signature != b"PK\3\4" or offset + member.stored_nbytes > file.size:
-            raise ValueError("the archive's directory does not point at it")
+            raise damaged(name, "the archive's directory does not point at it")
         info = zipfile.ZipInfo(name)
         _, info.compress_type, info.compress_size, info.file_size, info.CRC, _ = member
         yield zipfile.ZipExtFile(view, "r", info), offset
@@ -136,9 +129,9 @@ def _stream(file: File, member: _Member, name: str) -> Iterator[tuple[zipfile.Zi
 def _checked_offset(file: File, member: _Member, name: str) -> tuple[int, int]:
     with _stream(file, member, name) as (stream, offset):
         if member.nbytes != member.stored_nbytes:
-            raise ValueError("its two sizes in the archive's directory differ")
+            raise damaged(name, "its two sizes in the archive's directory differ")
         if not (file.remote and member.nbytes > _REMOTE_CHECK_BYTES):
-            while stream.read(_STEP_BYTES):
+            while stream.read(_STEP_BYTES):  # to the end, where the CRC is verified
                 pass
     return offset, 0
 
@@ -163,7 +156,7 @@ class _Inflated(File):
         with _stream(self._archive, self._member, self.name) as (stream, _):
             return stream.read(offset + nbytes)[offset:]
 
-    def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:
+    def read_ranges(self, rows: Ranges, buffer: memoryview) -> None:
         with self._lock:
             if self._data is None:
                 self._data = self._inflate()
@@ -173,8 +166,8 @@ class _Inflated(File):
     def _inflate(self) -> memoryview:
         data = bytearray()  # it grows as bytes come, since the stated size may be false
         with _stream(self._archive, self._member, self.name) as (stream, _):
-            while piece := stream.read(_STEP_BYTES):
-                data += piece
+            while more := stream.read(_STEP_BYTES):
+                data += more
             if len(data) != self.size:
-                raise ValueError(f"it inflates to {len(data)} bytes instead of {self.size}")
+                raise damaged(self.name, f"it inflates to {len(data)} bytes instead of {self.size}")
         return memoryview(data)

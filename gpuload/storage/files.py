@@ -1,4 +1,4 @@
-"""Versions of files. None is held open for longer than one call."""
+"""A `File` is one version of a file, and an `Extent` a byte range in it. None stays open."""
 
 import contextlib
 import io
@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -21,17 +21,33 @@ if sys.platform == "linux":
 
 # File times tick coarsely (2 s on FAT), so a file this young may change without its stamp changing.
 SETTLING_NS = 2_000_000_000
-_VIEW_BUFFER_BYTES = (8 << 10, 256 << 10)  # local, remote
 _OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_CACHE_VARIABLE = "GPULOAD_INDEX_CACHE"
+# Parsed headers, directories and chunk indexes, by file version.
+INDEX_CACHE = Lru(parse_bytes(os.environ.get(_CACHE_VARIABLE, "512MiB"), _CACHE_VARIABLE))
 
 T = TypeVar("T")
-# Parsed indexes and tables, by file version.
-TABLES = Lru(parse_bytes(os.environ.get("GPULOAD_INDEX_CACHE", "512MiB"), "GPULOAD_INDEX_CACHE"))
-INDEX_CACHE = TABLES
+# Each is (file number, offset in the file, position in a buffer, size). A `File` ignores the first.
+Ranges = Iterable[Sequence[int]]
 
 
 class FileChangedError(ReadError):
     """A file was replaced between planning and reading. Planning again may succeed."""
+
+
+def damaged(name: str, fault: Exception | str) -> ReadError:
+    return ReadError(f"{name} is damaged: {fault}")
+
+
+@contextlib.contextmanager
+def as_damage(name: str, *kinds: type[Exception], unless: Any = ImportError) -> Iterator[None]:
+    """Report these errors of another library's parser as damage to the file `name`."""
+    try:
+        yield
+    except (ReadError, unless):
+        raise
+    except kinds as fault:
+        raise damaged(name, f"{type(fault).__name__}: {fault}".removesuffix(": ")) from fault
 
 
 class File:
@@ -41,23 +57,23 @@ class File:
     remote = False
 
     def __init__(self, name: str, size: int) -> None:
-        self.name, self.size = name, size
+        self.name = name
+        self.size = size
 
     @property
     def version(self) -> Hashable | None:
         """Differs after any change of the file. None where a change could go unnoticed."""
         return None
 
-    def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:
-        """Copy each (file number, offset, position in `buffer`, size). The first is ignored."""
+    def read_ranges(self, rows: Ranges, buffer: memoryview) -> None:
         raise NotImplementedError
 
-    def announce(self, rows: Iterable[Sequence[int]]) -> None:
+    def announce(self, rows: Ranges) -> None:
         """Say that these ranges will be read soon, so that storage can fetch many at once."""
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
         if offset < 0 or nbytes < 0 or offset + nbytes > self.size:
-            raise ReadError(f"{self.name} is damaged: it ends at byte {self.size}, too early")
+            raise damaged(self.name, f"it ends at byte {self.size}, too early")
         buffer = np.empty(nbytes, np.uint8)
         self.read_ranges([(0, offset, 0, nbytes)], buffer.data)
         return buffer
@@ -67,30 +83,30 @@ class File:
         return self.read(offset, nbytes)
 
     def peek(self, offset: int, nbytes: int) -> bytes:
-        """At most `nbytes` of a header."""
+        """Read a header: `nbytes`, or fewer if the file ends first."""
         return self.read(offset, min(nbytes, self.size - offset)).tobytes()
 
     def view(self) -> io.BufferedReader:
         """A Python file object, for parsers that want one."""
-        return io.BufferedReader(_View(self), _VIEW_BUFFER_BYTES[self.remote])
+        return io.BufferedReader(_View(self), buffer_size=256 << 10 if self.remote else 8 << 10)
 
     def changed(self) -> FileChangedError:
         return FileChangedError(f"{self.name} changed while it was being read")
 
     def parsed(self, parse: Callable[..., tuple[T, int]], *arguments: Hashable) -> T:
-        """The first result of `parse(self, *arguments)`, cached. The second is its size."""
+        """Cache `parse(self, *arguments)`, which returns a value and the bytes that it takes."""
         version = self.version
         key = (version, parse, arguments)
-        value = version and TABLES.get(key)
+        value = version and INDEX_CACHE.get(key)
         if value is None:
             value, nbytes = parse(self, *arguments)
             if version is not None:
-                TABLES.put(key, value, nbytes)
+                INDEX_CACHE.put(key, value, nbytes)
         return value  # type: ignore[return-value]
 
 
 class Extent(NamedTuple):
-    """A run of bytes with a name of its own: a whole file, a member of an archive, or a chunk."""
+    """A byte range with a name of its own: a whole file, a member of an archive, or a chunk."""
 
     file: File
     offset: int
@@ -104,17 +120,13 @@ class Extent(NamedTuple):
         return self.file.peek(self.offset, min(nbytes, self.nbytes))
 
 
-def damaged(name: str, fault: Exception | str) -> ReadError:
-    return ReadError(f"{name} is damaged: {fault}")
-
-
 def extents_in(
     files: Iterable[File], offsets: np.ndarray, sizes: np.ndarray, names: Iterable[str]
 ) -> list[Extent | None]:
-    """Many extents, with no Python call for each. A negative size gives None."""
+    """Make many extents, with no Python call for each. A negative size gives None."""
     rows = zip(files, offsets.tolist(), sizes.tolist(), names, strict=False)
     extents: Iterable[Any] = map(tuple.__new__, itertools.repeat(Extent), rows)
-    return [each if each[2] >= 0 else None for each in extents]
+    return [each if each.nbytes >= 0 else None for each in extents]
 
 
 class Stamp(NamedTuple):
@@ -127,7 +139,8 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, status: os.stat_result) -> "Stamp":
-        changed = max(status.st_ctime_ns, status.st_mtime_ns * (os.name == "nt"))
+        # On Windows, ctime is the time of creation.
+        changed = max(status.st_ctime_ns, status.st_mtime_ns if os.name == "nt" else 0)
         return cls(status.st_size, _signed(status.st_ino), _signed(status.st_mtime_ns), changed)
 
 
@@ -139,7 +152,8 @@ class LocalFile(File):
     __slots__ = ("stamp",)
 
     def __init__(self, path: str, stamp: Stamp) -> None:
-        self.name, self.size, self.stamp = path, stamp.size, stamp
+        self.name = path
+        self.size, self.stamp = stamp.size, stamp
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         slots = state[1]
@@ -154,17 +168,17 @@ class LocalFile(File):
         settled = time.time_ns() - self.stamp.changed_ns > SETTLING_NS
         return (self.name, *self.stamp) if settled else None
 
-    def announce(self, rows: Iterable[Sequence[int]]) -> None:
+    def announce(self, rows: Ranges) -> None:
         with contextlib.suppress(OSError), io.FileIO(self.name) as file:  # the read will report it
             for _, offset, _, nbytes in rows:
                 os.posix_fadvise(file.fileno(), offset, nbytes, os.POSIX_FADV_WILLNEED)
 
     def verify(self, descriptor: int) -> None:
-        """Raise unless the open file is still this version."""
+        """Raise unless the open file still has this size, inode and time of modification."""
         if Stamp.of(os.fstat(descriptor))[:3] != self.stamp[:3]:
             raise self.changed()
 
-    def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:
+    def read_ranges(self, rows: Ranges, buffer: memoryview) -> None:
         try:
             descriptor = os.open(self.name, _OPEN_FLAGS)
             try:
@@ -176,7 +190,7 @@ class LocalFile(File):
                         rest, offset = rest[count:], offset + count
             finally:
                 try:
-                    self.verify(descriptor)
+                    self.verify(descriptor)  # a change outranks the error that it caused
                 finally:
                     os.close(descriptor)
         except ReadError:
@@ -194,11 +208,8 @@ def blocks_from_disk() -> int:
 
 def seek_and_read(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:
     """Stands in for `os.preadv` on Windows. No other thread has the descriptor."""
-    warnings.warn(  # Python shows it once
-        "this system has no os.preadv, so each range takes a seek and a read, which is slower",
-        FallbackWarning,
-        stacklevel=1,
-    )
+    message = "this system has no os.preadv, so each range takes a seek and a read, which is slower"
+    warnings.warn(message, FallbackWarning, stacklevel=1)  # Python shows it once
     with io.FileIO(descriptor, closefd=False) as file:
         file.seek(offset)
         return file.readinto(buffers[0]) or 0
@@ -209,14 +220,14 @@ _read_at: Callable[..., int] = getattr(os, "preadv", seek_and_read)
 
 class _View(io.RawIOBase):
     def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
         self.name = file.name
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = readable
 
     def seek(self, offset: int, whence: int = 0) -> int:
         position = offset + (0, self._position, self._file.size)[whence]

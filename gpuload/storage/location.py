@@ -1,4 +1,4 @@
-"""Paths of files and folders, wherever they lie."""
+"""A `Location` is the path of a file or folder: on disk, in a zip archive or on a server."""
 
 import os
 import stat
@@ -7,22 +7,23 @@ from typing import NamedTuple
 from gpuload.errors import ReadError
 from gpuload.storage.files import Extent, LocalFile, Stamp
 
+NAMES_SHOWN = 8  # in a message that lists what a folder or file holds
+
 
 class Hint(NamedTuple):
-    """What the caller will read first, so that one request can both find a file and bring that."""
+    """What the caller will read first, so that one request can both find a file and fetch that."""
 
     nbytes: int | None = None  # None is the whole file
     from_end: bool = False
 
 
+WHOLE_FILE = Hint()
+
+
 class Location:
-    """A place that may hold a file, a folder or nothing. Locations can be pickled.
+    """A path that may lead to a file, a folder or nothing. Locations can be pickled."""
 
-    Attributes:
-        name: How messages call it. It holds no credentials.
-    """
-
-    name: str
+    name: str  # for messages; it holds no credentials
     remote = False
 
     def child(self, key: str) -> "Location":
@@ -32,30 +33,51 @@ class Location:
     def parent(self) -> "Location | None":
         raise NotImplementedError
 
-    def find(self, hint: Hint = Hint()) -> Extent | None:  # noqa: B008
-        """The file as it is now, or None if there is none."""
+    def find(self, hint: Hint = WHOLE_FILE) -> Extent | None:
+        """The file's current version, or None if there is no file."""
         raise NotImplementedError
+
+    def find_again(self, hint: Hint = WHOLE_FILE) -> Extent:
+        """Like `find`, for a file that must be there because an open array lies in it."""
+        if (extent := self.find(hint)) is None:
+            raise ReadError(f"{self.name} does not exist, or was removed or renamed")
+        return extent
 
     def children(self) -> list[str] | None:
         """The names in this folder, or None if it cannot be listed."""
         raise NotImplementedError
 
     def pinned(self) -> "Location":
-        """The same place, for many look-ups at one moment."""
+        """The same path, for many look-ups at one moment: an archive is checked only once."""
         return self
 
     def check_absent(self) -> None:
-        """After `find` gave None, raise `ReadError` if that is through damage."""
+        """After `find` gave None, raise `ReadError` if the cause is damage, like a broken link."""
 
     def local_path(self) -> str | None:
-        """The local file in which the bytes from `find` lie as they are, if there is one."""
+        """The local file that holds the bytes from `find` uncompressed, if there is one."""
         return None
 
+    def not_found(self) -> FileNotFoundError:
+        """The error for a wrong path. It lists what the nearest folder above does hold."""
+        folder = self.parent()
+        while folder is not None and not (names := folder.children()):
+            folder = folder.parent()
+        if folder is None or not names:
+            return FileNotFoundError(f"{self.name} does not exist")
+        names = [name for name in names if not name.startswith(".")]
+        if len(names) > NAMES_SHOWN:
+            names[NAMES_SHOWN:] = ["..."]
+        held = ", ".join(names) or "nothing"
+        return FileNotFoundError(f"{self.name} does not exist; {folder.name} holds {held}")
+
     def __truediv__(self, key: object) -> "Location":
+        """Like `child`, but refuses a name that would lead out of this folder."""
         text = str(key)
         parts = [part for part in text.split("/") if part not in ("", ".")]
-        escapes = ".." in text.replace("\\", "/").split("/") or os.path.splitdrive(text)[0]
-        if escapes or not parts or text.startswith(("/", "\\")) or "://" in text or "\0" in text:
+        climbs = ".." in text.replace("\\", "/").split("/")
+        absolute = text.startswith(("/", "\\")) or "://" in text or os.path.splitdrive(text)[0]
+        if climbs or absolute or not parts or "\0" in text:
             raise ReadError(f"the name {text!r} does not lead to a place inside {self.name}")
         return self.child("/".join(parts))
 
@@ -76,7 +98,7 @@ class LocalPath(Location):
         above = os.path.dirname(self.name)
         return None if above == self.name else LocalPath(above)
 
-    def find(self, hint: Hint = Hint()) -> Extent | None:  # noqa: B008
+    def find(self, hint: Hint = WHOLE_FILE) -> Extent | None:
         path = self.name
         try:
             status = os.stat(path)

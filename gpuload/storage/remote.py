@@ -3,15 +3,15 @@
 import bisect
 import operator
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuload.errors import ReadError
 from gpuload.runtime import threads
-from gpuload.storage.files import Extent, File
-from gpuload.storage.location import Hint, Location
+from gpuload.storage.files import Extent, File, Ranges
+from gpuload.storage.location import WHOLE_FILE, Hint, Location
 
 _GAP_BYTES = 256 << 10  # a shorter gap costs less to download than another request would
 _REQUEST_BYTES = 8 << 20
@@ -57,7 +57,7 @@ class RemotePath(Location):
     def parent(self) -> "RemotePath | None":
         return RemotePath(self._client, self._key.rpartition("/")[0]) if self._key else None
 
-    def find(self, hint: Hint = Hint()) -> Extent | None:  # noqa: B008
+    def find(self, hint: Hint = WHOLE_FILE) -> Extent | None:
         offset = -hint.nbytes if hint.nbytes and hint.from_end else 0
         reply = self._client.get(self._key, offset, hint.nbytes)
         if reply is None:
@@ -69,30 +69,30 @@ class RemotePath(Location):
 
 
 class RemoteFile(File):
-    """It keeps what it has downloaded. It lives for one batch."""
+    """It lives for one batch, and keeps what it has downloaded."""
 
-    __slots__ = ("_client", "_held", "_key", "_lock", "_settled", "_tag")
+    __slots__ = ("_client", "_key", "_lock", "_replies", "_settled", "_tag")
     remote = True
 
     def __init__(self, client: Client, key: str, first: Reply) -> None:
         super().__init__(client.name_of(key), first.size)
-        self._client, self._key, self._tag = client, key, first.tag
-        self._settled = first.settled
-        self._held = [first]  # none lies within another, so both starts and ends ascend
+        self._client, self._key = client, key
+        self._tag, self._settled = first.tag, first.settled
+        self._replies = [first]  # none lies within another, so both starts and ends ascend
         self._lock = threading.Lock()
 
     @property
     def version(self) -> Hashable | None:
         return (self._client, self.name, self.size, self._tag) if self._settled else None
 
-    def held_from(self, offset: int) -> np.ndarray:
-        """What has been downloaded from `offset` on, in one piece."""
-        held = self._held
-        at = bisect.bisect_right(held, offset, key=operator.attrgetter("offset")) - 1
-        return held[at].data[offset - held[at].offset :] if at >= 0 else held[0].data[:0]
+    def downloaded_from(self, offset: int) -> np.ndarray:
+        """The bytes from `offset` on that one earlier reply holds. There may be none."""
+        replies = self._replies
+        at = bisect.bisect_right(replies, offset, key=operator.attrgetter("offset")) - 1
+        return replies[at].data[offset - replies[at].offset :] if at >= 0 else replies[0].data[:0]
 
     def download(self, offset: int, nbytes: int) -> None:
-        if len(self.held_from(offset)) >= nbytes:
+        if len(self.downloaded_from(offset)) >= nbytes:
             return
         reply = self._client.get(self._key, offset, nbytes)
         if reply is None or (reply.size, reply.tag) != (self.size, self._tag):
@@ -101,20 +101,20 @@ class RemoteFile(File):
         if reply.offset > offset or end < offset + nbytes:
             raise ReadError(f"{self.name} sent other bytes than {offset} to {offset + nbytes}")
         with self._lock:
-            if len(self.held_from(reply.offset)) < len(reply.data):
-                before = [p for p in self._held if p.offset < reply.offset]
-                after = [p for p in self._held if p.offset + len(p.data) > end]
-                self._held = [*before, reply, *after]
+            if len(self.downloaded_from(reply.offset)) < len(reply.data):
+                before = [old for old in self._replies if old.offset < reply.offset]
+                after = [old for old in self._replies if old.offset + len(old.data) > end]
+                self._replies = [*before, reply, *after]
 
     def bytes_at(self, offset: int, nbytes: int) -> np.ndarray:
-        held = self.held_from(offset)
-        return held[:nbytes] if len(held) >= nbytes else self.read(offset, nbytes)
+        data = self.downloaded_from(offset)
+        return data[:nbytes] if len(data) >= nbytes else self.read(offset, nbytes)
 
-    def read_ranges(self, rows: Iterable[Sequence[int]], buffer: memoryview) -> None:
+    def read_ranges(self, rows: Ranges, buffer: memoryview) -> None:
         target = np.frombuffer(buffer, np.uint8)
         for _, offset, position, nbytes in rows:
             while nbytes:
-                count = len(data := self.held_from(offset)[:nbytes])
+                count = len(data := self.downloaded_from(offset)[:nbytes])
                 if count == 0:
                     self.download(offset, nbytes)
                 target[position : position + count] = data
@@ -122,22 +122,23 @@ class RemoteFile(File):
 
 
 def download_all(wanted: Iterable[tuple[File, int, int]]) -> None:
-    """Bring these (file, offset, size) at once, with near ones in one request."""
+    """Download these (file, offset, size) concurrently. Local files are skipped."""
     by_file: dict[RemoteFile, list[tuple[int, int]]] = {}
     for file, offset, nbytes in wanted:
-        if isinstance(file, RemoteFile) and (have := len(file.held_from(offset))) < nbytes:
+        if isinstance(file, RemoteFile) and (have := len(file.downloaded_from(offset))) < nbytes:
             by_file.setdefault(file, []).append((offset + have, offset + nbytes))
-    requests = []
-    for file, ranges in by_file.items():
-        joined: list[list[int]] = []
-        for low, high in sorted(ranges):
-            if joined and low <= joined[-1][1] + _GAP_BYTES:
-                joined[-1][1] = max(joined[-1][1], high)
-            else:
-                joined.append([low, high])
-        requests += [
-            (file, offset, min(high - offset, _REQUEST_BYTES))
-            for low, high in joined
-            for offset in range(low, high, _REQUEST_BYTES)
-        ]
+    requests = [(file, *each) for file, ranges in by_file.items() for each in _requests(ranges)]
     threads.map_requests(lambda request: RemoteFile.download(*request), requests)
+
+
+def _requests(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Merge (start, stop) ranges that lie close, and cut long ones. Yields (offset, size)."""
+    merged: list[list[int]] = []
+    for start, stop in sorted(ranges):
+        if merged and start <= merged[-1][1] + _GAP_BYTES:
+            merged[-1][1] = max(merged[-1][1], stop)
+        else:
+            merged.append([start, stop])
+    for start, stop in merged:
+        for offset in range(start, stop, _REQUEST_BYTES):
+            yield offset, min(stop - offset, _REQUEST_BYTES)

@@ -1,4 +1,4 @@
-"""Reach the bytes of an open zarr store."""
+"""Reach the bytes of a store that the user has opened with zarr-python."""
 
 import os
 
@@ -12,26 +12,24 @@ from zarr.storage import LocalStore, ZipStore
 from gpuload.errors import ReadError
 from gpuload.storage.archive import ZipPath
 from gpuload.storage.location import LocalPath, Location
+from gpuload.storage.paths import without_secrets
 from gpuload.storage.remote import Client, RemotePath, Reply
-from gpuload.storage.urls import without_secrets
 
 
-def location_of(where: object) -> object:
-    """Where a zarr array, group or store lies. Anything else comes back as it is."""
+def location_of(where: object) -> Location | None:
+    """Where a zarr array, group or store lies. None for anything else."""
     if isinstance(where, zarr.Array | zarr.Group):
-        return _store_location(where.store, where.path)
-    return _store_location(where, "") if isinstance(where, Store) else where
+        root = _root_of(where.store)
+        return root / where.path if where.path else root
+    return _root_of(where) if isinstance(where, Store) else None
 
 
-def _store_location(store: Store, path: str) -> Location:
-    root: Location
+def _root_of(store: Store) -> Location:
     if type(store) is LocalStore:
-        root = LocalPath(os.path.abspath(store.root))
-    elif type(store) is ZipStore and store.read_only:  # one being written has no directory yet
-        root = ZipPath(LocalPath(os.path.abspath(store.path)))
-    else:
-        root = RemotePath(_StoreClient(store), "")
-    return root / path if path else root
+        return LocalPath(os.path.abspath(store.root))
+    if type(store) is ZipStore and store.read_only:  # one being written has no directory yet
+        return ZipPath(LocalPath(os.path.abspath(store.path)))
+    return RemotePath(_StoreClient(store), "")
 
 
 class _StoreClient(Client):
@@ -57,8 +55,8 @@ class _StoreClient(Client):
         if buffer is None:
             return None
         data = buffer.as_numpy_array().view(np.uint8)
-        whole = not size or len(data) == size
-        return Reply(data, 0 if whole else offset, size or len(data))
+        is_whole = not size or len(data) == size
+        return Reply(data, 0 if is_whole else offset, size or len(data))
 
     def children(self, key: str) -> list[str] | None:
         async def names() -> list[str]:

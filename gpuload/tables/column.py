@@ -1,4 +1,4 @@
-"""One value for each row, with no Python object for any."""
+"""`Column`: one value for each row, held in arrays and never as Python objects."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """Numbers, with NaN where one is missing; or text, as positions in a list of labels."""
+    """Numbers, with NaN where one is missing; or text, as codes that index `labels`."""
 
     values: np.ndarray
     labels: Any = None  # a NumPy or an Arrow array
-    blank: int = -1  # the position of the label that stands for a missing value
+    blank: int = -1  # the code of a missing value, or -1 if there is none
 
     def __len__(self) -> int:
         return len(self.values)
@@ -30,13 +30,14 @@ class Column:
         return picked.tolist() if isinstance(picked, np.ndarray) else picked.to_pylist()
 
     def absent(self) -> np.ndarray:
+        """Whether each row's value is missing."""
         return self.values != self.values if self.labels is None else self.values == self.blank
 
     def groups(self) -> tuple[np.ndarray, np.ndarray]:
-        """A number for each row, equal where the values are; and the first row with each number.
+        """Group equal values. Returns each row's group, and the first row of each group.
 
-        Numbers count up with the values, and text by first appearance, so that every form of one
-        table gives the same groups.
+        Groups of numbers are in ascending order, and groups of text in order of first appearance.
+        So every form of one table gives the same groups.
         """
         _, first, codes = np.unique(self.values, return_index=True, return_inverse=True)
         if self.labels is None:
@@ -55,25 +56,26 @@ class Column:
     @classmethod
     def of_objects(cls, items: Sequence[Any]) -> "Column":
         """Text from Python objects, with None for a missing one."""
-        positions: dict[Any, int] = {}
-        codes = np.array([positions.setdefault(item, len(positions)) for item in items], np.int32)
-        return cls(codes, np.array(list(positions), object), positions.get(None, -1))
+        code_of: dict[Any, int] = {}
+        codes = np.array([code_of.setdefault(item, len(code_of)) for item in items], np.int32)
+        return cls(codes, np.array(list(code_of), object), code_of.get(None, -1))
 
     @classmethod
     def join(cls, columns: Sequence["Column"]) -> "Column":
+        """Concatenate columns. If any holds text, all become text."""
         if all(column.labels is None for column in columns):
             return cls(np.concatenate([column.values for column in columns]))
         texts = [column.as_text() for column in columns]
         groups = [text.groups() for text in texts]
-        firsts = [text.take(first) for text, (_, first) in zip(texts, groups, strict=True)]
-        merged = cls.of_objects([label for labels in firsts for label in labels])
-        bases = np.cumsum([0, *map(len, firsts)])
-        rows = [codes + base for (codes, _), base in zip(groups, bases, strict=False)]
+        distinct = [text.take(first) for text, (_, first) in zip(texts, groups, strict=True)]
+        merged = cls.of_objects([label for labels in distinct for label in labels])
+        starts = np.cumsum([0, *map(len, distinct)])
+        rows = [codes + start for (codes, _), start in zip(groups, starts, strict=False)]
         return merged[np.concatenate(rows)]
 
 
 def joint_groups(columns: Sequence[Column], length: int) -> np.ndarray:
-    """A number from 0 up for each row, equal where all the columns are."""
+    """Each row's group, from 0 up. Rows are in one group if they are equal in every column."""
     joint = np.zeros(length, np.int64)
     for number, column in enumerate(columns):
         codes, first = column.groups()

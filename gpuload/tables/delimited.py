@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.common.optional import require
-from gpuload.tables.converting import MISSING, arrow
+from gpuload.tables.arrow import pa, pa_csv, pc
+from gpuload.tables.converting import MISSING
 
-_HEAD_BYTES, _HEAD_ROWS = 1 << 20, 200
+_HEAD_BYTES, _HEAD_ROWS = 1 << 20, 200  # how much of a file is examined for its header
 _DELIMITERS = ",;\t|"
+
+_Row = tuple[int, list[str]]  # its line number, and its cells
 
 
 class Sheet(NamedTuple):
@@ -26,7 +28,6 @@ class Sheet(NamedTuple):
 
 def read_csv(path: str) -> Sheet:
     """A name that ends in .gz, .bz2 or .zst is decompressed."""
-    pa, _ = arrow()
     with pa.input_stream(path) as stream:
         head = stream.read(_HEAD_BYTES)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -42,48 +43,9 @@ def read_csv(path: str) -> Sheet:
 
 
 def _read(path: str, head: bytes, encoding: str) -> Sheet:
-    pa, pc = arrow()
-    parser = require("pyarrow.csv", "read tables")
     text = codecs.getincrementaldecoder(encoding)().decode(head).removeprefix("\ufeff")
-    delimiter, skipped, names = _header(text, path)
-    passed: list[int] = []
-    uneven: list[Any] = []
-
-    def on_uneven(row: Any) -> str:
-        harmless = not row.text.strip(f' \t\x1a"{delimiter}') or row.text.startswith("#")
-        passed.append(row.number) if harmless else uneven.append(row)
-        return "skip" if harmless else "error"
-
-    places = [str(i) for i in range(len(names))]
-    try:
-        cells = parser.read_csv(
-            path,
-            # Only with one thread does Arrow know the number of a row.
-            parser.ReadOptions(
-                use_threads=False, skip_rows=skipped, column_names=places, encoding=encoding
-            ),
-            parser.ParseOptions(
-                delimiter=delimiter,
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=on_uneven,
-            ),
-            parser.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
-        )
-    except pa.ArrowInvalid as error:
-        if uneven:
-            row = uneven[0]
-            raise ValueError(
-                f"line {row.number} of {path} has {row.actual_columns} cells, but the header has "
-                f"{row.expected_columns}: {row.text[:80]!r}"
-            ) from None
-        if "UTF8" in str(error):
-            raise UnicodeError from error
-        if "Empty CSV" in str(error) or "Could not skip" in str(error):
-            raise ValueError(f"{path} has a header, but no rows") from None
-        raise ValueError(f"{path} cannot be read as CSV: {error}") from None
-    lines = np.arange(skipped + 1, skipped + 1 + len(cells) + len(passed), dtype=np.int32)
-    lines = np.delete(lines, np.array(passed, int) - skipped - 1)
+    delimiter, header_line, names = _header(text, path)
+    cells, lines = _parse(path, encoding, delimiter, header_line, len(names))
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in cells.columns]
     kept = functools.reduce(pc.or_, filled).to_numpy(zero_copy_only=False)
     if not kept.all():
@@ -94,57 +56,89 @@ def _read(path: str, head: bytes, encoding: str) -> Sheet:
     return Sheet(cells.select(named).rename_columns([names[i] for i in named]), lines, delimiter)
 
 
-def _header(text: str, path: str) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of lines before the first row, and the columns' names."""
-    stated = re.match(r'"?sep=(.)"?\s*[\r\n]', text)
-    best: tuple[tuple[bool, int, int], str, list[tuple[int, list[str]]]] | None = None
-    for delimiter in stated[1] if stated else _DELIMITERS:
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True
+def _parse(path: str, encoding: str, delimiter: str, skip: int, width: int) -> tuple[Any, Any]:
+    """The cells after the first `skip` lines, as text, and the line number of each row."""
+    ignored: list[int] = []
+    refused: list[Any] = []
+
+    def on_wrong_width(row: Any) -> str:
+        harmless = not row.text.strip(f' \t\x1a"{delimiter}') or row.text.startswith("#")
+        ignored.append(row.number) if harmless else refused.append(row)
+        return "skip" if harmless else "error"
+
+    names = [str(i) for i in range(width)]
+    reading = pa_csv.ReadOptions(skip_rows=skip, column_names=names, encoding=encoding)
+    reading.use_threads = False  # only then does Arrow know the number of a row
+    parsing = pa_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_wrong_width)
+    parsing.newlines_in_values = True
+    parsing.ignore_empty_lines = False
+    as_text = pa_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    try:
+        cells = pa_csv.read_csv(path, reading, parsing, as_text)
+    except pa.ArrowInvalid as error:
+        raise _translate(error, path, refused) from None
+    lines = np.arange(skip + 1, skip + 1 + len(cells) + len(ignored), dtype=np.int32)
+    return cells, np.delete(lines, np.array(ignored, int) - skip - 1)
+
+
+def _translate(error: Exception, path: str, refused: list[Any]) -> ValueError:
+    """Arrow has one type for every fault, so this is the one place that reads its text."""
+    if refused:
+        return ValueError(
+            f"line {refused[0].number} of {path} has {refused[0].actual_columns} cells, but the "
+            f"header has {refused[0].expected_columns}: {refused[0].text[:80]!r}"
         )
+    if "UTF8" in str(error):
+        return UnicodeError(f"{path} is not UTF-8")
+    if "Empty CSV" in str(error) or "Could not skip" in str(error):
+        return ValueError(f"{path} has a header, but no rows")
+    return ValueError(f"{path} cannot be read as CSV: {error}")
+
+
+def _header(text: str, path: str) -> tuple[str, int, list[str]]:
+    """The delimiter, the header's line number, and the columns' names."""
+    stated = re.match(r'"?sep=(.)"?\s*[\r\n]', text)
+    best_score, best_delimiter, best_header = (False, 0, 0), "", None
+    for delimiter in stated[1] if stated else _DELIMITERS:
+        stream = io.StringIO(text, newline="")
+        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
         try:
             rows = [(reader.line_num, row) for row in itertools.islice(reader, _HEAD_ROWS)]
         except csv.Error:
             continue
-        rows = [(line, row) for line, row in rows[bool(stated) :] if "".join(row).strip()]
+        rows = [(line, row) for line, row in rows[1 if stated else 0 :] if "".join(row).strip()]
         if not rows:
             raise ValueError(f"{path} is empty")
-        counts = collections.Counter(len(row) for _, row in rows)
-        width = max(counts, key=lambda n: (counts[n], n))
+        widths = collections.Counter(len(row) for _, row in rows)
+        width = max(widths, key=lambda n: (widths[n], n))
+        header = _find_header([(line, row) for line, row in rows if len(row) == width], width)
         # Decimal commas split rows evenly too, but leave the header out.
-        headed = _first_named(rows, width) is not None
-        score = (width > 1 and headed, counts[width], width)
-        if best is None or score > best[0]:
-            best = score, delimiter, rows
-    found = best and _first_named(best[2], best[0][2])
-    if not best or not found or (best[0][2] == 1 and _splits(found[1][0])):
+        score = (width > 1 and header is not None, widths[width], width)
+        if score > best_score:
+            best_score, best_delimiter, best_header = score, delimiter, header
+    line, names = best_header or (0, [])
+    unsplit = len(names) == 1 and any(delimiter in names[0] for delimiter in _DELIMITERS)
+    if not names or unsplit:
         raise ValueError(
             f"{path} has no header with a name for each cell of its rows: add one. If numbers "
             "have decimal commas, separate the cells by semicolons"
         )
-    line, names = found
-    return best[1], line, [name.strip().removeprefix("#").strip() for name in names]
+    return best_delimiter, line, [name.strip().removeprefix("#").strip() for name in names]
 
 
-def _splits(name: str) -> bool:
-    return any(delimiter in name for delimiter in _DELIMITERS)
-
-
-def _first_named(rows: list[tuple[int, list[str]]], width: int) -> tuple[int, list[str]] | None:
-    """The header: the first row that is about as full as the data. A title is shorter."""
-    even = [(line, row) for line, row in rows if len(row) == width]
-    used = [i for i in range(width) if any(row[i].strip() for _, row in even)]
-    for position, (line, row) in enumerate(even):
-        names = [row[i].strip() for i in used if row[i].strip()]
-        indexed = used[0] == 0 and not row[0].strip()  # pandas leaves its index unnamed
-        if len(names) >= len(used) - indexed or (len(names) > 2 and 2 * len(names) > len(used)):
-            if _is_header([row for _, row in even[position + 1 :]], used):  # so this is a title
-                continue
+def _find_header(rows: list[_Row], width: int) -> _Row | None:
+    """The first row that is about as full as the data. A title is shorter, or above a header."""
+    used = [i for i in range(width) if any(row[i].strip() for _, row in rows)]
+    for position, (line, row) in enumerate(rows):
+        filled = sum(bool(row[i].strip()) for i in used)
+        has_index = used[0] == 0 and not row[0].strip()  # pandas leaves its index unnamed
+        full = filled >= len(used) - has_index or (filled > 2 and 2 * filled > len(used))
+        if full and not _starts_with_header([row for _, row in rows[position + 1 :]], used):
             return None if _is_data(row) else (line, row)
     return None
 
 
-def _is_header(rows: list[list[str]], used: list[int]) -> bool:
+def _starts_with_header(rows: list[list[str]], used: list[int]) -> bool:
     """Whether the first row has only words, above a column that has only numbers."""
     if len(rows) < 2 or not all(re.search(r"[^\W\d]", rows[0][i]) for i in used):
         return False

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuload.common.options import suggestion
 from gpuload.tables import converting
+from gpuload.tables.arrow import pa
 from gpuload.tables.column import Column
 from gpuload.tables.converting import Cells
 
@@ -19,10 +20,10 @@ class Origin(NamedTuple):
     name: str
     files: tuple[str, ...] = ()
     ends: Any = ()  # the row after each file's last
-    lines: np.ndarray | None = None
+    lines: np.ndarray | None = None  # for CSV, each row's line in its file
 
 
-def _loose(name: str) -> str:
+def _normalize(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -34,9 +35,10 @@ class Table:
     """
 
     def __init__(self, raw: Mapping[str, Any], origin: Origin, text: Iterable[str] = ()) -> None:
-        self._raw, self._origin = dict(raw), origin
+        self._raw = dict(raw)
+        self._origin = origin
         self._converted: dict[str, Column] = {}
-        self._kept: np.ndarray | None = None
+        self._kept: np.ndarray | None = None  # the rows that passed a filter
         self.names = list(raw)
         lengths = {n: len(v.text if isinstance(v, Cells) else v) for n, v in raw.items()}
         if len(set(lengths.values())) != 1:
@@ -83,20 +85,24 @@ class Table:
                     f"table['area'] > 50, but got {mask.dtype} of shape {mask.shape}"
                 )
         for name, wanted in values.items():
-            single = isinstance(wanted, str) or not isinstance(wanted, Iterable)
-            allowed = [wanted] if single else list(wanted)
-            column = self.column(name)
-            if column.labels is not None or any(isinstance(each, str) for each in allowed):
-                column = self.text(name)
-                allowed = [each if isinstance(each, str | None) else str(each) for each in allowed]
-            codes, first = column.groups()
-            present, accepted = list(column.take(first)), set(allowed)
-            matching = np.array([each in accepted for each in present], bool)
-            if not matching.any():
-                shown = np.asarray(present[:8], object).tolist()
-                raise ValueError(f"no row has {name}={wanted!r}: the column holds {shown}")
-            mask &= matching[codes]
+            mask &= self._has_value(name, wanted)
         return self.take(np.flatnonzero(mask))
+
+    def _has_value(self, name: str, wanted: Any) -> np.ndarray:
+        several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
+        allowed = list(wanted) if several else [wanted]
+        column = self.column(name)
+        if column.labels is not None or any(isinstance(each, str) for each in allowed):
+            column = self.text(name)
+            allowed = [None if each is None else str(each) for each in allowed]
+        groups, first = column.groups()
+        distinct = list(column.take(first))
+        accepted = set(allowed)
+        matching = np.array([each in accepted for each in distinct], bool)
+        if not matching.any():
+            shown = np.asarray(distinct[:8], object).tolist()
+            raise ValueError(f"no row has {name}={wanted!r}: the column holds {shown}")
+        return matching[groups]
 
     def take(self, positions: np.ndarray) -> "Table":
         """The rows at these positions. They keep their numbers."""
@@ -105,10 +111,10 @@ class Table:
         return result
 
     def find(self, name: str) -> str | None:
-        """The column that is called so, whatever its letter case, spaces and hyphens."""
+        """The exact name of a column, or None. Letter case, spaces and hyphens are ignored."""
         if name in self._raw:
             return name
-        found = [each for each in self.names if _loose(each) == _loose(name)]
+        found = [each for each in self.names if _normalize(each) == _normalize(name)]
         if len(found) > 1:
             raise ValueError(f"{self._origin.name} has the columns {found}: which is {name!r}?")
         return found[0] if found else None
@@ -121,65 +127,60 @@ class Table:
             )
         return found
 
-    def _view(self, column: Column) -> Column:
+    def _filtered(self, column: Column) -> Column:
         return column if self._kept is None else column[self._kept]
 
     def column(self, name: str) -> Column:
         name = self._name(name)
         if name not in self._converted:
             self._converted[name] = converting.convert(self._raw[name])
-        return self._view(self._converted[name])
+        return self._filtered(self._converted[name])
 
     def text(self, name: str) -> Column:
         """A column as it was written, for names such as "1.10"."""
         raw = self._raw[self._name(name)]
-        return self._view(
-            converting.as_written(raw)
-            if isinstance(raw, Cells)
-            else converting.convert(raw).as_text()
-        )
+        if isinstance(raw, Cells):
+            return self._filtered(converting.as_written(raw))
+        return self._filtered(converting.convert(raw).as_text())
 
     def numbers(self, name: str) -> np.ndarray:
         """A column that must hold a finite number in every row."""
         column = self.column(name)
-        if column.labels is not None:
-            pa, _ = converting.arrow()
-            raw = self._raw[self._name(name)]
-            if not isinstance(raw, Cells):
-                raw = Cells(
-                    pa.array(column.labels).cast(pa.string()).take(column.values), True, None
-                )
-            elif self._kept is not None:
-                raw = raw._replace(text=raw.text.take(self._kept))
-            try:
-                column = converting.convert(converting.parse_numbers(raw))
-            except converting.NotNumberError as error:
-                row, fault = error.args
-                raise ValueError(
-                    f"{self.describe(row)} has {name}={raw.text[row].as_py()!r}, which {fault}"
-                ) from None
-        if column.values.ndim != 1:
-            raise ValueError(
-                f"the column {name!r} has shape {column.values.shape}: give one number"
-            )
-        if (empty := np.flatnonzero(~np.isfinite(column.values))).size:
+        values = column.values if column.labels is None else self._parse_numbers(name, column)
+        if values.ndim != 1:
+            raise ValueError(f"the column {name!r} has shape {values.shape}: give one number")
+        if (empty := np.flatnonzero(~np.isfinite(values))).size:
             raise ValueError(
                 f"{self.describe(empty[0])} has no number for {name!r}{self.others(empty)}: fill "
                 "it in, or leave such rows out with filter"
             )
-        return column.values
+        return values
+
+    def _parse_numbers(self, name: str, text: Column) -> np.ndarray:
+        cells = self._raw[self._name(name)]
+        if not isinstance(cells, Cells):
+            cells = Cells(pa.array(text.labels).cast(pa.string()).take(text.values))
+        elif self._kept is not None:
+            cells = cells._replace(text=cells.text.take(self._kept))
+        try:
+            return converting.convert(converting.parse_numbers(cells)).values
+        except converting.NotNumberError as error:
+            row, fault = error.args
+            cell = cells.text[row].as_py()
+            raise ValueError(f"{self.describe(row)} has {name}={cell!r}, which {fault}") from None
 
     def describe(self, position: Any) -> str:
         """A row, as a message names it."""
-        row, origin = int(position if self._kept is None else self._kept[position]), self._origin
+        row = int(position if self._kept is None else self._kept[position])
+        origin = self._origin
         if not origin.files:
             return f"row {row} of {origin.name}"
-        number = int(np.searchsorted(origin.ends, row, side="right"))
-        within = row - (origin.ends[number - 1] if number else 0)
-        if origin.lines is None:
-            return f"row {within} of {origin.files[number]}"
-        return f"row {within} (line {origin.lines[row]}) of {origin.files[number]}"
+        file = int(np.searchsorted(origin.ends, row, side="right"))
+        row_in_file = row - (origin.ends[file - 1] if file else 0)
+        line = "" if origin.lines is None else f" (line {origin.lines[row]})"
+        return f"row {row_in_file}{line} of {origin.files[file]}"
 
     @staticmethod
     def others(positions: np.ndarray) -> str:
-        return f", like {len(positions) - 1:,} more" * (len(positions) > 1)
+        """What a message adds after describing the first of these rows."""
+        return f", like {len(positions) - 1:,} more" if len(positions) > 1 else ""

@@ -53,10 +53,10 @@ def test_the_cache_keeps_to_its_budget(tmp_path, device):
 
 @pytest.mark.usefixtures("settled")
 def test_the_cache_of_tables_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(files.TABLES, "budget", 5000)
+    monkeypatch.setattr(files.INDEX_CACHE, "budget", 5000)
     write(tmp_path, **LAYOUTS["sharded-blosc"])
     assert_reads(tmp_path, values())
-    assert 0 < files.TABLES.nbytes <= 5000
+    assert 0 < files.INDEX_CACHE.nbytes <= 5000
 
 
 def several_formats(folder):

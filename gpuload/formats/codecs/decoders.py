@@ -1,6 +1,6 @@
-"""Host decoders. They release the GIL while they work.
+"""Decompress on the CPU. Every decoder releases the GIL while it works.
 
-Each returns exactly as many bytes as its target has, in that target or not, or raises.
+A decoder returns exactly `len(target)` bytes, in `target` or in new memory, or raises a `FAULTS`.
 """
 
 import contextlib
@@ -14,12 +14,13 @@ from numcodecs import blosc, lz4, zstd
 
 from gpuload.common.optional import require
 from gpuload.formats.codecs import headers
+from gpuload.formats.codecs.headers import BLOSC_HEADER, CODEC_SHIFT, SNAPPY, UNSPLIT
 from gpuload.formats.codecs.layout import Codec
 
 Decoded = np.ndarray | bytes
 Decoder = Callable[[np.ndarray, np.ndarray], Decoded]
 FAULTS = (ValueError, RuntimeError, zlib.error, zstandard.ZstdError)
-_FRESH_BYTES = 1 << 20  # up to this, the allocator hands out memory that it has used before
+_REUSED_BYTES = 1 << 20  # up to this size, the allocator hands out memory that it has used before
 _THREAD = threading.local()
 
 
@@ -27,21 +28,19 @@ def _wrong_size(nbytes: int | str, target: np.ndarray) -> ValueError:
     return ValueError(f"it decodes to {nbytes} bytes instead of {len(target)}")
 
 
-def _context() -> zstandard.ZstdDecompressor:
-    try:
-        return _THREAD.zstd
-    except AttributeError:
+def _decompressor() -> zstandard.ZstdDecompressor:
+    if not hasattr(_THREAD, "zstd"):
         _THREAD.zstd = zstandard.ZstdDecompressor()
-        return _THREAD.zstd
+    return _THREAD.zstd
 
 
 def _zstd(source: np.ndarray, target: np.ndarray) -> Decoded:
-    stated = zstandard.frame_content_size(source.data) == len(target)
-    if stated and len(target) <= _FRESH_BYTES:
+    size_is_stated = zstandard.frame_content_size(source.data) == len(target)
+    if size_is_stated and len(target) <= _REUSED_BYTES:
         with contextlib.suppress(zstandard.ZstdError):  # more frames may follow
-            return _context().decompress(source.data, allow_extra_data=False)
+            return _decompressor().decompress(source.data, allow_extra_data=False)
     zstd.decompress(source, target)  # refuses too much data and a cut frame, but not too little
-    if not stated and (nbytes := len(zstd.decompress(source))) != len(target):
+    if not size_is_stated and (nbytes := len(zstd.decompress(source))) != len(target):
         raise _wrong_size(nbytes, target)
     return target
 
@@ -51,13 +50,15 @@ def zstd_start(source: np.ndarray, target: np.ndarray, needed: int) -> Decoded:
     frame = zstandard.get_frame_parameters(data := source.data)
     if frame.has_checksum or frame.content_size != len(target) or frame.window_size > 1 << 27:
         return _zstd(source, target)
-    at, header = zstandard.frame_header_size(data), 0
-    while not header & 1 and at < len(data):  # block headers: RFC 8878, section 3.1.1.2
+    # Walk the block headers (RFC 8878, section 3.1.1.2), to be sure that this is one whole frame.
+    at, is_last = zstandard.frame_header_size(data), 0
+    while not is_last and at < len(data):
         header = int.from_bytes(data[at : at + 3], "little")
-        at += 3 + (1 if header >> 1 & 3 == 1 else header >> 3)
-    if at != len(data) or not header & 1:
+        is_last, is_repeated_byte, size = header & 1, header >> 1 & 3 == 1, header >> 3
+        at += 3 + (1 if is_repeated_byte else size)
+    if at != len(data) or not is_last:
         return _zstd(source, target)
-    if _context().stream_reader(data, len(data)).readinto(target[:needed]) != needed:
+    if _decompressor().stream_reader(data, len(data)).readinto(target[:needed]) != needed:
         raise ValueError("its compressed stream is cut short")
     return target
 
@@ -94,10 +95,9 @@ def _inflate(source: np.ndarray, target: np.ndarray, window_bits: int) -> Decode
 
 
 def blosc_frame(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Decode a frame whose header this library wrote, so its sizes are known to fit."""
-    blosc.decompress(
-        _without_snappy(source) if source[2] >> 5 == headers.SNAPPY else source, target
-    )
+    """Decode a frame whose header this library wrote or checked, so its sizes are known to fit."""
+    is_snappy = source[2] >> CODEC_SHIFT == SNAPPY
+    blosc.decompress(_without_snappy(source) if is_snappy else source, target)
     return target
 
 
@@ -107,32 +107,36 @@ def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
         nbytes = int.from_bytes(source[4:8].tobytes(), "little")
     frame = headers.parse_blosc_header(source, len(source), nbytes)
     if frame.count == 0:
-        return source[headers.BLOSC_HEADER.size :]
-    offsets = source[headers.BLOSC_HEADER.size :][: 4 * frame.count]
+        return source[BLOSC_HEADER.size :]
+    offsets = source[BLOSC_HEADER.size :][: 4 * frame.count]
     headers.parse_block_tables(offsets, np.array([frame.count]), np.array([len(source)]))
     return blosc_frame(source, np.empty(nbytes, np.uint8))
 
 
 def _without_snappy(frame: np.ndarray) -> bytes:
-    """The same frame with its blocks stored plain, since numcodecs' blosc has no snappy."""
+    """The same frame with its blocks stored raw, since numcodecs' blosc has no snappy."""
     snappy = require("imagecodecs", "decode snappy").snappy_decode
-    *versions, flags, typesize, nbytes, block, _ = headers.BLOSC_HEADER.unpack_from(frame.data)
+    *versions, flags, typesize, nbytes, block, _ = BLOSC_HEADER.unpack_from(frame.data)
     count = -(-nbytes // block)
+    first = BLOSC_HEADER.size + 4 * count  # where the blocks begin
+    # Blosc may split a full block into one stream for each byte of a value.
+    split = not flags & UNSPLIT and block >= 128 * typesize and typesize <= 16
     blocks = []
-    for number, at in enumerate(frame[16 : 16 + 4 * count].view("<u4").tolist()):
+    for number, at in enumerate(frame[BLOSC_HEADER.size : first].view("<u4").tolist()):
         size = min(block, nbytes - number * block)
-        split = not flags & headers.UNSPLIT and size == block >= 128 * typesize and typesize <= 16
         blocks.append(size.to_bytes(4, "little"))
-        for _ in range(streams := typesize if split else 1):
-            length = int.from_bytes(frame[at : at + 4].tobytes(), "little")
-            data, at = frame[at + 4 : at + 4 + length].tobytes(), at + 4 + length
-            plain = bytearray(size // streams)
-            blocks.append(data if length == len(plain) else bytes(snappy(data, out=plain)))
-            if len(blocks[-1]) != len(plain):
+        for _ in range(streams := typesize if split and size == block else 1):
+            end = at + 4 + int.from_bytes(frame[at : at + 4].tobytes(), "little")
+            data, raw = frame[at + 4 : end].tobytes(), bytearray(size // streams)
+            blocks.append(data if end - at - 4 == len(raw) else bytes(snappy(data, out=raw)))
+            if len(blocks[-1]) != len(raw):
                 raise ValueError("a snappy stream decodes to the wrong size")
-    offsets = (16 + 4 * count + (block + 4) * np.arange(count)).astype("<u4")
-    flags, total = flags & 0x1F | headers.UNSPLIT, 16 + 8 * count + nbytes
-    header = headers.BLOSC_HEADER.pack(*versions, flags, typesize, nbytes, block, total)
+            at = end
+    offsets = (first + (block + 4) * np.arange(count)).astype("<u4")
+    flags = flags & ~(SNAPPY << CODEC_SHIFT) | UNSPLIT
+    header = BLOSC_HEADER.pack(
+        *versions, flags, typesize, nbytes, block, first + 4 * count + nbytes
+    )
     return b"".join([header, offsets.tobytes(), *blocks])
 
 

@@ -1,4 +1,4 @@
-"""How an array's chunks lie in files, in the terms that the planner works in."""
+"""`Layout`: how an array's chunks are encoded, in the same terms for every format."""
 
 import enum
 import math
@@ -30,7 +30,7 @@ class Sharding:
 
     @property
     def index_nbytes(self) -> int:
-        return 16 * math.prod(self.grid) + 4 * self.index_checksum
+        return 16 * math.prod(self.grid) + (4 if self.index_checksum else 0)
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,14 @@ class Layout:
     @property
     def codecs(self) -> str:
         codec = self.codec.name.lower()
-        parts = [f"blosc-{codec} {self.shuffle}".strip() if self.blosc else codec]
-        parts += ["crc32c"] * self.checksum + ["sharded"] * (self.sharding is not None)
-        return ", ".join(parts)
+        compression = f"blosc-{codec} {self.shuffle}".strip() if self.blosc else codec
+        present = {compression: True, "crc32c": self.checksum, "sharded": self.sharding}
+        return ", ".join(name for name in present if present[name])
 
     def __str__(self) -> str:
         return f"{self.stored_dtype.name}, {self.codecs}"
+
+
+def axis_order(ndim: int, fortran: bool = False) -> tuple[int, ...]:
+    """`Layout.order` for C order or Fortran order."""
+    return tuple(reversed(range(ndim)) if fortran else range(ndim))

@@ -1,4 +1,4 @@
-"""Decode a zarr chunk whose codecs the planner does not know."""
+"""Decode a whole zarr chunk whose codecs have no `Layout`, with numcodecs or zarr-python."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from zarr.core.sync import sync
 from gpuload.formats.codecs import decoders, headers
 
 _FILTERS = [f"numcodecs.{name}" for name in ("delta", "fixedscaleoffset", "quantize", "astype")]
+
+Chain = list[tuple[Any, ArraySpec]]  # v3 codecs in the order of encoding, each with its input
 
 
 def decode_chunk(
@@ -27,17 +29,17 @@ def decode_chunk(
 
     config = ArrayConfig.from_dict({"order": "C"})
     spec = ArraySpec(shape, metadata.dtype, metadata.fill_value, config, cpu.buffer_prototype)
-    steps = []
+    chain: Chain = []
     for codec in metadata.codecs[0].codecs if sharded else metadata.codecs:
-        steps.append((codec, spec))
+        chain.append((codec, spec))
         spec = codec.resolve_metadata(spec)
     # The outer layers are decoded here: more strictly, and without a trip to zarr's event loop.
-    while (plain := _decode_bytes(steps[-1][0].to_dict(), data)) is not None:
-        data = plain
-        steps.pop()
-    result = _decode_filters(steps, data)
+    while (decoded := _decode_bytes(chain[-1][0].to_dict(), data)) is not None:
+        data = decoded
+        chain.pop()
+    result = _decode_filters(chain, data)
     if result is None:
-        result = sync(_decode_rest(steps, data))
+        result = sync(_decode_with_zarr(chain, data))
     if result.shape != shape:
         raise ValueError(f"it decodes to the shape {result.shape} instead of {shape}")
     return result
@@ -48,6 +50,7 @@ def _bytes(data: Any) -> np.ndarray:
 
 
 def _decode_bytes(codec: dict[str, Any], data: np.ndarray) -> np.ndarray | None:
+    """Undo a known compressor or checksum. None for any other codec."""
     name = codec["name"].removeprefix("numcodecs.")
     if name == "blosc":
         return decoders.blosc_chunk(data)
@@ -59,22 +62,22 @@ def _decode_bytes(codec: dict[str, Any], data: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _decode_filters(steps: list[tuple[Any, ArraySpec]], data: np.ndarray) -> np.ndarray | None:
-    """Plain bytes under filters that keep the shape. None for any other chain."""
-    *filters, serializer = [codec.to_dict() for codec, _ in steps]
+def _decode_filters(chain: Chain, data: np.ndarray) -> np.ndarray | None:
+    """Decode raw values under filters that keep the shape. None for any other chain."""
+    *filters, serializer = [codec.to_dict() for codec, _ in chain]
     if serializer["name"] != "bytes" or any(each["name"] not in _FILTERS for each in filters):
         return None
-    spec = steps[-1][1]
-    big = serializer.get("configuration", {}).get("endian") == "big"
-    result = data.view(spec.dtype.to_native_dtype().newbyteorder(">" if big else "<"))
+    _, spec = chain[-1]
+    big_endian = serializer.get("configuration", {}).get("endian") == "big"
+    result = data.view(spec.dtype.to_native_dtype().newbyteorder(">" if big_endian else "<"))
     for each in reversed(filters):
         codec = {**each["configuration"], "id": each["name"].removeprefix("numcodecs.")}
         result = numcodecs.get_codec(codec).decode(result)
     return result.reshape(spec.shape)
 
 
-async def _decode_rest(steps: list[tuple[Any, ArraySpec]], data: np.ndarray) -> np.ndarray:
+async def _decode_with_zarr(chain: Chain, data: np.ndarray) -> np.ndarray:
     value: Any = cpu.Buffer.from_array_like(data.view("B"))
-    for codec, spec in reversed(steps):
+    for codec, spec in reversed(chain):
         (value,) = await codec.decode([(value, spec)])
     return value.as_numpy_array()

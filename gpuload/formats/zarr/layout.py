@@ -1,52 +1,50 @@
-"""Translate zarr metadata into a `Layout`, where the planner knows the codecs."""
+"""Translate zarr metadata into a `Layout`, where the reader has the codecs."""
 
-import dataclasses
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gpuload.formats.codecs.layout import Codec, Layout, Sharding
+from gpuload.formats.codecs.layout import Codec, Layout, Sharding, axis_order
+from gpuload.formats.zarr.nodes import Document
 
-_PLAIN = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "zlib": Codec.ZLIB, "gzip": Codec.GZIP}
-_IN_BLOSC = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "lz4hc": Codec.LZ4, "zlib": Codec.ZLIB}
+_CODECS = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "zlib": Codec.ZLIB, "gzip": Codec.GZIP}
+_BLOSC_CODECS = {"zstd": Codec.ZSTD, "lz4": Codec.LZ4, "lz4hc": Codec.LZ4, "zlib": Codec.ZLIB}
 _SHUFFLES = {0: "noshuffle", 1: "shuffle", 2: "bitshuffle", -1: "autoshuffle"}
 
-Step = tuple[str, dict[str, Any]]
+Chain = list[tuple[str, Document]]  # each codec's name and options, in the order of encoding
 
 
-def sharding_of(metadata: dict[str, Any]) -> Sharding | None:
+def sharding_of(metadata: Document) -> Sharding | None:
     """How chunks can be found within a file. With None, a file is decoded as one chunk."""
-    steps = _steps(metadata.get("codecs") or ())
-    if [name for name, _ in steps] != ["sharding_indexed"]:
+    chain = _chain(metadata.get("codecs") or ())
+    if [name for name, _ in chain] != ["sharding_indexed"]:
         return None
-    options = steps[0][1]
+    _, options = chain[0]
     shard = metadata["chunk_grid"]["configuration"]["chunk_shape"]
-    index = _chunk_layout(_steps(options["index_codecs"]), np.dtype("<i8"), len(shard) + 1)
+    index = _v3_layout(_chain(options["index_codecs"]), np.dtype("<i8"), len(shard) + 1)
     if index is None or index.codec != Codec.RAW:
         return None
-    grid = tuple(s // c for s, c in zip(shard, options["chunk_shape"], strict=True))
-    first = _text(options.get("index_location", "end")) == "start"
-    return Sharding(grid, first, index.checksum, index.stored_dtype.str, index.order)
+    grid = tuple(n // step for n, step in zip(shard, options["chunk_shape"], strict=True))
+    index_first = _text(options.get("index_location", "end")) == "start"
+    return Sharding(grid, index_first, index.checksum, index.stored_dtype.str, index.order)
 
 
-def layout_of(
-    metadata: dict[str, Any], dtype: np.dtype, sharding: Sharding | None
-) -> Layout | None:
-    """The layout that `metadata` describes, or None if the planner cannot decode it."""
+def layout_of(metadata: Document, dtype: np.dtype, sharding: Sharding | None) -> Layout | None:
+    """The layout that `metadata` describes, or None if the reader cannot decode it."""
     ndim = len(metadata["shape"])
     if metadata["zarr_format"] == 2:
         if metadata.get("filters"):
             return None
-        order = tuple(range(ndim))[:: -1 if metadata["order"] == "F" else 1]
+        raw = Layout(dtype, axis_order(ndim, metadata["order"] == "F"), Codec.RAW)
         compressor = metadata.get("compressor")
-        steps = [(compressor["id"], compressor)] if compressor else []
-        return _with_compression(Layout(dtype, order, Codec.RAW), steps)
-    steps = _steps(metadata["codecs"])
-    layout = _chunk_layout(_steps(steps[0][1]["codecs"]) if sharding else steps, dtype, ndim)
-    return layout and dataclasses.replace(layout, sharding=sharding)
+        return _compressed(raw, compressor["id"], compressor) if compressor else raw
+    codecs = metadata["codecs"][0]["configuration"]["codecs"] if sharding else metadata["codecs"]
+    layout = _v3_layout(_chain(codecs), dtype, ndim)
+    return layout and replace(layout, sharding=sharding)
 
 
-def _steps(codecs: Any) -> list[Step]:
+def _chain(codecs: Any) -> Chain:
     return [(c["name"].removeprefix("numcodecs."), c.get("configuration") or {}) for c in codecs]
 
 
@@ -54,31 +52,26 @@ def _text(value: Any) -> Any:
     return getattr(value, "value", value)  # some zarr versions leave enums in their dicts
 
 
-def _chunk_layout(steps: list[Step], dtype: np.dtype, ndim: int) -> Layout | None:
-    order = tuple(range(ndim))
-    while steps[0][0] == "transpose":
-        order = tuple(order[axis] for axis in steps[0][1]["order"])
-        steps = steps[1:]
-    name, options = steps[0]
-    if name != "bytes":
-        return None
-    stored = dtype.newbyteorder(">" if _text(options.get("endian")) == "big" else "<")
+def _v3_layout(chain: Chain, dtype: np.dtype, ndim: int) -> Layout | None:
+    """The reader knows any transposes, then "bytes", at most one compressor, and a crc32c."""
+    order = axis_order(ndim)
+    name, options = chain.pop(0)
+    while name == "transpose":
+        order = tuple(order[axis] for axis in options["order"])
+        name, options = chain.pop(0)
     # numcodecs' crc32c can be told to come first; zarr's own has no options.
-    checksum = steps[-1] in (("crc32c", {}), ("crc32c", {"location": "end"}))
-    layout = Layout(stored, order, Codec.RAW, checksum=checksum)
-    return _with_compression(layout, steps[1 : len(steps) - checksum])
-
-
-def _with_compression(layout: Layout, steps: list[Step]) -> Layout | None:
-    if not steps:
-        return layout
-    if len(steps) > 1:
+    checksum = bool(chain) and chain[-1] in (("crc32c", {}), ("crc32c", {"location": "end"}))
+    compressors = chain[:-1] if checksum else chain
+    if name != "bytes" or len(compressors) > 1:
         return None
-    name, options = steps[0]
+    stored_dtype = dtype.newbyteorder(">" if _text(options.get("endian")) == "big" else "<")
+    raw = Layout(stored_dtype, order, Codec.RAW, checksum=checksum)
+    return _compressed(raw, *compressors[0]) if compressors else raw
+
+
+def _compressed(raw: Layout, name: str, options: Document) -> Layout | None:
     if name == "blosc":
-        codec = _IN_BLOSC.get(_text(options.get("cname", "lz4")), Codec.OTHER)
+        codec = _BLOSC_CODECS.get(_text(options.get("cname", "lz4")), Codec.OTHER)
         shuffle = _text(options.get("shuffle", ""))
-        return dataclasses.replace(
-            layout, codec=codec, blosc=True, shuffle=_SHUFFLES.get(shuffle, shuffle)
-        )
-    return dataclasses.replace(layout, codec=_PLAIN[name]) if name in _PLAIN else None
+        return replace(raw, codec=codec, blosc=True, shuffle=_SHUFFLES.get(shuffle, shuffle))
+    return replace(raw, codec=_CODECS[name]) if name in _CODECS else None

@@ -1,24 +1,26 @@
-"""The metadata of zarr arrays and groups, from their own files or from a consolidated one."""
+"""Read the metadata of zarr arrays and groups, from their own files or from a consolidated one."""
 
 import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpuload.errors import ReadError
+from gpuload.errors import AccessDenied, ReadError
 from gpuload.storage.files import File
 from gpuload.storage.limits import MAX_JSON_DEPTH, MAX_METADATA_BYTES
 from gpuload.storage.location import Hint, Location
 
 Document = dict[str, Any]
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _HINT = Hint(1 << 20)
 _LEVELS_SEARCHED = 8  # above a node, for consolidated metadata
+_NODES_SEARCHED = 64  # below a group, for arrays to suggest
 _PARSED_BYTES_PER_BYTE = 8
 
 
 class Node(NamedTuple):
     kind: str  # "array" or "group"
     metadata: Document  # with "attributes" in either version
-    anchor: Location  # the file that it came from
+    file: Location  # that it came from
 
     @property
     def attributes(self) -> Document:
@@ -43,19 +45,19 @@ def _parse(file: File, offset: int, nbytes: int, name: str) -> tuple[Document, i
     text = file.read(offset, nbytes).tobytes()
     try:
         content = json.loads(text)
-        deep = text.count(b"{") + text.count(b"[") > MAX_JSON_DEPTH and _too_deep(content)
+        too_deep = text.count(b"{") + text.count(b"[") > MAX_JSON_DEPTH and _is_too_deep(content)
     except RecursionError:
-        deep = True
+        too_deep = True
     except ValueError as error:
         raise ReadError(f"{name} is not valid JSON: {error}") from error
-    if deep:
+    if too_deep:
         raise ReadError(f"{name} is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
     if not isinstance(content, dict):
         raise ReadError(f"{name} must hold a JSON object, not a {type(content).__name__}")
     return content, nbytes * _PARSED_BYTES_PER_BYTE
 
 
-def _too_deep(content: Any) -> bool:
+def _is_too_deep(content: Any) -> bool:
     level = [content] if isinstance(content, dict | list) else []
     for _ in range(MAX_JSON_DEPTH):
         members = (m for each in level for m in (each.values() if type(each) is dict else each))
@@ -64,47 +66,39 @@ def _too_deep(content: Any) -> bool:
 
 
 def read_node(location: Location) -> Node | None:
-    """The array or group at a place.
-
-    Its own files come first, since consolidated metadata goes stale when a store is edited.
-    """
+    """The array or group at a location. Consolidated metadata comes last, since it goes stale."""
     refusal = None
-    for attempt in (_own_v3, _own_v2, _consolidated):
+    for read in (_read_v3, _read_v2, _read_consolidated):
         try:
-            if (node := attempt(location)) is not None:
+            if (node := read(location)) is not None:
                 return node
-        except ReadError as error:
-            # A bucket that cannot be listed answers 403 for a file that it does not have.
-            if "HTTP 403" not in str(error):
-                raise
+        except AccessDenied as error:  # the file may only be absent, so try the next
             refusal = refusal or error
     if refusal is not None:
         raise refusal
     return None
 
 
-def _v3(metadata: Any, anchor: Location) -> Node:
+def _v3_node(metadata: Any, file: Location) -> Node:
     if not isinstance(metadata, dict) or metadata.get("node_type") not in ("array", "group"):
-        raise ReadError(f"{anchor.name} does not say whether it is an array or a group")
-    return Node(metadata["node_type"], metadata, anchor)
+        raise ReadError(f"{file.name} does not say whether it is an array or a group")
+    return Node(metadata["node_type"], metadata, file)
 
 
-def _own_v3(location: Location) -> Node | None:
-    metadata = read_json(anchor := location.child("zarr.json"))
-    return None if metadata is None else _v3(metadata, anchor)
+def _read_v3(location: Location) -> Node | None:
+    metadata = read_json(file := location.child("zarr.json"))
+    return None if metadata is None else _v3_node(metadata, file)
 
 
-def _optional(location: Location) -> Document | None:
+def _read_optional(location: Location) -> Document | None:
     try:
         return read_json(location)
-    except ReadError as error:
-        if "HTTP 403" not in str(error):
-            raise
+    except AccessDenied:
         return None
 
 
-def _own_v2(location: Location) -> Node | None:
-    array, attributes = (_optional(location.child(name)) for name in (".zarray", ".zattrs"))
+def _read_v2(location: Location) -> Node | None:
+    array, attributes = (_read_optional(location.child(name)) for name in (".zarray", ".zattrs"))
     metadata = (array or {}) | {"attributes": attributes or {}}
     if array is not None:
         return Node("array", metadata, location.child(".zarray"))
@@ -113,49 +107,59 @@ def _own_v2(location: Location) -> Node | None:
     return Node("group", metadata, location.child(".zgroup"))
 
 
-def _listings(location: Location) -> Iterator[tuple[Document, str, Location]]:
-    """Consolidated files at or above a place: their entries, the place's prefix, and the file."""
+def _consolidated_above(location: Location) -> Iterator[tuple[Document, str, Location]]:
+    """Each consolidated file at or above a location: its content, the location's key, the file."""
     above: Location | None = location
     for _ in range(_LEVELS_SEARCHED):
         if above is None:
             return
-        prefix = location.name[len(above.name) :].replace("\\", "/").strip("/")
+        key = location.name[len(above.name) :].replace("\\", "/").strip("/")
         for name in (".zmetadata", "zarr.json"):
             try:
-                content = read_json(anchor := above.child(name), cached=True) or {}
+                content = read_json(file := above.child(name), cached=True) or {}
             except ReadError:  # it may belong to something else altogether
                 continue
-            holder = content.get("consolidated_metadata") or content
-            if isinstance(holder, dict) and isinstance(holder.get("metadata"), dict):
-                yield holder["metadata"], prefix, anchor
+            content = content.get("consolidated_metadata") or content
+            if isinstance(content, dict) and isinstance(content.get("metadata"), dict):
+                yield content["metadata"], key, file
         above = above.parent()
 
 
-def _consolidated(location: Location) -> Node | None:
-    for entries, prefix, anchor in _listings(location):
-        if anchor.name.endswith("zarr.json"):
-            if prefix in entries:
-                return _v3(entries[prefix], anchor)
+def _read_consolidated(location: Location) -> Node | None:
+    for documents, key, file in _consolidated_above(location):
+        if file.name.endswith("zarr.json"):
+            if key in documents:
+                return _v3_node(documents[key], file)
             continue
-        array, group, attributes = (
-            entries.get(f"{prefix}/{name}".lstrip("/"))
-            for name in (".zarray", ".zgroup", ".zattrs")
-        )
-        if isinstance(array, dict) or group is not None:
-            kind, metadata = ("array", array) if isinstance(array, dict) else ("group", {})
-            return Node(kind, metadata | {"attributes": attributes or {}}, anchor)
+        prefix = f"{key}/" if key else ""
+        attributes = {"attributes": documents.get(f"{prefix}.zattrs") or {}}
+        if isinstance(array := documents.get(f"{prefix}.zarray"), dict):
+            return Node("array", array | attributes, file)
+        if documents.get(f"{prefix}.zgroup") is not None:
+            return Node("group", attributes, file)
     return None
 
 
 def members(location: Location) -> list[str]:
     """The names in a group: by listing or, on a web server, from consolidated metadata."""
     names = location.children()
-    if names is None or ".zmetadata" in names:
-        for entries, prefix, _ in _listings(location):
-            start = f"{prefix}/".lstrip("/")
-            below = {
-                key[len(start) :].partition("/")[0] for key in entries if key.startswith(start)
-            }
-            names = sorted(below.union(names or ()))
-            break
+    incomplete = names is None or ".zmetadata" in names
+    if incomplete and (found := next(_consolidated_above(location), None)):
+        documents, key, _ = found
+        prefix = f"{key}/" if key else ""
+        below = [each.removeprefix(prefix) for each in documents if each.startswith(prefix)]
+        names = sorted({each.partition("/")[0] for each in below}.union(names or ()))
     return [name for name in names or () if not name.startswith(".") and name != "zarr.json"]
+
+
+def arrays_below(group: Location) -> Iterator[str]:
+    """The keys of a group's first arrays, depth first."""
+    waiting = members(group)
+    for _ in range(_NODES_SEARCHED):
+        if not waiting:
+            return
+        node = read_node(group.child(key := waiting.pop(0)))
+        if node is not None and node.kind == "array":
+            yield key
+        elif node is not None:
+            waiting[:0] = [f"{key}/{name}" for name in members(group.child(key))]

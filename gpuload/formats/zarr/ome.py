@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gpuload.errors import ReadError
 from gpuload.formats.zarr.nodes import members, read_node
 from gpuload.runtime import threads
-from gpuload.storage.location import Location
+from gpuload.storage.location import NAMES_SHOWN, Location
 
 _OLDEST_AXES = ("t", "c", "z", "y", "x")  # before 0.3, these were implied
 _MAX_SERIES = 10_000
@@ -20,7 +20,7 @@ class Level(NamedTuple):
 
 
 class Multiscale(NamedTuple):
-    """An image or a label image."""
+    """An image or a label image, with its pyramid."""
 
     path: Location
     axes: tuple[str, ...]
@@ -29,9 +29,14 @@ class Multiscale(NamedTuple):
 
 
 def attributes(path: Location) -> dict[str, Any]:
+    """A group's OME attributes, which 0.5 nests under "ome"."""
     node = read_node(path)
     found = node.attributes if node else {}
     return found["ome"] if isinstance(found.get("ome"), dict) else found
+
+
+def is_image(path: Location) -> bool:
+    return "multiscales" in attributes(path)
 
 
 def _malformed(path: Location, error: Exception) -> ReadError:
@@ -39,46 +44,43 @@ def _malformed(path: Location, error: Exception) -> ReadError:
 
 
 def find_images(path: Location) -> dict[str, Location]:
-    """The images of a well, a plate or a bioformats2raw container by place; "" for an image."""
+    """The images of a well, a plate or a bioformats2raw container by path; "" for an image."""
     found = attributes(path)
-    if "multiscales" in found:
-        return {"": path}
     try:
-        if "plate" in found:
+        if "plate" in found and "multiscales" not in found:
             wells = [str(well["path"]) for well in found["plate"]["wells"]]
             workers = threads.REQUESTS_A_CALL if path.remote else 1
-            fields = threads.map_all(lambda well: _fields(path, well), wells, workers)
-            places = [place for each in fields for place in each]
-        elif "well" in found:
-            places = [str(image["path"]) for image in found["well"]["images"]]
+            by_well = threads.map_all(lambda well: _well_images(path, well), wells, workers)
+            names = [name for each in by_well for name in each]
         else:
-            places = _series(path)
+            names = _images_in(path, found)
     except (KeyError, TypeError) as error:
         raise _malformed(path, error) from error
-    if not places:
+    if not names:
         raise ValueError(
             f"{path} holds no OME-Zarr image: give an image, a well or a plate, or the path of "
-            f"an array inside it. It contains {members(path)[:8]}"
+            f"an array inside it. It contains {members(path)[:NAMES_SHOWN]}"
         )
-    return {place: path / place for place in places}
+    return {"": path} if "multiscales" in found else {name: path / name for name in names}
 
 
-def _fields(plate: Location, well: str) -> list[str]:
+def _well_images(plate: Location, well: str) -> list[str]:
     found = attributes(plate / well)
+    names = _images_in(plate / well, found)
+    if not names and "well" not in found:
+        raise ReadError(f"{plate} lists the well {well!r}, but it is not there")
+    return [f"{well}/{name}" if name else well for name in names]
+
+
+def _images_in(path: Location, found: dict[str, Any]) -> list[str]:
+    """The images of a group with the attributes `found`: itself, a well's, or numbered ones."""
     if "multiscales" in found:
-        return [well]
+        return [""]
     if "well" in found:
-        return [f"{well}/{image['path']}" for image in found["well"]["images"]]
-    if fields := _series(plate / well):
-        return [f"{well}/{field}" for field in fields]
-    raise ReadError(f"{plate} lists the well {well!r}, but it is not there")
-
-
-def _series(path: Location) -> list[str]:
-    """Images that are numbered. A web server cannot list them, so there they are counted."""
+        return [str(image["path"]) for image in found["well"]["images"]]
     if numbers := sorted(filter(str.isdigit, members(path)), key=int):
-        return [name for name in numbers if "multiscales" in attributes(path / name)]
-    while len(numbers) < _MAX_SERIES and "multiscales" in attributes(path / len(numbers)):
+        return [name for name in numbers if is_image(path / name)]
+    while len(numbers) < _MAX_SERIES and is_image(path / len(numbers)):  # a web server cannot list
         numbers.append(str(len(numbers)))
     return numbers
 
@@ -88,13 +90,12 @@ def multiscale(path: Location) -> Multiscale:
     if "multiscales" not in found:
         raise ReadError(f"{path} should be an OME-Zarr image, but has no `multiscales` metadata")
     try:
-        entry = found["multiscales"][0]
-        axes = tuple(map(_axis_name, entry.get("axes") or _OLDEST_AXES))
-        common = _scale(entry)
+        pyramid = found["multiscales"][0]
+        axes = tuple(map(_axis_name, pyramid.get("axes") or _OLDEST_AXES))
         levels = []
-        for dataset in entry["datasets"]:
+        for dataset in pyramid["datasets"]:
             scale = dict(zip(axes, _scale(dataset), strict=False))
-            scale |= {a: scale[a] * s for a, s in zip(scale, common, strict=False)}
+            scale |= {a: scale[a] * s for a, s in zip(scale, _scale(pyramid), strict=False)}
             levels.append(Level(str(dataset["path"]), path / dataset["path"], scale))
         channels = (found.get("omero") or {}).get("channels") or ()
         return Multiscale(path, axes, levels, tuple(str(c.get("label", "")) for c in channels))
@@ -108,13 +109,13 @@ def _axis_name(axis: Any) -> str:
     return "c" if axis.get("type") == "channel" else axis["name"].lower()
 
 
-def _scale(entry: dict[str, Any]) -> list[float]:
-    steps = entry.get("coordinateTransformations") or ()
-    return next((step["scale"] for step in steps if "scale" in step), [])
+def _scale(metadata: dict[str, Any]) -> list[float]:
+    transformations = metadata.get("coordinateTransformations") or ()
+    return next((each["scale"] for each in transformations if "scale" in each), [])
 
 
 def pick_level(image: Multiscale, level: int | str | None) -> Level:
-    """A level by its position in the list, or as text by its path. None is the finest."""
+    """An integer is a position in the pyramid, and text is a level's path. None is the finest."""
     names = [each.name for each in image.levels]
     if isinstance(level, str) and level in names:
         return image.levels[names.index(level)]
@@ -136,17 +137,13 @@ def label_names(path: Location) -> list[str]:
 def label_of(image: Multiscale, name: str) -> Multiscale:
     path = image.path / "labels" / name
     if read_node(path) is None:
-        names = label_names(image.path)
-        raise ValueError(
-            f"{image.path} has no label {name!r}: its labels are {names}"
-            + f". Pass level={name!r}" * any(each.name == name for each in image.levels)
-        )
+        labels = label_names(image.path)
+        hint = f". Pass level={name!r}" if any(each.name == name for each in image.levels) else ""
+        raise ValueError(f"{image.path} has no label {name!r}: its labels are {labels}{hint}")
     return multiscale(path)
 
 
 def same_scale(first: Level, second: Level) -> bool:
     spatial = (first.scale.keys() & second.scale.keys()) - {"t", "c"}
-    close = (
-        math.isclose(first.scale[a], second.scale[a], rel_tol=_SCALE_TOLERANCE) for a in spatial
-    )
-    return bool(spatial) and all(close)
+    pairs = [(first.scale[axis], second.scale[axis]) for axis in spatial]
+    return bool(pairs) and all(math.isclose(*pair, rel_tol=_SCALE_TOLERANCE) for pair in pairs)

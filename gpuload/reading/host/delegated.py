@@ -35,7 +35,7 @@ def execute(plan: Plan, out: np.ndarray) -> None:
         lead = len(lows[group]) - array.ndim
         corner = lows[group][lead:]
         if (stored := plan.found.extent(chunk)) is None:
-            data = array.read_region(tuple(map(slice, corner, highs[group][lead:])))
+            data = array.read_window(tuple(map(slice, corner, highs[group][lead:])))
         else:
             index = tuple(low // n for low, n in zip(corner, array.chunks, strict=True))
             corner = [i * n for i, n in zip(index, array.chunks, strict=True)]

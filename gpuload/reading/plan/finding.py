@@ -14,7 +14,7 @@ from gpuload.formats.codecs.layout import Sharding
 from gpuload.reading.files import Files
 from gpuload.reading.native import library
 from gpuload.runtime import threads
-from gpuload.storage.files import TABLES, Extent
+from gpuload.storage.files import INDEX_CACHE, Extent
 
 ABSENT, UNSTORED = -1, -2  # in place of a file: never written, or the array has no files
 
@@ -141,7 +141,7 @@ def _enter_shards(found: Found, wanted: Wanted, chosen: np.ndarray, sharding: Sh
     if not len(rows):
         return True
     keys = files.keys(rows, hash(sharding))
-    indexes = TABLES.get_all(keys)
+    indexes = INDEX_CACHE.get_all(keys)
     if unknown := [i for i, index in enumerate(indexes) if index is None]:
         sizes = files.sizes[rows[unknown]]
         if sizes.min() < size:
@@ -155,7 +155,7 @@ def _enter_shards(found: Found, wanted: Wanted, chosen: np.ndarray, sharding: Sh
         for i, index in zip(unknown, map(np.ndarray.copy, parsed), strict=True):
             indexes[i] = index
         fresh = [(keys[i], indexes[i], size) for i in unknown]
-        TABLES.put_all(itertools.compress(fresh, files.settled[rows[unknown]].tolist()))
+        INDEX_CACHE.put_all(itertools.compress(fresh, files.settled[rows[unknown]].tolist()))
     parts = map(slice, wanted.bounds[rows].tolist(), wanted.bounds[rows + 1].tolist())
     slots = [wanted.slot[part] for part in parts]
     entries: Iterable[np.ndarray] = map(np.ndarray.take, indexes, slots, itertools.repeat(0))

@@ -8,7 +8,7 @@ import numpy as np
 from gpuload.common.segments import expand, starts
 from gpuload.formats.codecs import headers
 from gpuload.reading.plan.finding import Found
-from gpuload.storage.files import TABLES, damaged
+from gpuload.storage.files import INDEX_CACHE, damaged
 
 _WHOLE_REMOTE_BYTES = 256 << 10  # a smaller blosc chunk is downloaded together with its header
 _HEADER_BYTES = headers.BLOSC_HEADER.size
@@ -31,14 +31,14 @@ def frames_of(found: Found, chunks: np.ndarray, nbytes: np.ndarray, decoded: np.
     """Of these chunks, given each frame's size and the size that it must decode to."""
     files, file = found.files, found.file[chunks]
     keys = files.keys(file, found.offset[chunks], nbytes, decoded)
-    records = TABLES.get_all(keys)
+    records = INDEX_CACHE.get_all(keys)
     if None in records:
         unknown = [i for i, record in enumerate(records) if record is None]
         fresh = _read(found, chunks[unknown], nbytes[unknown], decoded[unknown])
         for i, record in zip(unknown, fresh, strict=True):
             records[i] = record
         entries = zip([keys[i] for i in unknown], fresh, map(len, fresh), strict=True)
-        TABLES.put_all(itertools.compress(entries, files.settled[file[unknown]].tolist()))
+        INDEX_CACHE.put_all(itertools.compress(entries, files.settled[file[unknown]].tolist()))
     pairs = np.frombuffer(b"".join(records), np.uint32).reshape(-1, 2)
     heads = starts(np.fromiter(map(len, records), np.int64)) // _PAIR_BYTES
     word, codec = pairs[heads].T

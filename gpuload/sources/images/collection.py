@@ -12,10 +12,11 @@ import numpy as np
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import check_choice
 from gpuload.formats.array import Array
-from gpuload.formats.open import is_group, open_array, open_target, target_of
+from gpuload.formats.open import Target, open_array, target_of
+from gpuload.formats.registry import FOLDER
 from gpuload.formats.zarr import ome
 from gpuload.sources.images import stored_stats
-from gpuload.sources.images.discover import Entry, find_entries, path_of
+from gpuload.sources.images.discover import ImageRef, find_images
 from gpuload.storage.location import Location
 
 _IMPLIED_AXES = {2: "yx", 5: "tczyx"}
@@ -23,11 +24,12 @@ _AXIS_ALIASES = {"channel": "c", "channels": "c"}
 
 
 class AxesError(ValueError):
-    """An array's axes are not named, each once."""
+    """An array's axes do not each have a name of their own. `problem` leaves out the remedy."""
 
-    def __init__(self, message: str, ndim: int = 0) -> None:
+    def __init__(self, message: str, ndim: int = 0, problem: str = "", example: str = "") -> None:
         super().__init__(message)
         self.ndim = ndim
+        self.problem, self.example = problem, example
 
 
 class Image(NamedTuple):
@@ -35,9 +37,9 @@ class Image(NamedTuple):
 
     array: Array
     axes: tuple[str, ...]  # lower case; "c" is the channel axis
-    channels: tuple[int, ...]  # the chosen ones, in output order
+    channels: tuple[int, ...]  # the numbers of the chosen channels, in output order
     channel_names: tuple[str, ...]  # of the chosen ones; empty if the store names none
-    implied: bool = False  # nothing names the axes, which are taken to be the usual ones
+    implied: bool = False  # nothing names the axes, so they are taken to be the usual ones
     statistics: np.ndarray | None = None  # (timepoints or 1, statistics, channels)
     by_timepoint: bool = False
 
@@ -57,7 +59,7 @@ class Image(NamedTuple):
         """One of the chosen channels, by name or position. None keeps them all."""
         if channel is None:
             return self
-        at = _channel(channel, self.channel_names, len(self.channels), self.array.name)
+        at = _channel_number(channel, self.channel_names, len(self.channels), self.array.name)
         return self._replace(
             channels=self.channels[at : at + 1],
             channel_names=self.channel_names[at : at + 1],
@@ -66,13 +68,15 @@ class Image(NamedTuple):
 
     def statistics_at(self, t: int) -> np.ndarray:
         assert self.statistics is not None
-        values = self.statistics[t * self.by_timepoint :][:1]
+        values = self.statistics[t if self.by_timepoint else 0 :][:1]
         if not len(values) or np.isnan(values).any():
             raise ValueError(f"{self.array.name} lacks some of its statistics at t={t}")
         return values[0]
 
 
 class _Options(NamedTuple):
+    """The arguments of `gl.images`, after checking."""
+
     channels: tuple[str | int, ...] | None
     label: str | None
     level: int | str | None
@@ -91,24 +95,27 @@ class Images:
         statistic_names: The stored statistics that come with each sample, such as "mean".
     """
 
-    def __init__(self, entries: list[Entry], options: _Options) -> None:
-        self._entries, self._options, self.statistics = entries, options, options.statistics
-        self._aligned = True
+    def __init__(self, refs: list[ImageRef], options: _Options) -> None:
+        self._refs = refs
+        self._options = options
+        self._aligned = True  # whether all images must have the same channels
         self._opened: dict[int, Image] = {}
-        self.names = [entry.name for entry in entries]
-        self.places = [entry.place for entry in entries]
-        self.keys = ["/".join(filter(None, [e.key, e.place])) or None for e in entries]
-        self.paths = [path_of(entry) for entry in entries]
+        self.names = [ref.name for ref in refs]
+        self.places = [ref.place for ref in refs]
+        self.keys = ["/".join(filter(None, [ref.key, ref.place])) or None for ref in refs]
+        self.paths = [ref.path for ref in refs]
+        self.statistics = options.statistics
         self.statistic_names: tuple[str, ...] = ()
-        self[0]
+        self[0]  # so that mistakes show at once
 
     def endings(self, above: int = 1) -> list[str]:
-        """The end of each path: its place, `above` more names, and what makes all distinct.
+        """Short, distinct names: the ends of the paths, or numbers for images in memory.
 
-        Images in memory have their numbers instead.
+        Each has the image's place in its plate, and at least `above` more parts of its path.
         """
         paths = [(path or "").replace(os.sep, "/").strip("/").split("/") for path in self.paths]
-        least = max(max(place.count("/") + 1 if place else 0 for place in self.places) + above, 1)
+        place_depth = max(len(place.split("/")) if place else 0 for place in self.places)
+        least = max(place_depth + above, 1)
         for depth in range(least, max(least, *map(len, paths)) + 1):
             names = ["/".join(parts[-depth:]) for parts in paths]
             if all(names) and len(set(names)) == len(names):
@@ -123,121 +130,75 @@ class Images:
     def unaligned(self) -> "Images":
         """A copy whose images may differ in their channels, for samples that each name one."""
         result = copy.copy(self)
-        result._aligned, result._opened = False, {0: self[0]}
+        result._aligned = False
+        result._opened = {0: self[0]}
         return result
 
     def identities(self) -> np.ndarray:
         """For each image, something that is equal in any collection that has it."""
-        pairs = zip(self.paths, self._entries, strict=True)
-        return np.array([path or str(id(entry.where)) for path, entry in pairs], object)
+        return np.array([ref.path or str(id(ref.where)) for ref in self._refs], object)
 
     def identity(self) -> dict[str, Any]:
-        """It leaves out the folder that they all lie in, so the data may be moved."""
-        first, names = self[0], self.endings()
+        """What a saved state records. It leaves out the common folder, so the data may move."""
+        names = self.endings()
         return {
             "images": f"{len(self)} from {names[0]} on ({digest(names)})",
-            "shape": list(first.array.shape),
-            "channels": list(first.channel_names or first.channels),
+            "shape": list(self[0].array.shape),
+            "channels": _shown_channels(self[0]),
             "label": self._options.label,
         }
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._refs)
 
     def __getitem__(self, index: int) -> Image:
         index = range(len(self))[operator.index(index)]
         if index not in self._opened:
-            image = self._open(self._entries[index])
+            image = self._open(self._refs[index])
             if index:
-                self._compare(image, self[0])
+                self._check_like(image, self[0])
             self._opened[index] = image
         return self._opened[index]
 
     @property
     def labels(self) -> list[str]:
         """The values that `label=` can take for the first image."""
-        target = target_of(self._entries[0].where, options=self._options.storage)
-        return ome.label_names(target.location) if target and target.format == "folder" else []
+        target = target_of(self._refs[0].where, options=self._options.storage)
+        return ome.label_names(target.location) if target and target.format is FOLDER else []
 
     def __repr__(self) -> str:
         first = self[0]
-        channels = list(first.channel_names or first.channels)
         return (
             f"<Images: {len(self)}; the first, {self.names[0]}, is {first.array.dtype} "
-            f"{first.lengths} with channels {channels}>"
+            f"{first.lengths} with channels {_shown_channels(first)}>"
         )
 
-    def _stored(
-        self, entry: Entry
-    ) -> tuple[Array, Sequence[str] | None, tuple[str, ...], Location | None]:
-        """An image's array, the names that are stored for its axes and channels, and its group."""
-        target = target_of(entry.where, options=self._options.storage)
-        if target is not None and is_group(target):
-            if entry.place is None and "multiscales" not in ome.attributes(target.location):
-                found = ome.find_images(target.location)
-                raise ValueError(
-                    f"{entry.name} holds {len(found)} images, but the list starts with a single "
-                    "one: give plates a list of their own"
-                )
-            image = ome.multiscale(target.location)
-            level = ome.pick_level(image, self._options.level)
-            if self._options.label is not None:
-                label = ome.label_of(image, self._options.label)
-                image, level = label, _paired_level(image, level, label)
-            return open_array(level.path), image.axes, image.channel_names, target.location
-        pyramid = target is not None and target.format == "tiff" and not target.key
-        if self._options.label is not None or not (pyramid or self._options.level in (None, 0)):
-            raise ValueError(
-                f"{entry.name} is a bare array, which has no labels or levels: give the "
-                "OME-Zarr image, or the path of the array that you want"
-            )
-        if target is not None and pyramid:
-            target = target._replace(key=str(self._options.level or 0))
-        array = open_target(target) if target else open_array(entry.where)
-        names = tuple(array.attrs["channel_names"]) if target and target.format == "tiff" else ()
-        return array, array.axes, names, None
-
-    def _open(self, entry: Entry) -> Image:
-        array, stored, names, group = self._stored(entry)
-        array = open_array(array, missing=self._options.missing)
-        axes = self._options.axes or axis_names(stored or _IMPLIED_AXES.get(array.ndim, ()))
-        if len(axes) != array.ndim or len(set(axes)) != len(axes):
-            found = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
-            example = "tczyx"[-array.ndim :]
-            raise AxesError(
-                f"{array.name} has shape {array.shape}, and {found}: pass axes=, like {example!r}",
-                array.ndim,
-            )
-        count = array.shape[axes.index("c")] if "c" in axes else 1
-        names = names if len(names) == count else ()
-        wanted = range(count) if self._options.channels is None else self._options.channels
-        channels = tuple(_channel(each, names, count, array.name) for each in wanted)
-        implied = not (self._options.axes or stored)
-        image = Image(array, axes, channels, tuple(names[c] for c in channels if names), implied)
+    def _open(self, ref: ImageRef) -> Image:
+        options = self._options
+        target = target_of(ref.where, options=options.storage)
+        group = target.location if target and target.is_group() else None
+        stored = _open_ome(ref, group, options) if group else _open_bare(ref, target, options)
+        image = _select(*stored, options)
         if (scope := self.statistics) is None:
             return image
-        values = (
-            stored_stats.in_store(group, scope) if group else array.attrs.get("normalization", {})
-        )
-        where = entry.name
-        if (file := self._options.side_file) is not None:
-            values, where = values | file.of(path_of(entry) or "", array), f"{where} in {file.name}"
-        self.statistic_names, table = stored_stats.tabulate(
+        values = stored_stats.in_store(group, image.array, scope)
+        where = ref.name
+        if (file := options.side_file) is not None:
+            values = values | file.of(ref.path or "", image.array)
+            where += f" in {file.name}"
+        self.statistic_names, statistics = stored_stats.as_array(
             values, scope, image.channel_keys, self.statistic_names or None, where
         )
-        return image._replace(statistics=table, by_timepoint=scope == "timepoint")
+        return image._replace(statistics=statistics, by_timepoint=scope == "timepoint")
 
-    def _compare(self, image: Image, first: Image) -> None:
+    def _check_like(self, image: Image, first: Image) -> None:
         names, expected = image.channel_names, first.channel_names
-        shuffled = (
-            self._options.channels is None
-            and names != expected
-            and sorted(names) == sorted(expected)
-        )
-        if self._aligned and (len(image.channels) != len(first.channels) or (shuffled and names)):
+        reordered = names != expected and sorted(names) == sorted(expected)
+        other_count = len(image.channels) != len(first.channels)
+        if (self._aligned and other_count) or (self.ordered_by_store and reordered):
             raise ValueError(
-                f"{image.array.name} has the channels {list(names or image.channels)}, but "
-                f"{first.array.name} has {list(expected or first.channels)}: choose with channels="
+                f"{image.array.name} has the channels {_shown_channels(image)}, but "
+                f"{first.array.name} has {_shown_channels(first)}: choose with channels="
             )
         if image.array.dtype != first.array.dtype:
             raise TypeError(
@@ -246,11 +207,65 @@ class Images:
             )
 
 
+_Stored = tuple[Array, Sequence[str] | None, tuple[str, ...]]  # with its axis and channel names
+
+
+def _open_ome(ref: ImageRef, group: Location, options: _Options) -> _Stored:
+    if ref.place is None and not ome.is_image(group):
+        raise ValueError(
+            f"{ref.name} holds {len(ome.find_images(group))} images, but the list starts with a "
+            "single one: give plates a list of their own"
+        )
+    image = ome.multiscale(group)
+    level = ome.pick_level(image, options.level)
+    if options.label is not None:
+        label = ome.label_of(image, options.label)
+        image, level = label, _paired_level(image, level, label)
+    return open_array(level.path), image.axes, image.channel_names
+
+
+def _open_bare(ref: ImageRef, target: Target | None, options: _Options) -> _Stored:
+    """Anything but OME-Zarr. Only an image format, such as TIFF, has levels and channel names."""
+    is_image = target is not None and target.format.is_image
+    if target and is_image and not target.key and options.label is None:
+        target = target._replace(key=str(options.level or 0))
+    elif options.label is not None or options.level not in (None, 0):
+        raise ValueError(
+            f"{ref.name} is a bare array, which has no labels or levels: give the "
+            "OME-Zarr image, or the path of the array that you want"
+        )
+    array = target.open() if target else open_array(ref.where)
+    return array, array.axes, tuple(array.attrs.get("channel_names", ())) if is_image else ()
+
+
+def _select(
+    array: Array, stored_axes: Sequence[str] | None, names: tuple[str, ...], options: _Options
+) -> Image:
+    """Name the axes, and choose the channels."""
+    axes = options.axes or axis_names(stored_axes or _IMPLIED_AXES.get(array.ndim, ()))
+    if len(axes) != array.ndim or len(set(axes)) != len(axes):
+        fault = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
+        problem = f"{array.name} has shape {array.shape}, and {fault}"
+        example = "tczyx"[-array.ndim :]
+        raise AxesError(f"{problem}: pass axes=, like {example!r}", array.ndim, problem, example)
+    count = array.shape[axes.index("c")] if "c" in axes else 1
+    names = names if len(names) == count else ()
+    wanted = range(count) if options.channels is None else options.channels
+    channels = tuple(_channel_number(each, names, count, array.name) for each in wanted)
+    names = tuple(names[c] for c in channels) if names else ()
+    implied = not (options.axes or stored_axes)
+    return Image(open_array(array, missing=options.missing), axes, channels, names, implied)
+
+
+def _shown_channels(image: Image) -> list[Any]:
+    return list(image.channel_names or image.channels)
+
+
 def axis_names(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(_AXIS_ALIASES.get(name.lower(), name.lower()) for name in names)
 
 
-def _channel(wanted: str | int, names: tuple[str, ...], count: int, where: str) -> int:
+def _channel_number(wanted: str | int, names: tuple[str, ...], count: int, where: str) -> int:
     if isinstance(wanted, str):
         if names.count(wanted) == 1:
             return names.index(wanted)
@@ -269,18 +284,18 @@ def _paired_level(image: ome.Multiscale, level: ome.Level, label: ome.Multiscale
         if ome.same_scale(level, candidate):
             return candidate
 
-    def extent(owner: ome.Multiscale, level: ome.Level) -> dict[str, int]:
+    def lengths_of(owner: ome.Multiscale, level: ome.Level) -> dict[str, int]:
         lengths = zip(owner.axes, open_array(level.path).shape, strict=False)
         return {axis: n for axis, n in lengths if axis not in ("t", "c") and n > 1}
 
-    wanted = extent(image, level)
+    wanted = lengths_of(image, level)
     for candidate in label.levels:
-        if extent(label, candidate) == wanted:
+        if lengths_of(label, candidate) == wanted:
             return candidate
     raise ValueError(
         f"no level of {label.path} has the scale {level.scale} or the size {wanted} of "
-        f"{level.path}; it has {[extent(label, each) for each in label.levels]}: pass the same "
-        "level= for the image and the label, choosing one that both have"
+        f"{level.path}; it has {[lengths_of(label, each) for each in label.levels]}: pass the "
+        "same level= for the image and the label, choosing one that both have"
     )
 
 
@@ -306,30 +321,27 @@ def images(
         level: The pyramid level, by position (0 is the finest) or, as text, by path. For a label
             it still means the image's level: the label's is paired with it by scale.
         axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
-        statistics: Deliver stored statistics with each sample, as "image_mean" and the like, (B,
-            C): those of the "dataset", of the "image" (also called "fov"), or of the "timepoint".
-        statistics_file: Take them from a file that `gl.stats` wrote. By default they come from
-            STORE.stats.json if that has them, and else from the store's `normalization` attributes.
+        statistics: Add stored statistics to each batch, such as "image_mean" of shape (B, C).
+            Choose those of the "dataset", the "image" (also called "fov") or the "timepoint".
+        statistics_file: A file that `gl.stats` wrote, to take them from. The default is
+            STORE.stats.json. What the file lacks comes from the store's `normalization` attributes.
         missing, storage_options: As in `open_array`.
     """
     chosen = None
     if channels is not None:
-        chosen = (
-            tuple(channels)
-            if isinstance(channels, Iterable) and not isinstance(channels, str)
-            else (channels,)
-        )
+        several = isinstance(channels, Iterable) and not isinstance(channels, str)
+        chosen = tuple(channels) if several else (channels,)  # type: ignore[arg-type]
         if not chosen or not all(isinstance(each, str | numbers.Integral) for each in chosen):
             raise TypeError(f"channels={channels!r} must be one or more names or numbers")
-    entries = find_entries(where, storage_options)
-    if not entries:
+    if not (refs := find_images(where, storage_options)):
         raise ValueError(f"there are no images in {where!r}")
-    named = None if axes is None else axis_names(axes)
     scope = check_choice("statistics", statistics, (None, *stored_stats.SCOPES))
-    beside = stored_stats.default_file(where) if scope else None
-    statistics_file = statistics_file or (beside if beside and os.path.exists(beside) else None)
-    file = None if statistics_file is None else stored_stats.SideFile(statistics_file)
+    if scope and not statistics_file:
+        beside = stored_stats.default_file(where)
+        statistics_file = beside if beside and os.path.exists(beside) else None
+    file = stored_stats.SideFile(statistics_file) if statistics_file else None
     scope = scope or ("dataset" if file else None)
     label = None if label is None else str(label)
-    options = _Options(chosen, label, level, named, missing, storage_options, scope, file)
-    return Images(entries, options)
+    axes = None if axes is None else axis_names(axes)
+    options = _Options(chosen, label, level, axes, missing, storage_options, scope, file)
+    return Images(refs, options)

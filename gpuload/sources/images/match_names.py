@@ -19,27 +19,24 @@ _USUAL = (
     *[(name,) for name in ("fov", "slide", "slide_id", "path", "file", "filename", "image_index")],
     ("ID",),
 )
-_AMBIGUOUS = -2
+_UNKNOWN, _AMBIGUOUS = -1, -2  # in place of an image's number
 _NAMES_SHOWN = 4
 
 
 def usual_columns(table: Table) -> list[str]:
-    """In a table of tracks, `id` is the cell's."""
+    """The columns that name the image by convention. In a table of tracks, `id` is the cell's."""
     usual = _USUAL[:-1] if table.find("track_id") else _USUAL
-    return next(filter(all, ([table.find(name) or "" for name in names] for names in usual)), [])
+    candidates = ([table.find(name) or "" for name in names] for names in usual)
+    return next(filter(all, candidates), [])
 
 
 def image_columns(table: Table, images: Images, given: str | Sequence[str] | None) -> list[str]:
     """The columns that name the image. None are needed where there is only one."""
-    if given is not None:
-        found = list(as_names(given))
-    else:
-        found = usual_columns(table)
-        # Beside one slide, a numeric ID may be anything.
-        if found and found[0].casefold() == "id":
-            numeric = len(images) == 1 and table.column(found[0]).labels is None
-            unmatched = numeric and (_match(table, images, found)[0] < 0).all()
-            found = [] if unmatched else found
+    found = usual_columns(table) if given is None else list(as_names(given))
+    if given is None and found and found[0].casefold() == "id" and len(images) == 1:
+        is_numeric = table.column(found[0]).labels is None
+        if is_numeric and (_match(table, images, found)[0] < 0).all():
+            return []  # beside one slide, a numeric ID may be anything
     if not found and len(images) > 1:
         raise ValueError(
             f"there are {len(images):,} images, and no column that is known to name them: pass "
@@ -49,6 +46,7 @@ def image_columns(table: Table, images: Images, given: str | Sequence[str] | Non
 
 
 def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.ndarray:
+    """Each row's position in `images`. The columns hold names or, in `image_index`, positions."""
     if not columns:
         return np.zeros(len(table), np.int32)
     nameless = not any(images.paths) and table.column(columns[0]).labels is None
@@ -62,7 +60,8 @@ def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.nd
         return given.astype(np.int32)
     numbers, groups, texts = _match(table, images, columns)
     if (bad := np.flatnonzero(numbers < 0)).size:
-        text, row = texts[groups[bad[0]]], f"{table.describe(bad[0])}{table.others(bad)}"
+        text = texts[groups[bad[0]]]
+        row = table.describe(bad[0]) + table.others(bad)
         if not text:
             raise ValueError(f"{row} names no image: its {' or '.join(columns)} is empty")
         if numbers[bad[0]] == _AMBIGUOUS:
@@ -89,30 +88,30 @@ def _match(
     spelled = zip(*[part.take(first) for part in parts], strict=True)
     texts = ["" if None in each else "/".join(map(str, each)) for each in spelled]
     exact: dict[str, int] = {}
-    folded: dict[str, int] = {}
+    caseless: dict[str, int] = {}
     for number, (path, key) in enumerate(zip(images.paths, images.keys, strict=True)):
-        for alias in {*_aliases(path or ""), _plain(key or "")} - {""}:
-            for known, name in ((exact, alias), (folded, alias.casefold())):
+        for alias in {*_aliases(path or ""), _normalize(key or "")} - {""}:
+            for known, name in ((exact, alias), (caseless, alias.casefold())):
                 known[name] = number if known.get(name, number) == number else _AMBIGUOUS
 
     def look_up(text: str) -> int:
         forms = (text, text.removesuffix(".0"), os.path.abspath(os.path.expanduser(text)))
-        for form in map(_plain, forms if text else ()):
-            if (number := exact.get(form, folded.get(form.casefold()))) is not None:
+        for form in map(_normalize, forms if text else ()):
+            if (number := exact.get(form, caseless.get(form.casefold()))) is not None:
                 return number
-        return -1
+        return _UNKNOWN
 
     return np.array([*map(look_up, texts)], np.int32)[groups], groups, texts
 
 
-def _plain(text: str) -> str:
+def _normalize(text: str) -> str:
     parts = unicodedata.normalize("NFC", text).replace("\\", "/").split("/")
     return "/".join(part.strip() for part in parts if part.strip() not in ("", "."))
 
 
 def _aliases(path: str) -> Iterator[str]:
-    """Each end of a path, with and without extensions such as ".ome.zarr"."""
-    *folders, name = _plain(path).split("/")
+    """Each ending of a path, with and without extensions such as ".ome.zarr"."""
+    *folders, name = _normalize(path).split("/")
     stem, extension = os.path.splitext(name)
     bare = [stem, stem.removesuffix(".ome")] if not extension[1:].isdigit() else []
     for start in range(len(folders) + 1):

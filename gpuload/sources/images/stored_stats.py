@@ -36,14 +36,15 @@ def default_file(where: Any) -> str | None:
 
 
 class SideFile:
-    """What `gl.stats` wrote."""
+    """A statistics file that `gl.stats` wrote."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         location = LocalPath(paths.local_path(path))
         content = read_json(location)
         if content is None:
-            raise paths.missing(location)
-        self.name, self._content = location.name, content
+            raise location.not_found()
+        self.name = location.name
+        self._content = content
         if not {"version", "dataset", "images"} <= content.keys():
             raise ReadError(f"{self.name} is not a file that `gpuload stats` wrote")
         if content["version"] != FILE_VERSION:
@@ -54,35 +55,34 @@ class SideFile:
 
     def of(self, path: str, array: Array) -> dict[str, Any]:
         """An image's statistics, in VisCy's layout. Its name in the file is the end of its path."""
-        parts, known = path.replace(os.sep, "/").split("/"), self._content["images"]
+        dataset, images = self._content["dataset"], self._content["images"]
+        channels = {name: {SCOPES["dataset"]: values} for name, values in dataset.items()}
+        parts = path.replace(os.sep, "/").split("/")
         endings = ("/".join(parts[i:]) for i in range(len(parts)))
-        entry = next((known[ending] for ending in endings if ending in known), None)
-        if entry is None:
-            return {name: {SCOPES["dataset"]: v} for name, v in self._content["dataset"].items()}
-        if (entry["array"], entry["shape"]) != (within(path, array), list(array.shape)):
+        if (image := next((images[each] for each in endings if each in images), None)) is None:
+            return channels
+        if (image["array"], image["shape"]) != (within(path, array), list(array.shape)):
             raise ValueError(
-                f"{self.name} describes {path}/{entry['array']} of shape {entry['shape']}, and not "
+                f"{self.name} describes {path}/{image['array']} of shape {image['shape']}, and not "
                 f"{array.name} of shape {list(array.shape)}: run `gpuload stats` again for this one"
             )
-        return {
-            name: own | {SCOPES["dataset"]: self._content["dataset"][name]}
-            for name, own in entry["channels"].items()
-        }
+        return {name: own | channels[name] for name, own in image["channels"].items()}
 
 
-def in_store(group: Location, scope: str) -> dict[str, Any]:
-    """The `normalization` attribute of an image or, for the dataset's, of its plate."""
-    place: Location | None = group
-    for _ in range(1 + _PLATE_DEPTH * (scope == "dataset")):
-        node = place and read_node(place)
+def in_store(group: Location | None, array: Array, scope: str) -> dict[str, Any]:
+    """The `normalization` attribute of a bare array, an image or, for the dataset, its plate."""
+    if group is None:
+        return array.attrs.get("normalization", {})
+    for _ in range(1 + _PLATE_DEPTH if scope == "dataset" else 1):
+        node = group and read_node(group)
         found = node.attributes.get("normalization") if node else None
         if isinstance(found, dict) and any(SCOPES[scope] in each for each in found.values()):
             return found
-        place = place and place.parent()
+        group = group and group.parent()
     return {}
 
 
-def tabulate(
+def as_array(
     stored: Mapping[str, Any],
     scope: str,
     channels: Sequence[str],
@@ -103,16 +103,15 @@ def tabulate(
                 f"{has or 'none'}): compute them with `gpuload stats`, and if it is not beside the "
                 "store, pass its file as statistics_file="
             )
-        by_channel.append(
-            {int(t): v for t, v in found.items()} if scope == "timepoint" else {0: found}
-        )
+        by_time = found if scope == "timepoint" else {0: found}
+        by_channel.append({int(t): values for t, values in by_time.items()})
     if names is None:
-        every = [values for each in by_channel for values in each.values()]
-        names = [
-            n for n in every[0] if all(isinstance(v.get(n, ""), int | float | None) for v in every)
-        ]
-    table = np.full((max(map(max, by_channel)) + 1, len(names), len(channels)), np.nan, np.float32)
-    for c, each in enumerate(by_channel):
-        for t, values in each.items():
-            table[t, :, c] = [values.get(name) for name in names]
-    return tuple(names), table
+        every = [values for by_time in by_channel for values in by_time.values()]
+        number = int | float | None
+        names = [n for n in every[0] if all(isinstance(v.get(n, ""), number) for v in every)]
+    timepoints = max(map(max, by_channel)) + 1
+    result = np.full((timepoints, len(names), len(channels)), np.nan, np.float32)
+    for c, by_time in enumerate(by_channel):
+        for t, values in by_time.items():
+            result[t, :, c] = [values.get(name) for name in names]
+    return tuple(names), result
