@@ -1,6 +1,6 @@
 """The examples and the manual's code give the right results, and the manual's links resolve.
 
-Inductor is slow, so only the README's program uses it. That test is in `test_api.py`.
+Inductor is slow, so only the README's programs use it. That test is in `test_api.py`.
 """
 
 import ast
@@ -27,6 +27,7 @@ import zarr
 import gpuload as gl
 from gpuload import transforms as T
 from gpuload.cli import main
+from gpuload.formats.registry import FORMATS
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -199,10 +200,18 @@ def sample_data(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def restore_formats():
+    formats = list(FORMATS)
+    yield
+    FORMATS[:] = formats
+
+
 @pytest.mark.filterwarnings("ignore:.*oops")
 @pytest.mark.parametrize("page", filter(has_python, sorted(DOCS.rglob("*.md"))), ids=page_id)
+@pytest.mark.usefixtures("restore_formats")
 def test_a_pages_code_gives_the_results_that_it_asserts(page, sample_data, tmp_path, monkeypatch):
-    """A page's blocks run in order, in one namespace."""
+    """A page's blocks run in order, in one namespace. Those of extending.md must run alone."""
     monkeypatch.chdir(shutil.copytree(sample_data, tmp_path / "data"))
     if page.name in TRACED_PAGES:
         monkeypatch.setattr(T, "compile", functools.partial(T.compile, backend="eager"))
@@ -213,11 +222,22 @@ def test_a_pages_code_gives_the_results_that_it_asserts(page, sample_data, tmp_p
     assertions = 0
     for language, code in code_blocks(page):
         if language == "python":
+            if page.name == "extending.md":
+                names = {"__name__": "__main__"}
             exec(compile(code, page, "exec"), names)
             assertions += sum(isinstance(node, ast.Assert) for node in ast.walk(ast.parse(code)))
         for command in re.findall(r"^gpuload ((?:info|bench|stats) [^#\n]*)", code, re.MULTILINE):
             assert main(shlex.split(command)) == 0
     assert assertions, f"the code in {page.name} must assert a result"
+
+
+def test_each_way_to_extend_takes_under_twenty_lines_and_asserts_a_result():
+    programs = [code for _, code in code_blocks(DOCS / "extending.md")]
+    features = ["@T.step", "T.warp(", "(gl.Source)", "FORMATS.append("]
+    for feature, program in zip(features, programs, strict=True):
+        assert feature in program
+        assert len(program.splitlines()) < 20
+        assert isinstance(ast.parse(program).body[-1], ast.Assert)
 
 
 def test_the_manual_names_every_public_name():
