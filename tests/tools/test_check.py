@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gpuload import cli
+from gpuload import transforms as T
 from gpuload.reading.cuda import libraries
 from gpuload.tools.check import check
 from tests import stores
@@ -31,6 +32,21 @@ def by_name(output):
     return {finding["name"]: finding for finding in json.loads(output)["findings"]}
 
 
+def compile_on_the_host(monkeypatch, error=0.0):
+    """Dynamo cannot trace simulated tensors, so the compiled pipeline gets copies on the host."""
+    real_compile = T.compile
+
+    def compile(pipeline, backend):
+        def run(batch, keys):
+            copies = {name: tensor.cpu() for name, tensor in batch.items()}
+            result = real_compile(pipeline, backend=backend)(copies, keys)
+            return result | {"image": result["image"] + error}
+
+        return run
+
+    monkeypatch.setattr(T, "compile", compile)
+
+
 def test_with_no_gpu_and_no_store(run, monkeypatch):
     monkeypatch.setattr(libraries, "kvikio", lambda: libraries._import("no_such_module", "kvikio"))
     status, output = run("--json", "--device", "cpu")
@@ -45,8 +61,8 @@ def test_with_no_gpu_and_no_store(run, monkeypatch):
 
 
 def test_every_route_on_a_store(run, tmp_path, cuda, monkeypatch, request):
-    if request.node.get_closest_marker("simulated_cuda"):  # Dynamo cannot trace simulated tensors
-        monkeypatch.setattr("gpuload.transforms.compile", lambda transform, backend: transform)
+    if request.node.get_closest_marker("simulated_cuda"):
+        compile_on_the_host(monkeypatch)
     status, output = run(stores.write_image(tmp_path, stores.values(), "zyx"), "--json")
     found = by_name(output)
     assert status == 0, output
@@ -58,15 +74,16 @@ def test_every_route_on_a_store(run, tmp_path, cuda, monkeypatch, request):
 
 
 @pytest.mark.simulated_cuda
-def test_a_wrong_route_fails_the_check(run, tmp_path, machine, monkeypatch):
+def test_a_wrong_route_or_compiled_result_fails_the_check(run, tmp_path, machine, monkeypatch):
     monkeypatch.setattr("gpuload.reading.cuda.self_check.verify", lambda *_: None)
-    monkeypatch.setattr("gpuload.transforms.compile", lambda transform, backend: transform)
+    compile_on_the_host(monkeypatch, error=0.01)
     machine.nvcomp.tamper = lambda data: data[::-1]
     stores.write(tmp_path)
     status, output = run(tmp_path)
     assert status == 1
     assert "failed   staged bytes" in output
     assert "ok       host bytes" in output
+    assert "failed   host transforms      RuntimeError: images differ by up to 0.01" in output
 
 
 def test_a_bad_store_is_one_clear_line(run, tmp_path):
