@@ -44,12 +44,8 @@ def _parser() -> argparse.ArgumentParser:
             add("--level", type=_number_or_name, help="of the pyramid; 0 is the finest")
             add("--axes", help="for an array that does not name them, such as xyc")
         if name in ("info", "bench"):
-            add(
-                "--patch",
-                nargs="+",
-                required=name == "bench",
-                help="15,256,256 or z=15,y=256,x=256",
-            )
+            example = "15,256,256 or z=15,y=256,x=256"
+            add("--patch", nargs="+", required=name == "bench", help=example)
         if name == "bench":
             add("--batch-size", type=int, default=8)
             add("--seconds", type=float, default=5.0)
@@ -72,10 +68,10 @@ def _check(options: dict[str, Any], as_json: bool) -> int:
     failures = sum(finding.status == "failed" for finding in findings)
     if as_json:
         print(json.dumps({"ok": not failures, "findings": list(map(vars, findings))}, indent=2))
+    elif failures:
+        print(f"\n{failures} checks failed.")
     else:
-        print(
-            f"\n{failures} checks failed." if failures else "\nEvery check that could run passed."
-        )
+        print("\nEvery check that could run passed.")
     return 1 if failures else 0
 
 
@@ -107,7 +103,8 @@ def _run(command: str, options: dict[str, Any], as_json: bool) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
-    command, as_json = options.pop("command"), options.pop("json")
+    command = options.pop("command")
+    as_json = options.pop("json")
     try:
         return _run(command, options, as_json)
     except _MISTAKES as error:

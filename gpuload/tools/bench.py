@@ -30,7 +30,7 @@ def bench(
 ) -> dict[str, Any]:
     """Run a loader of random patches with no step to wait for, and report its speed.
 
-    Each run draws fresh places. A store that fits in memory is soon served by the page cache.
+    Each run draws fresh positions. A store that fits in memory is soon served by the page cache.
 
     Args:
         store, patch, channels, level, axes: As in `gl.info`.
@@ -38,12 +38,14 @@ def bench(
     """
     if not isinstance(seconds, numbers.Real) or not 0 < seconds < math.inf:
         raise ValueError(f"seconds={seconds!r} must be a number above 0")
-    source = random_patches(
-        store, {"channels": channels, "level": level, "axes": axes}, patch, 10**12
-    )
-    gpu, seed, count = devices.resolve(device), time.time_ns() % 2**53, 0
+    options = {"channels": channels, "level": level, "axes": axes}
+    source = random_patches(store, options, patch, 10**12)
+    gpu = devices.resolve(device)
+    seed = time.time_ns() % 2**53
+    count = 0
     with Loader(source, batch_size, seed=seed, device=device, route=route, world_size=1) as loader:
-        began, batches = time.perf_counter(), iter(loader)
+        began = time.perf_counter()
+        batches = iter(loader)
         nbytes = next(batches)["image"].nbytes
         started = time.perf_counter()
         for tick in progress(range(1, _TICKS + 1), "reading", "tick"):
@@ -52,7 +54,8 @@ def bench(
                 count += 1
         if gpu is not None:
             gpu.block(gpu.record())
-        each, report = (time.perf_counter() - started) / count, loader.explain()
+        batch_seconds = (time.perf_counter() - started) / count
+        report = loader.explain()
     return {
         "device": report.device,
         "route": report.route,
@@ -61,9 +64,9 @@ def bench(
         "batch_size": batch_size,
         "batches": count,
         "first_batch_ms": round(1000 * (started - began), 1),
-        "ms_per_batch": round(1000 * each, 2),
-        "samples_per_second": round(batch_size / each, 1),
-        "mb_per_second": round(nbytes / each / 1e6, 2),
+        "ms_per_batch": round(1000 * batch_seconds, 2),
+        "samples_per_second": round(batch_size / batch_seconds, 1),
+        "mb_per_second": round(nbytes / batch_seconds / 1e6, 2),
         "amplification": round(report.amplification or 0, 2),
         "missing_chunks": report.missing_chunks,
         "advice": report.advice,

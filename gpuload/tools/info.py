@@ -31,8 +31,10 @@ def info(
     """
     options = {"channels": channels, "level": level, "axes": axes}
     found = open_images(store, options)
-    first, array = found[0], found[0].array
-    route, sharded = explain_route(array, device), bool(array.layout and array.layout.sharding)
+    first = found[0]
+    array = first.array
+    route = explain_route(array, device)
+    sharded = array.layout and array.layout.sharding
     result = {
         "images": len(found),
         "first": array.name,
@@ -52,6 +54,5 @@ def info(
         indices = np.arange(_PLANNED)[:, None]
         costs = map(source.plan, indices, random.fold(random.key_of(0), indices))
         decoded, delivered = map(sum, zip(*costs, strict=True))
-        ratio = decoded / delivered
-        result |= {"patch": source.size, "amplification": round(ratio, 2)}
+        result |= {"patch": source.size, "amplification": round(decoded / delivered, 2)}
     return result

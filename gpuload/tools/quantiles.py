@@ -9,7 +9,9 @@ import math
 import numpy as np
 
 PERCENTILES = (1, 5, 25, 50, 75, 95, 99)
-_BUCKETS, _SIGN, _LOWEST = 1 << 16, np.uint32(1 << 31), 1 << 15
+BUCKETS = 1 << 16
+_SIGN = np.uint32(1 << 31)
+_LOWEST = 1 << 15
 
 
 def is_short(dtype: np.dtype) -> bool:
@@ -17,7 +19,7 @@ def is_short(dtype: np.dtype) -> bool:
 
 
 def sortable(values: np.ndarray) -> np.ndarray:
-    """The finite values as uint32 in the same order. Wide types are rounded to float32."""
+    """The finite values as uint32 codes in the same order. Wide types are rounded to float32."""
     if is_short(values.dtype):
         shifted = values.ravel().astype(np.int32) + _LOWEST * (values.dtype.kind == "i")
         return shifted.view(np.uint32) << 16
@@ -25,26 +27,28 @@ def sortable(values: np.ndarray) -> np.ndarray:
     return bits ^ ((bits.view(np.int32) >> 31).view(np.uint32) | _SIGN)
 
 
-def histogram(keys: np.ndarray) -> np.ndarray:
-    return np.bincount(keys >> 16, minlength=_BUCKETS)
+def histogram(values: np.ndarray) -> np.ndarray:
+    return np.bincount(sortable(values) >> 16, minlength=BUCKETS)
 
 
 class Quantiles:
     """Made from the first pass's histogram. Only during `refine` does it take much memory."""
 
     def __init__(self, counts: np.ndarray, dtype: np.dtype) -> None:
-        ends, self._dtype = np.cumsum(counts), dtype
+        self._dtype = dtype
+        ends = np.cumsum(counts)
         self._empty = not ends[-1]
         places = np.array(PERCENTILES) / 100 * max(ends[-1] - 1, 0)
-        ranks, self._between = np.array([np.floor(places), np.ceil(places)], np.int64), places % 1
-        self.buckets = np.minimum(ends.searchsorted(ranks, "right"), _BUCKETS - 1)
+        ranks = np.array([np.floor(places), np.ceil(places)], np.int64)
+        self._between = places % 1
+        self.buckets = np.minimum(ends.searchsorted(ranks, "right"), BUCKETS - 1)
         self._ranks = ranks - (ends - counts)[self.buckets]
         self._fine: dict[int, np.ndarray] = {}
 
-    def refine(self, keys: np.ndarray) -> None:
-        upper = keys >> 16
+    def refine(self, codes: np.ndarray) -> None:
+        upper = codes >> 16
         for bucket in np.unique(self.buckets).tolist():
-            counts = np.bincount(keys[upper == bucket] & 0xFFFF, minlength=_BUCKETS)
+            counts = np.bincount(codes[upper == bucket] & 0xFFFF, minlength=BUCKETS)
             self._fine[bucket] = self._fine.get(bucket, 0) + counts
 
     def finish(self) -> dict[int, float]:
@@ -55,8 +59,8 @@ class Quantiles:
             values = self.buckets - _LOWEST * (self._dtype.kind == "i")
         else:
             pairs = zip(self.buckets.ravel().tolist(), self._ranks.ravel(), strict=True)
-            keys = [b << 16 | self._fine[b].cumsum().searchsorted(r, "right") for b, r in pairs]
-            bits = np.array(keys, np.uint32).reshape(2, -1)
+            codes = [b << 16 | self._fine[b].cumsum().searchsorted(r, "right") for b, r in pairs]
+            bits = np.array(codes, np.uint32).reshape(2, -1)
             values = np.where(bits & _SIGN, bits ^ _SIGN, ~bits).view(np.float32)
         low, high = values.astype(np.float64)
         self._fine = {}

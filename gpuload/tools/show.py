@@ -23,7 +23,8 @@ from gpuload.sources.core.source import Source
 _MASK_NAME = re.compile(r"mask|label|seg|valid", re.IGNORECASE)
 _FEW_LABELS = 16
 _OUTLINES = ("#ffb000", "#00c8ff", "#ff50c8")
-_INCHES, _MOST_ROWS = 1.5, 48
+_INCHES = 1.5
+_MAX_ROWS = 48
 _PROJECTIONS: dict[str, Callable[..., np.ndarray]] = {"max": np.fmax.reduce, "mean": np.mean}
 
 
@@ -41,16 +42,14 @@ def _arrays(batch: Any, count: int) -> dict[str, np.ndarray]:
 
 
 def _guess_masks(arrays: dict[str, np.ndarray]) -> list[str]:
-    return [
-        name
-        for number, (name, values) in enumerate(arrays.items())
-        if _MASK_NAME.search(name)
-        or (
-            number
-            and values.dtype.kind in "biu"
-            and (values.itemsize >= 4 or len(np.unique(values)) <= _FEW_LABELS)
-        )
-    ]
+    """By name; or, after the first entry, by values that look like labels."""
+    others = list(arrays)[1:]
+    return [n for n in arrays if _MASK_NAME.search(n) or (n in others and _is_labels(arrays[n]))]
+
+
+def _is_labels(values: np.ndarray) -> bool:
+    is_integer = values.dtype.kind in "biu"
+    return is_integer and (values.itemsize >= 4 or len(np.unique(values)) <= _FEW_LABELS)
 
 
 def _planes(volume: np.ndarray, z: Any, *, mask: bool = False) -> np.ndarray:
@@ -66,24 +65,22 @@ def _planes(volume: np.ndarray, z: Any, *, mask: bool = False) -> np.ndarray:
 
 
 def _rows(
-    arrays: dict[str, np.ndarray],
-    images: Sequence[str],
-    masks: Sequence[str],
+    images: dict[str, np.ndarray],
+    masks: dict[str, np.ndarray],
     depths: Sequence[Any],
     channels: Mapping[str, Sequence[str]],
     rgb: bool,
 ) -> Iterator[_Row]:
-    for name in images:
-        image = arrays[name] if arrays[name].ndim > 3 else arrays[name][:, None]
-        fitting = {
-            m: arrays[m] if arrays[m].ndim == image.ndim else arrays[m][:, None] for m in masks
-        }
-        fitting = {m: v for m, v in fitting.items() if v.shape[2:] == image.shape[2:]}
+    for name, values in images.items():
+        image = values if values.ndim > 3 else values[:, None]
+        shaped = {m: v if v.ndim == image.ndim else v[:, None] for m, v in masks.items()}
+        fitting = {m: v for m, v in shaped.items() if v.shape[2:] == image.shape[2:]}
         view = name.rpartition("_")[0]  # "anchor_mask" goes with "anchor_image"
         own = [v for m, v in fitting.items() if m.rpartition("_")[0] == view] or [*fitting.values()]
         known = next((c for field, c in channels.items() if name.endswith(field)), ())
         for z in depths if image.ndim == 5 else [None]:
-            planes, outlined = _planes(image, z), [_planes(m, z, mask=True) for m in own]
+            planes = _planes(image, z)
+            outlined = [_planes(m, z, mask=True) for m in own]
             depth = "" if z is None else f"\nz: {z}"
             if rgb and image.shape[1] == 3:
                 yield _Row(name + depth, np.moveaxis(planes, 1, -1), outlined)
@@ -117,6 +114,15 @@ def _figure_class() -> type:
     return Picture
 
 
+def _contrast(planes: np.ndarray) -> tuple[float, float]:
+    """The values to draw as black and white. Colours keep their scale, unless standardized."""
+    finite = planes[np.isfinite(planes)]
+    low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
+    if planes.ndim < 4 or low < -0.5:
+        return low, high
+    return 0, 255 if 2 < high < 300 else max(high, 1)
+
+
 def _draw(rows: list[_Row]) -> Any:
     plt = require("matplotlib.pyplot", "draw batches")
     lines = require("matplotlib.collections", "draw batches").LineCollection
@@ -125,10 +131,7 @@ def _draw(rows: list[_Row]) -> Any:
     figure = plt.figure(figsize=size, layout="constrained", FigureClass=_figure_class())
     for row, axes in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
         planes = row.planes.astype(np.float32)
-        finite = planes[np.isfinite(planes)]
-        low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
-        if planes.ndim == 4:  # colours keep their scale, unless they were standardized
-            low, high = (low, high) if low < -0.5 else (0, 255 if 2 < high < 300 else max(high, 1))
+        low, high = _contrast(planes)
         scaled = ((planes - low) / (high - low or 1)).clip(0, 1)
         for sample, axis in enumerate(axes):
             axis.set(xticks=[], yticks=[], frame_on=False)
@@ -140,6 +143,31 @@ def _draw(rows: list[_Row]) -> Any:
         # Names come from users' files, so a dollar sign is no formula.
         axes[0].set_ylabel(f"{row.label}\n{low:.3g} to {high:.3g}", fontsize=7, parse_math=False)
     return figure
+
+
+def _first_batch(given: Any, count: int, seed: int) -> tuple[Any, dict[str, Sequence[str]]]:
+    """A batch of a source or a loader, with each field's channel names. A batch stays as it is."""
+    if isinstance(given, Source):
+        given = Loader(given, count, shuffle=True, seed=seed, device="cpu", world_size=1)
+    if not isinstance(given, Loader):
+        return given, {}
+    sources = given.source.walk() if isinstance(given.source, BuiltinSource) else ()
+    fields = [field for source in sources for field in source.image_fields().items()]
+    return given.peek(), {name: images[0].channel_names for name, images in fields}
+
+
+@torch.no_grad()
+def _transformed(batch: Any, transform: Any, image_name: str, seed: int) -> Any:
+    batch = pytree.map_tensors(Tensor.clone, batch)
+    count = len(batch[image_name] if isinstance(batch, Mapping) else batch)
+    return transform(batch, random.keys(count, seed)) if takes_keys(transform) else transform(batch)
+
+
+def _choose(arrays: dict[str, np.ndarray], images: Any, masks: Any) -> list[dict[str, np.ndarray]]:
+    """The arrays to draw, and those to outline."""
+    outlined = _guess_masks(arrays) if masks is None else as_names(masks)
+    drawn = as_names(images) or [name for name in arrays if name not in outlined] or list(arrays)
+    return [{n: arrays[n] for n in names if n in arrays} for names in (drawn, outlined)]
 
 
 def show(
@@ -171,41 +199,32 @@ def show(
     Returns:
         The matplotlib figure. A notebook shows it; in a script, call its `savefig`.
     """
-    count, names = check_int("samples", samples), dict[str, Sequence[str]]()
-    if isinstance(batch, Source):
-        batch = Loader(batch, count, shuffle=True, seed=seed, device="cpu", world_size=1)
-    if isinstance(batch, Loader):
-        for source in batch.source.walk() if isinstance(batch.source, BuiltinSource) else ():
-            names |= {name: each[0].channel_names for name, each in source.image_fields().items()}
-        batch = batch.peek()
+    count = check_int("samples", samples)
+    batch, channel_names = _first_batch(batch, count, seed)
+    if channels is not None:
+        channel_names = {"": channels}
     batch = pytree.map_tensors(Tensor.detach, batch)
-    names = names if channels is None else {"": channels}
-    stages = {"": _arrays(batch, count)}
-    if not stages[""]:
+    before = _arrays(batch, count)
+    if not before:
         raise ValueError(
             "the batch has no image: give (B, C, Y, X) or (B, C, Z, Y, X), a dict of those, or "
             "gl.patches(...)"
         )
+    first = next(iter(before))
+    stages = {"": before}
     if transform is not None:
-        after = transform
-        if callable(transform):
-            lead = batch[next(iter(stages[""]))] if isinstance(batch, Mapping) else batch
-            with torch.no_grad():
-                given = pytree.map_tensors(Tensor.clone, batch)
-                after = transform(given, *[random.keys(len(lead), seed)] * takes_keys(transform))
-        stages = {"before: ": stages[""], "after: ": _arrays(after, count)}
+        after = _transformed(batch, transform, first, seed) if callable(transform) else transform
+        stages = {"before: ": before, "after: ": _arrays(after, count)}
     known = [name for arrays in stages.values() for name in arrays]
     if unknown := {*as_names(images), *as_names(masks)} - set(known):
         raise ValueError(f"the batch has no image {min(unknown)!r}, only {known}")
-    first = next(iter(stages.values()))
-    colour = next(iter(first.values())).dtype == np.uint8 if rgb is None else rgb
-    depths, rows = [z] if isinstance(z, str | numbers.Integral) else z, []
+    colour = before[first].dtype == np.uint8 if rgb is None else rgb
+    depths: Any = [z] if isinstance(z, str | numbers.Integral) else z
+    rows = []
     for stage, arrays in stages.items():
-        outlined = _guess_masks(arrays) if masks is None else as_names(masks)
-        drawn = as_names(images) or [n for n in arrays if n not in outlined] or list(arrays)
-        present = ([name for name in each if name in arrays] for each in (drawn, outlined))
-        found = _rows(arrays, *present, depths, names, colour)  # type: ignore[arg-type, call-arg]
+        drawn, outlined = _choose(arrays, images, masks)
+        found = _rows(drawn, outlined, depths, channel_names, colour)
         rows += [row._replace(label=stage + row.label) for row in found]
-    if len(rows) > _MOST_ROWS:
+    if len(rows) > _MAX_ROWS:
         raise ValueError(f"that makes {len(rows)} rows: choose images=, or slice out some channels")
     return _draw(rows)

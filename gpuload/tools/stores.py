@@ -34,8 +34,9 @@ def _parsed(patch: Patch) -> Sequence[int] | Mapping[str, int]:
 
 def random_patches(store: Any, options: Mapping[str, Any], patch: Patch, count: int) -> Patches:
     """Bare lengths are for the last axes but the channels', or for every axis."""
-    found, size = open_images(store, options), _parsed(patch)
+    found = open_images(store, options)
     first = found[0]
+    size = _parsed(patch)
     if not isinstance(size, Mapping) and len(size) == 1:  # a square
         size = [size[0]] * min(len(first.lengths), 2)
     if not isinstance(size, Mapping):
@@ -54,5 +55,5 @@ def random_patches(store: Any, options: Mapping[str, Any], patch: Patch, count: 
     try:
         return patches(found, size, anywhere(count))
     except PatchTooLarge as error:
-        hint = "; or name the axes, as in --axes xyc" * (first.axes[0] == "d0")
+        hint = "; or name the axes, as in --axes xyc" if first.axes[0] == "d0" else ""
         raise ValueError(error.problem + hint) from None

@@ -41,11 +41,8 @@ def check(
             try:
                 Reader(gpu, route).choose(arrays)
             except RouteError as error:
-                broken = (
-                    gpu
-                    and route != "host"
-                    and isinstance(engine_of(gpu).obstacle(route), StartError)
-                )
+                obstacle = engine_of(gpu).obstacle(route) if gpu and route != "host" else None
+                broken = isinstance(obstacle, StartError)
                 yield Finding(route, "failed" if broken else "skipped", str(error))
                 continue
             trials = Trials(arrays, gpu, route, seconds)

@@ -40,26 +40,28 @@ class Trials:
     """The first array is the one that is timed, for about `seconds` in each trial."""
 
     def __init__(self, arrays: list[Array], gpu: Cuda | None, route: str, seconds: float) -> None:
-        self._arrays, self._gpu, self._seconds = arrays, gpu, seconds
-        self._way: dict[str, Any] = {"device": gpu.device if gpu else "cpu", "route": route}
+        self._arrays = arrays
+        self._gpu = gpu
+        self._seconds = seconds
+        self._options: dict[str, Any] = {"device": gpu.device if gpu else "cpu", "route": route}
         self._rng = np.random.default_rng(0)
         self._batch_seconds = seconds
 
     def _read(self, array: Array, count: int) -> tuple[np.ndarray, Tensor]:
         shape = _window(array)
         origins = self._rng.integers(np.subtract(array.shape, shape) + 1, size=(count, array.ndim))
-        return origins, read(array, origins, shape, **self._way)
+        return origins, read(array, origins, shape, **self._options)
 
-    def _loader(self, steps: int, **way: Any) -> Loader:
+    def _loader(self, steps: int, **options: Any) -> Loader:
         array = self._arrays[0]
         size = {f"axis {i}": n for i, n in enumerate(_window(array))}
         source = patches(images(array, axes=list(size)), size, anywhere(steps * _BATCH_SIZE))
-        return Loader(source, _BATCH_SIZE, seed=0, **way)
+        return Loader(source, _BATCH_SIZE, seed=0, **options)
 
-    def _steps(self, least: int) -> int:
-        return int(np.clip(self._seconds / self._batch_seconds, least, 24))
+    def _steps(self) -> int:
+        return int(np.clip(self._seconds / self._batch_seconds, 3, 24))
 
-    def _finish(self) -> None:
+    def _synchronize(self) -> None:
         if self._gpu is not None:
             self._gpu.block(self._gpu.record())
 
@@ -68,9 +70,8 @@ class Trials:
             reference = _reference(array)
             origins, result = self._read(array, 2)
             for origin, window in zip(origins.tolist(), result.cpu().numpy(), strict=True):
-                expected = reference[
-                    tuple(map(slice, origin, np.add(origin, window.shape).tolist()))
-                ]
+                stop = np.add(origin, window.shape).tolist()
+                expected = reference[tuple(map(slice, origin, stop))]
                 if window.tobytes() != expected.astype(array.dtype).tobytes():
                     raise RuntimeError(f"the window at {origin} of {array.name} has wrong values")
         return f"equal to the reference reader's in {len(self._arrays)} arrays", {}
@@ -80,17 +81,16 @@ class Trials:
         while len(times) < 2 or sum(times) < self._seconds:
             began = time.perf_counter()
             _, result = self._read(self._arrays[0], _BATCH_SIZE)
-            self._finish()
+            self._synchronize()
             times.append(time.perf_counter() - began)
         self._batch_seconds = float(np.median(times[1:]))
         rate = result.nbytes / self._batch_seconds / 1e9
-        return f"{rate:.2f} GB/s delivered, in windows of {tuple(result.shape[1:])}", {
-            "gb_per_second": rate
-        }
+        detail = f"{rate:.2f} GB/s delivered, in windows of {tuple(result.shape[1:])}"
+        return detail, {"gb_per_second": rate}
 
     def prefetching(self) -> Outcome:
         """Sums are queued and batches dropped, with no wait, so a missing event would show."""
-        steps = self._steps(3)
+        steps = self._steps()
 
         def digest(batch: dict[str, Tensor]) -> Tensor:
             return batch["image"].view(_BATCH_SIZE, -1).view(torch.uint8).sum(1, dtype=torch.uint8)
@@ -99,7 +99,7 @@ class Trials:
         consumers = {"fast": lambda: None, "slow": self._dummy_step(2 * self._batch_seconds)}
         for name, step in consumers.items():
             sums = []
-            for batch in self._loader(steps, **self._way):
+            for batch in self._loader(steps, **self._options):
                 step()
                 sums.append(digest(batch))
             if [each.tolist() for each in sums] != expected:
@@ -107,23 +107,22 @@ class Trials:
         return f"{steps} batches are right for a fast and a slow consumer", {}
 
     def overlap(self) -> Outcome:
-        steps, step = self._steps(3), self._dummy_step(1.5 * self._batch_seconds)
+        steps = self._steps()
+        step = self._dummy_step(1.5 * self._batch_seconds)
 
         def timed(batches: Any) -> float:
             next(batches)  # nothing can overlap with the first
             began = time.perf_counter()
             for _ in batches:
                 step()
-                self._finish()
+                self._synchronize()
             return time.perf_counter() - began
 
         alone = timed(itertools.repeat(None, steps + 1))
-        share = max(timed(iter(self._loader(steps + 1, **self._way))) / alone - 1, 0)
+        added = max(timed(iter(self._loader(steps + 1, **self._options))) / alone - 1, 0)
         step_ms = 1000 * alone / steps
-        return f"loading adds {share:.1%} to a step of {step_ms:.0f} ms", {
-            "added_share": share,
-            "step_ms": step_ms,
-        }
+        detail = f"loading adds {added:.1%} to a step of {step_ms:.0f} ms"
+        return detail, {"added_share": added, "step_ms": step_ms}
 
     def _dummy_step(self, seconds: float) -> Callable[[], None]:
         """Matrix products queued on the loop's stream; on a CPU, a pause that uses no core."""
@@ -136,10 +135,10 @@ class Trials:
                 matrix @ matrix
 
         for count in (1, 5):  # the first starts cuBLAS
-            self._finish()
+            self._synchronize()
             began = time.perf_counter()
             multiply(count)
-            self._finish()
+            self._synchronize()
         count = math.ceil(seconds * count / (time.perf_counter() - began))
         return lambda: multiply(count)
 
@@ -182,6 +181,6 @@ class _OnHost:
     def __init__(self, array: Array) -> None:
         self._array = array
 
-    def __getitem__(self, region: tuple[slice, ...]) -> np.ndarray:
-        origin, shape = [s.start for s in region], [s.stop - s.start for s in region]
+    def __getitem__(self, window: tuple[slice, ...]) -> np.ndarray:
+        origin, shape = [s.start for s in window], [s.stop - s.start for s in window]
         return read(self._array, [origin], shape, "cpu")[0].numpy()

@@ -16,7 +16,9 @@ class Pending:
     """Unfinished chunks. Past a budget, the least recently used wait on disk."""
 
     def __init__(self, folder: Path, budget: int) -> None:
-        self._folder, self._budget, self._nbytes = folder, budget, 0
+        self._folder = folder
+        self._budget = budget
+        self._nbytes = 0
         self._held: dict[Index, tuple[np.ndarray, np.ndarray]] = {}
 
     def _path(self, key: Index) -> Path:
@@ -48,43 +50,39 @@ class Canvas:
     """
 
     def __init__(self, number: int, array: Any, corners: np.ndarray, weights: np.ndarray) -> None:
-        self._number, self._array, self._weights = number, array, weights
+        self._number = number
+        self._array = array
+        self._weights = weights
         self._outer = corners.shape[1] - weights.ndim
-        self._shape, self._chunks = array.shape[-weights.ndim :], array.chunks[-weights.ndim :]
-        self.due = collections.Counter(
-            c for corner in corners.tolist() for c in self._touched(corner)
-        )
+        self._shape = array.shape[-weights.ndim :]
+        self._chunks = array.chunks[-weights.ndim :]
+        self.due = collections.Counter(c for each in corners.tolist() for c in self._touched(each))
 
     def _touched(self, corner: list[int]) -> Iterator[Index]:
-        axes = zip(
-            corner[self._outer :], self._weights.shape, self._shape, self._chunks, strict=True
-        )
+        """The chunks that a tile at this corner overlaps."""
+        outer, spatial = corner[: self._outer], corner[self._outer :]
+        axes = zip(spatial, self._weights.shape, self._shape, self._chunks, strict=True)
         ranges = [range(max(at, 0) // c, (min(at + n, end) - 1) // c + 1) for at, n, end, c in axes]
-        return itertools.product(*[[at] for at in corner[: self._outer]], *ranges)
+        return itertools.product(*[[at] for at in outer], *ranges)
+
+    def _overlap(self, chunk: Index, corner: list[int]) -> Iterator[tuple[slice, slice, slice]]:
+        """For each axis: the chunk in the array, and the overlap in the tile and in the chunk."""
+        spatial = chunk[self._outer :], corner[self._outer :], self._weights.shape
+        for i, at, n, end, step in zip(*spatial, self._shape, self._chunks, strict=True):
+            start, stop = i * step, min((i + 1) * step, end)
+            low, high = max(at, start), min(at + n, stop)
+            yield slice(start, stop), slice(low - at, high - at), slice(low - start, high - start)
 
     def add(self, corner: list[int], tile: np.ndarray, pending: Pending) -> None:
         for chunk in self._touched(corner):
-            region, source, target = [], [], []
-            spatial = chunk[self._outer :], corner[self._outer :], self._weights.shape
-            for i, at, n, end, step in zip(*spatial, self._shape, self._chunks, strict=True):
-                start, stop = i * step, min((i + 1) * step, end)
-                low, high = max(at, start), min(at + n, stop)
-                region.append(slice(start, stop))
-                source.append(slice(low - at, high - at))
-                target.append(slice(low - start, high - start))
-            shape = [each.stop - each.start for each in region]
+            window, in_tile, in_chunk = zip(*self._overlap(chunk, corner), strict=True)
+            shape = [each.stop - each.start for each in window]
             values, weights = pending.pop((self._number, *chunk)) or (
                 np.zeros((len(tile), *shape), tile.dtype),
                 np.zeros(shape, np.float32),
             )
-            new, weight = tile[:, *source], self._weights[*source]
-            if tile.dtype.kind == "f":
-                values[:, *target] += new * weight
-                weights[*target] += weight
-            else:  # labels cannot be averaged. Ties go to the greater, so order does not matter
-                old, best = values[:, *target], weights[*target]
-                np.copyto(old, new, where=(weight > best) | ((weight == best) & (new > old)))
-                np.maximum(best, weight, out=best)
+            new_weights = self._weights[in_tile]
+            _blend(values[:, *in_chunk], weights[in_chunk], tile[:, *in_tile], new_weights)
             self.due[chunk] -= 1
             if self.due[chunk]:
                 pending.put((self._number, *chunk), values, weights)
@@ -93,10 +91,21 @@ class Canvas:
             if tile.dtype.kind == "f":
                 np.divide(values, weights, out=values, where=weights > 0)
                 values = self._converted(values)
-            self._array[*chunk[: self._outer], :, *region] = values
+            self._array[*chunk[: self._outer], :, *window] = values
 
     def _converted(self, values: np.ndarray) -> np.ndarray:
         dtype = np.dtype(self._array.dtype)
         if dtype.kind in "iu":
             return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
         return values
+
+
+def _blend(values: Any, weights: Any, new: np.ndarray, new_weights: np.ndarray) -> None:
+    """Add `new` to `values` in place. Labels cannot be averaged, so there the heaviest wins."""
+    if new.dtype.kind == "f":
+        values += new * new_weights
+        weights += new_weights
+    else:  # ties go to the greater label, so that the tiles' order does not matter
+        wins = (new_weights > weights) | ((new_weights == weights) & (new > values))
+        np.copyto(values, new, where=wins)
+        np.maximum(weights, new_weights, out=weights)

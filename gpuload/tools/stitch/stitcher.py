@@ -55,12 +55,17 @@ class Stitcher:
         budget: int,
         overwrite: bool,
     ) -> None:
-        self.path, self.names = path, _array_names(source.aligned.lead.endings(above=0))
-        self._aligned, self._dtype, self._overwrite = source.aligned, dtype, overwrite
+        self.path = path
+        self.names = _array_names(source.aligned.lead.endings(above=0))
+        self._aligned = source.aligned
+        self._dtype = dtype
+        self._overwrite = overwrite
         self._check_target()
-        sized, self._all = len(source.size), len(tiles) == len(source)
+        self._all = len(tiles) == len(source)  # and not a subset
+        sized = len(source.size)
         self._image, corner, _ = source.places.corners_without_keys(tiles)
-        self._origin, self._corner = corner[:, :sized], np.roll(corner, -sized, axis=1)
+        self._origin = corner[:, :sized]
+        self._corner = np.roll(corner, -sized, axis=1)
         self._by_image = self._image.argsort(kind="stable")
         self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))
         self._seen = np.zeros(len(tiles), bool)
@@ -70,7 +75,8 @@ class Stitcher:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._folder = Path(tempfile.mkdtemp(".partial", f"{path.name}.", path.parent))
         self._pending = Pending(self._folder, budget)
-        self._root, self._done = self._folder / path.name, False
+        self._root = self._folder / path.name
+        self._done = False
         weakref.finalize(self, _remove_if_empty, self._folder)
 
     def _check_target(self) -> None:
@@ -99,12 +105,25 @@ class Stitcher:
         indices, origins = (torch.as_tensor(batch[n]).cpu().numpy() for n in ("index", "origin"))
         if indices.max() >= len(self._seen) or not np.array_equal(self._origin[indices], origins):
             raise ValueError("this batch is not from the source that gl.stitch was given")
-        tiles, size = torch.as_tensor(predictions).detach().cpu(), self._weights.shape
+        values = self._checked(predictions, len(indices))
+        for index, tile in zip(indices.tolist(), values, strict=True):
+            if not self._seen[index]:
+                number = int(self._image[index])
+                canvas = self._canvases[number] = self._canvases.get(number) or self._create(number)
+                canvas.add(self._corner[index].tolist(), tile, self._pending)
+                self._seen[index] = True
+                if not canvas.due:
+                    del self._canvases[number]
+
+    def _checked(self, predictions: Any, count: int) -> np.ndarray:
+        """The predictions as (B, C, *size), if they agree with the earlier ones."""
+        tiles = torch.as_tensor(predictions).detach().cpu()
+        size = self._weights.shape
         tiles = tiles[:, None] if tiles.ndim == len(size) + 1 else tiles
-        if (len(tiles), *tiles.shape[2:]) != (len(indices), *size) or tiles.is_complex():
+        if (len(tiles), *tiles.shape[2:]) != (count, *size) or tiles.is_complex():
             raise ValueError(
                 f"the predictions are {tuple(predictions.shape)}, but must be real and as large as "
-                f"the tiles: ({len(indices)}, C, {', '.join(map(str, size))})"
+                f"the tiles: ({count}, C, {', '.join(map(str, size))})"
             )
         narrow = tiles.is_floating_point() and tiles.element_size() < 4
         values = (tiles.float() if narrow else tiles).numpy()
@@ -116,18 +135,13 @@ class Stitcher:
         stored = np.dtype(self._dtype or values.dtype)
         if values.dtype.kind != "f" and (values.astype(stored) != values).any():
             raise ValueError(f"the predictions reach {values.max()}, which {stored} cannot hold")
-        for index, tile in zip(indices.tolist(), values, strict=True):
-            if not self._seen[index]:
-                number = int(self._image[index])
-                canvas = self._canvases[number] = self._canvases.get(number) or self._start(number)
-                canvas.add(self._corner[index].tolist(), tile, self._pending)
-                self._seen[index] = True
-                if not canvas.due:
-                    del self._canvases[number]
+        return values
 
-    def _start(self, number: int) -> Canvas:
+    def _create(self, number: int) -> Canvas:
         assert self._kind is not None
-        aligned, (channels, dtype), sized = self._aligned, self._kind, self._weights.ndim
+        channels, dtype = self._kind
+        aligned = self._aligned
+        sized = self._weights.ndim
         lengths = aligned.lengths(np.array([number]))[0].tolist()
         side = round(_CHUNK_VOXELS ** (1 / sized))
         chunks = [min(side, n) for n in lengths[:sized]]
@@ -154,7 +168,7 @@ class Stitcher:
                 f"finished chunks are in {self._root}"
             )
         for number in np.flatnonzero((np.diff(self._bounds) == 0) & self._all).tolist():
-            self._start(number)  # an image that is all background
+            self._create(number)  # an image that is all background
         self._bounds = np.arange(len(self._bounds))
         try:
             self._check_target()
@@ -214,6 +228,6 @@ def stitch(
     if paths.is_url(path):
         raise ValueError("stitch writes to a local path")
     check_choice("blend", blend, ("gaussian", "mean"))
-    dtype = as_dtype(dtype)
-    target, budget = Path(paths.local_path(path)), parse_bytes(memory, "memory")
-    return Stitcher(*fixed, target, blend, dtype, budget, overwrite)
+    target = Path(paths.local_path(path))
+    budget = parse_bytes(memory, "memory")
+    return Stitcher(*fixed, target, blend, as_dtype(dtype), budget, overwrite)
