@@ -8,7 +8,6 @@ torch 2.11 they fail if called while another thread compiles.
 import contextlib
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ from gpuload.runtime.turns import Limits as Limits
 
 Stage = Callable[[Any], Any]
 MEMORY = "4GiB"
-_JOIN_SECONDS = 0.3  # after this, a stalled thread is left to end by itself
 _MAX_THREADS = 9  # more batches at once would gain nothing, even from a distant server
 
 
@@ -33,9 +31,10 @@ class _Result(NamedTuple):
 class _Feed:
     """What the background threads use. It does not refer to the iterator, so that can be freed."""
 
-    def __init__(self, gpu: Cuda | None, stream: Stream, line: turns.Line) -> None:
-        self.gpu, self.stream = gpu, stream
-        self.line = line
+    def __init__(self, gpu: Cuda | None, stream: Stream, queue: turns.BatchQueue) -> None:
+        self.gpu = gpu
+        self.stream = stream
+        self.queue = queue
         self.stopped = threading.Event()
         self._pid = os.getpid()
 
@@ -46,14 +45,14 @@ class _Feed:
         """The body of each background thread. Its GPU work follows the event `earlier`."""
         threads.stop_with(self.stopped)
         prepared = False
-        while turn := self.line.join():
+        while turn := self.queue.next_turn():
             try:
                 if not prepared:
                     self._prepare_thread(earlier)
                     prepared = True
-                self.line.finish(turn, *self._load_next(items, load))
+                self.queue.finish(turn, *self._load_next(items, load))
             except BaseException as error:
-                self.line.finish(turn, _Result(error=error), 0, last=True)
+                self.queue.finish(turn, _Result(error=error), 0, last=True)
 
     def _prepare_thread(self, earlier: Event) -> None:
         if self.gpu is None:
@@ -67,7 +66,7 @@ class _Feed:
     def _load_next(self, items: Iterator[Any], load: Stage | None) -> tuple[_Result, int]:
         gpu = self.gpu
         item = next(items)
-        self.line.admit_next()
+        self.queue.admit_next()
         # The iterable ran on this thread's own stream, and may have left work queued there.
         on_gpu = list(filter(gpu.holds, pytree.tensors(item))) if gpu else []
         made = gpu.record() if gpu and on_gpu else None
@@ -82,17 +81,13 @@ class _Feed:
             return _Result(batch, ready=gpu and gpu.record()), nbytes
 
     def stop(self, workers: list[threading.Thread]) -> None:
-        if os.getpid() != self._pid:  # a forked child has none of the threads
-            return
-        self.stopped.set()
-        self.line.close()
-        if threading.current_thread() not in workers:
-            deadline = time.monotonic() + _JOIN_SECONDS
-            for thread in workers:
-                thread.join(max(deadline - time.monotonic(), 0))
+        if os.getpid() == self._pid:  # a forked child has none of the threads
+            self.stopped.set()
+            self.queue.close()
+            threads.join_briefly(workers)
 
 
-class Prefetching(Iterator[Any]):
+class PrefetchIterator(Iterator[Any]):
     """One pass over `items`. It stops when it ends, fails, is closed, or is dropped by `break`.
 
     `load` runs in a background thread and `transform` in the loop's, both on the side `stream`.
@@ -111,7 +106,7 @@ class Prefetching(Iterator[Any]):
         ordered: bool = True,
         overlap: bool = False,
     ) -> None:
-        self._feed = feed = _Feed(gpu, stream, turns.Line(limits, overlap))
+        self._feed = feed = _Feed(gpu, stream, turns.BatchQueue(limits, overlap))
         self._transform = transform
         self._ahead: _Result | None = None  # the next batch, if it is transformed already
         args = iter(items), load, gpu.record() if gpu and ordered else None
@@ -128,17 +123,17 @@ class Prefetching(Iterator[Any]):
         if not self._stop.alive:
             raise StopIteration
         try:
-            batch, error, ready = self._ahead or self._transformed(stalls.take_or_warn(feed.line))
+            batch, error, ready = self._ahead or self._transformed(stalls.take_or_warn(feed.queue))
             self._ahead = None
             if error is not None:
                 raise error
-            feed.line.hand_out()
+            feed.queue.mark_delivered()
             if feed.gpu is not None:
                 feed.gpu.wait(ready)
                 for tensor in filter(feed.gpu.holds, pytree.tensors(batch)):
                     feed.gpu.keep(tensor)
                 # Queue the next transform now, so that it runs beside this batch's step.
-                if self._transform is not None and (loaded := feed.line.take(0)):
+                if self._transform is not None and (loaded := feed.queue.take(0)):
                     self._ahead = self._transformed(loaded)
             return batch
         except BaseException:
@@ -166,15 +161,16 @@ class Prefetcher(contextlib.AbstractContextManager["Prefetcher"]):
 
     def __init__(self, iterable: Iterable[Any], gpu: Cuda | None, limits: Limits) -> None:
         self._iterable = iterable
-        self._gpu, self._stream = gpu, gpu and gpu.new_stream()
+        self._gpu = gpu
+        self._stream = gpu and gpu.new_stream()
         self._limits = limits
-        self._passes: weakref.WeakSet[Prefetching] = weakref.WeakSet()
-        self._current: Prefetching | None = None  # the pass that `next(self)` advances
+        self._passes: weakref.WeakSet[PrefetchIterator] = weakref.WeakSet()
+        self._current: PrefetchIterator | None = None  # the pass that `next(self)` advances
 
-    def __iter__(self) -> Prefetching:
+    def __iter__(self) -> PrefetchIterator:
         if self._current is not None and isinstance(self._iterable, Iterator):
             return self._current
-        started = Prefetching(self._iterable, self._gpu, self._stream, self._limits)
+        started = PrefetchIterator(self._iterable, self._gpu, self._stream, self._limits)
         self._passes.add(started)
         return started
 

@@ -5,8 +5,8 @@ When you change one, add a line to your area's table in this folder. Paths leave
 
 `MOVED` says where an old module or name is today. A name's own line comes before its module's.
 
-    "loading.loader": "loader.loader",                       # a module
-    "sampling.selections:InTurn": "sampling.order:InOrder",  # a class or function
+    "loading.loader": "loader.loader",                           # a module
+    "sampling.selections:InTurn": "sampling.orders:EpochOrder",  # a class or function
 
 `STATES` updates the attributes of a class, and of its subclasses. Name the class by today's path.
 

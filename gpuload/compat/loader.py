@@ -11,8 +11,18 @@ MOVED = {
     "loading.report": "loader.report",
     "lru": "runtime.lru",
     "plots": "tools.show",
+    "sampling.order": "sampling.batching",
+    "sampling.order:Order": "sampling.batching:RankOrder",
+    "sampling.selections:Drawn": "sampling.orders:WeightedOrder",
+    "sampling.selections:InGroups": "sampling.orders:GroupedOrder",
+    "sampling.selections:InRuns": "sampling.orders:LocalShuffle",
+    "sampling.selections:InTurn": "sampling.orders:EpochOrder",
     "sources.processes": "runtime.processes",
     "stitching.canvas": "tools.stitch.canvas",
     "stitching.stitcher": "tools.stitch.stitcher",
 }
-STATES: dict = {}
+STATES = {
+    "sampling.batching:RankOrder": {"selection": "global_order"},
+    "sampling.orders:EpochOrder": {"width": "global_batch_size", "_order": "_sorted"},
+    "sampling.orders:LocalShuffle": {"_run": "_run_length"},
+}

@@ -22,7 +22,7 @@ _ADVICE = {
     "num_replicas": "pass world_size=",
 }
 _SAMPLERS = {
-    "DistributedSampler": "the loader shares samples among ranks by itself, so leave it out",
+    "DistributedSampler": "the loader divides samples among ranks by itself, so leave it out",
     "RandomSampler": "pass shuffle=True, and for num_samples, sampler=gl.sampler(steps=...)",
     "SequentialSampler": "that is the default, so leave it out",
     "SubsetRandomSampler": "use gl.subset(source, indices) with shuffle=True",
@@ -39,4 +39,4 @@ def refuse(options: Mapping[str, Any], known: list[str]) -> None:
 def refuse_sampler(sampler: Any) -> None:
     kind = type(sampler).__name__
     advice = _SAMPLERS.get(kind, "use gl.sampler(...), or gl.subset(source, indices)")
-    raise TypeError(f"a {kind} cannot be resumed or shared among ranks exactly: {advice}")
+    raise TypeError(f"a {kind} cannot be resumed or divided among ranks exactly: {advice}")

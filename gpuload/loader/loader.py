@@ -1,38 +1,36 @@
 """`gl.Loader`."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import itertools
 import operator
 import textwrap
-import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from gpuload.common.options import check_int
 from gpuload.loader import dataloader_options
-from gpuload.loader.head_start import HeadStart
+from gpuload.loader.epoch import EpochIterator, HeadStart
 from gpuload.loader.report import Report
-from gpuload.loader.stages import Item, Stages, profiled, takes_keys
-from gpuload.prefetcher import MEMORY, Limits, Prefetching, Stage
+from gpuload.loader.stages import Stages, takes_keys
+from gpuload.prefetcher import MEMORY, Limits, PrefetchIterator
 from gpuload.reading.cache import Cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.runtime import device as devices
-from gpuload.runtime import turns
-from gpuload.runtime.device import Cuda, DeviceLike, Stream
+from gpuload.runtime.device import DeviceLike
 from gpuload.sampling import ranks
-from gpuload.sampling.order import Cursor, Draw, Order
+from gpuload.sampling.batching import Cursor, RankOrder
+from gpuload.sampling.orders import EpochOrder
 from gpuload.sampling.rules import Rule
-from gpuload.sampling.selections import InTurn
 from gpuload.sampling.state import Sampler
 from gpuload.sources.core.adapters import as_source
 
-_ONE_BATCH = Limits(2, 2**62)  # with room to find that no other follows
 _PLANNED_BATCHES = 8  # to estimate what a local shuffle saves
 
 
@@ -93,35 +91,36 @@ class Loader:
             dataloader_options.refuse_sampler(sampler)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform={transform!r} is not callable: join steps with T.compose")
-        self.source, self.transform = source, transform
+        self.source = source
+        self.transform = transform
         self._source = as_source(source, collate_fn, check_int("threads", threads))
-        self.batch_size, self._rule = check_int("batch_size", batch_size), sampler or Rule()
+        self.batch_size = check_int("batch_size", batch_size)
+        self._rule = sampler or Rule()
         self._limits = Limits.of(depth, memory, timeout)
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
-        self._announced = False  # whether a cache on the GPU knows the size of the data
-        self._attach()
+        self._cache_is_sized = False  # whether a cache on the GPU knows the size of the data
+        self._attach_device()
         changing = any(s.follows_epoch for s in self._source.walk())
         self._wants_head_start = not changing if head_start is None else head_start
         self._head_start = HeadStart()
-        self._running: weakref.WeakSet[Prefetching] = weakref.WeakSet()
-        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._running = weakref.WeakSet[EpochIterator | PrefetchIterator]()
+        self._shuffle = bool(shuffle)
+        self._drop_last = bool(drop_last)
         self._seed = None if seed is None else operator.index(seed)
-        place = ranks.place(rank, world_size)
-        self._may_join = world_size is None and place[1] == 1
-        self._sampler = Sampler(*self._arrange(*place), self._source.identity)
+        rank, ranks_found = ranks.resolve(rank, world_size)
+        self._may_join = world_size is None and ranks_found == 1
+        self._sampler = Sampler(*self._make_order(rank, ranks_found), self._source.identity)
 
-    def _attach(self) -> None:
-        """Take this rank's device."""
+    def _attach_device(self) -> None:
         given = self._given
         self._gpu = devices.resolve(given["device"])
         self.device = self._gpu.device if self._gpu else torch.device("cpu")
         self._reader = Reader(self._gpu, given["route"], given["device_memory"], self._cache)
-        self._stream = self._gpu and self._gpu.new_stream()
         self._report = Report(str(self.device))
         self._stages = Stages(self._source, self._reader, self._report)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For launchers that spawn their ranks. The copy has the same seed and place."""
+        """For launchers that spawn their ranks. The copy has the same seed and position."""
         sampler = self._sampler
         given: Any = self._given | {"seed": sampler.order.seed, "transform": self.transform}
         return functools.partial(Loader, **given), (), (sampler.received, sampler.upcoming)
@@ -129,34 +128,46 @@ class Loader:
     def __setstate__(self, cursors: tuple[Cursor, Cursor]) -> None:
         self._sampler.received, self._sampler.upcoming = cursors
 
-    def _arrange(self, rank: int, world_size: int) -> tuple[Order, dict[str, Any]]:
+    def _make_order(self, rank: int, world_size: int) -> tuple[RankOrder, dict[str, Any]]:
         """The order, and the settings that a saved state must have in common with it."""
-        rule, count, width = self._rule, len(self._source), self.batch_size * world_size
-        selection, described = InTurn(0, False), dict[str, Any]()
-        if count:
-            selection, described = rule.bind(self._source, self._shuffle, width, self._drop_last)
-        seed, drawn = self._seed, self._shuffle or bool(described.keys() - {"steps"})
-        seed = ranks.agreed_seed(world_size, drawn, self._gpu) if seed is None else seed
-        length = rule.steps * width if rule.steps and selection.period else selection.period
-        order = Order(selection, length, self.batch_size, seed, self._drop_last, rank, world_size)
+        count = len(self._source)
+        if count == 0:
+            raise self._no_batch(world_size)
+        global_batch_size = self.batch_size * world_size
+        rule = self._rule
+        samples, described = rule.bind(
+            self._source, self._shuffle, global_batch_size, self._drop_last
+        )
+        seed = self._seed
+        if seed is None:
+            is_random = self._shuffle or bool(described.keys() - {"steps"})
+            seed = ranks.agreed_seed(world_size, is_random, self._gpu)
+        length = rule.steps * global_batch_size if rule.steps and samples.period else samples.period
+        order = RankOrder(samples, length, self.batch_size, seed, self._drop_last, rank, world_size)
         if order.steps() == 0:
-            raise ValueError(
-                f"the source has {count} samples, which makes no batch of {self.batch_size} on "
-                f"each of {world_size} ranks{' with drop_last=True' * self._drop_last}"
-            )
+            raise self._no_batch(world_size)
         settings: dict[str, Any] = {"length": count, "shuffle": self._shuffle}
-        settings |= {"sampler": described} if described else {}
-        settings |= {"global_batch_size": width} if rule.steps or selection.width else {}
+        if described:
+            settings["sampler"] = described
+        if rule.steps or samples.global_batch_size:
+            settings["global_batch_size"] = global_batch_size
         return order, settings
+
+    def _no_batch(self, world_size: int) -> ValueError:
+        dropping = " with drop_last=True" if self._drop_last else ""
+        return ValueError(
+            f"the source has {len(self._source)} samples, which makes no batch of "
+            f"{self.batch_size} on each of {world_size} ranks{dropping}"
+        )
 
     @property
     def sampler(self) -> Sampler:
         """A loader made before `torch.distributed` was set up, as for Lightning, joins it here."""
-        if self._may_join and (place := ranks.place(None, None))[1] > 1:
+        if self._may_join and (found := ranks.resolve(None, None)) != (0, 1):
             self._may_join = False
             self._head_start.close()
-            self._attach()
-            self._sampler.rearrange(*self._arrange(*place))
+            self._attach_device()
+            self._sampler.reorder(*self._make_order(*found))
         return self._sampler
 
     @property
@@ -182,8 +193,8 @@ class Loader:
         return self.sampler.order.steps()
 
     def __iter__(self) -> Iterator[Any]:
+        # As a generator, it starts at the first `next`. Frameworks call `set_epoch` after `iter`.
         sampler = self.sampler
-        report = self._report
         order, start = sampler.order, sampler.upcoming
         if order.steps(start.position) == 0:  # resumed within a tail that is dropped
             sampler.set_epoch(start.epoch + 1)
@@ -194,86 +205,50 @@ class Loader:
                 "ranks has a sample at every step",
                 stacklevel=2,
             )
-        asked = time.perf_counter()
-        items = self._start(start, whole=True)
-        try:
-            while True:
-                transforming = report.transform_seconds + report.compile_seconds
-                with profiled("wait"):
-                    item = next(items, None)
-                if item is None:
-                    return
-                sampler.delivered(start.epoch, item.after)
-                given = time.perf_counter()
-                if not report.batches:
-                    transforming -= report.transform_seconds + report.compile_seconds
-                    report.startup_seconds = given - asked + transforming
-                report.batches += 1
-                report.samples += item.samples
-                report.waited_seconds += given - asked
-                report.loop_seconds += given - asked
-                yield item.batch
-                del item
-                asked = time.perf_counter()
-                report.loop_seconds += asked - given
-        finally:
-            items.close()
+        if not self._wants_head_start:
+            self._close_sources()  # workers would keep the data as it was when they were forked
+        self._start_sources()
+        epoch = EpochIterator(
+            sampler,
+            self._stages,
+            self._limits,
+            self.transform,
+            self._head_start,
+            self._wants_head_start,
+        )
+        self._running.add(epoch)
+        with contextlib.closing(epoch):
+            yield from epoch
 
     def peek(self) -> Any:
         """The batch that the next pass starts with. No epoch is used up."""
-        start = self.sampler.upcoming
-        report = self._report
-        if self.sampler.order.steps(start.position) == 0:
+        order, start = self.sampler.order, self.sampler.upcoming
+        if order.steps(start.position) == 0:
             start = Cursor(start.epoch + 1, 0)
-        items, before = self._start(start, whole=False), report.compile_seconds
+        self._start_sources()
+        spec = next(order.specs(start, keyed=takes_keys(self.transform)))
+        specs = self._head_start.when_idle(spec)
+        batches = self._stages.prefetch(specs, self._stages.load, self._limits, self.transform)
+        self._running.add(batches)
+        report = self._report
+        compile_before = report.compile_seconds
         try:
-            return next(items).batch
+            return next(batches).batch
         finally:
-            items.close()
-            report.waited_seconds += report.compile_seconds - before
-            report.loop_seconds += report.compile_seconds - before
+            batches.close()
+            report.waited_seconds += report.compile_seconds - compile_before
+            report.loop_seconds += report.compile_seconds - compile_before
 
-    def _start(self, start: Cursor, *, whole: bool) -> Prefetching:
+    def _start_sources(self) -> None:
         for source in self._source.walk():
-            if whole and not self._wants_head_start:
-                source.close()  # workers would keep the data as it was when they were forked
             source.start()
-        if self._cache is not None and self._cache.on_gpu is not None and not self._announced:
+        if self._cache is not None and self._cache.on_gpu is not None and not self._cache_is_sized:
             self._cache.on_gpu.expect(each for s in self._source.walk() for each in s.arrays())
-            self._announced = True
-        order, stages, head_start = self.sampler.order, self._stages, self._head_start
-        keyed = self.transform is not None and takes_keys(self.transform)
-        begin = functools.partial(
-            _begin, self._gpu, self._stream, not self._source.loads_on_side_stream
-        )
-        draws = itertools.islice(order.draws(start, keyed=keyed), None if whole else 1)
-        first, onward = next(draws), whole and self._wants_head_start
+            self._cache_is_sized = True
 
-        def load(draw: Draw) -> Item:
-            if draw is first:
-                if not whole:
-                    head_start.wait()
-                elif ready := head_start.take(draw):
-                    return ready
-            return stages.load(draw)
-
-        def epoch() -> Iterator[Draw]:
-            yield first
-            yield from draws
-            if onward:
-                turns.await_turn()  # it takes the place of one more batch of this pass
-                draw = next(order.draws(Cursor(start.epoch + 1, 0), keyed=keyed))
-                head_start.begin(
-                    draw, functools.partial(begin, _ONE_BATCH, stages.load, ordered=False)
-                )
-
-        transform = (
-            None if self.transform is None else functools.partial(stages.transform, self.transform)
-        )
-        overlap = whole and any(source.reads_storage for source in self._source.walk())
-        items = begin(self._limits, load, epoch(), transform, overlap=overlap)
-        self._running.add(items)
-        return items
+    def _close_sources(self) -> None:
+        for source in self._source.walk():
+            source.close()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without this, each pass takes the next epoch."""
@@ -294,10 +269,11 @@ class Loader:
 
     def explain(self) -> Report:
         """The route and why it was taken, where the time has gone, and what to change."""
-        tally, cache, sources = self._reader.tally, self._reader.cache, list(self._source.walk())
+        cache = self._reader.cache
+        sources = list(self._source.walk())
         return dataclasses.replace(
             self._report,
-            **tally.totals(),
+            **self._reader.tally.totals(),
             cache_hits=cache.hits if cache else None,
             cache_misses=cache.misses if cache else None,
             failures=sum(each.failure_count for each in sources),
@@ -308,21 +284,21 @@ class Loader:
     @functools.cached_property
     def _local_saving(self) -> float:
         """From the plans of a few batches in this order, and of as many in a full shuffle."""
-        order, decoded = self.sampler.order, []
-        for selection in (order.selection, InTurn(len(self._source), True)):
-            draws = dataclasses.replace(order, selection=selection).draws(Cursor(0, 0))
-            planned = itertools.islice(draws, _PLANNED_BATCHES)
-            costs = [self._source.plan(draw.indices, draw.source_keys) for draw in planned]
-            decoded.append(sum(cost.decoded_nbytes for cost in costs))
-        return 1 - decoded[0] / decoded[1] if decoded[1] else 0.0
+        local = self.sampler.order
+        full = dataclasses.replace(local, global_order=EpochOrder(len(self._source), shuffle=True))
+        full_nbytes = self._planned_nbytes(full)
+        return 1 - self._planned_nbytes(local) / full_nbytes if full_nbytes else 0.0
+
+    def _planned_nbytes(self, order: RankOrder) -> int:
+        specs = itertools.islice(order.specs(Cursor(0, 0)), _PLANNED_BATCHES)
+        return sum(self._source.plan(s.indices, s.source_keys).decoded_nbytes for s in specs)
 
     def close(self) -> None:
         """End every pass that is under way, and any workers. The loader can still start another."""
-        for items in list(self._running):
-            items.close()
+        for iterator in list(self._running):
+            iterator.close()
         self._head_start.close()
-        for source in self._source.walk():
-            source.close()
+        self._close_sources()
 
     def __enter__(self) -> "Loader":
         return self
@@ -332,7 +308,7 @@ class Loader:
 
     def __repr__(self) -> str:
         order = self.sampler.order
-        rank = f", rank {order.rank} of {order.world_size}" * (order.world_size > 1)
+        rank = f", rank {order.rank} of {order.world_size}" if order.world_size > 1 else ""
         parts: dict[str, Any] = {"source": self._source, "transform": self.transform}
         parts |= {"sampler": self._rule} if self._given["sampler"] else {}
         lines = "".join(f"\n{name}: {part}" for name, part in parts.items() if part is not None)
@@ -340,20 +316,3 @@ class Loader:
             f"Loader of {len(self):,} batches of {self.batch_size} on {self.device}{rank}, next at "
             f"epoch {self.sampler.upcoming.epoch}{textwrap.indent(lines, '    ')}"
         )
-
-
-def _begin(
-    gpu: Cuda | None,
-    stream: Stream,
-    dataset: bool,
-    limits: Limits,
-    load: Stage,
-    draws: Iterable[Draw],
-    transform: Stage | None = None,
-    *,
-    ordered: bool = True,
-    overlap: bool = False,
-) -> Prefetching:
-    if dataset:  # the user's code runs on the default stream, and not on the side one
-        return Prefetching(map(load, draws), gpu, stream, limits, None, transform, ordered)
-    return Prefetching(draws, gpu, stream, limits, load, transform, ordered, overlap)

@@ -1,12 +1,13 @@
 """What `loader.explain()` returns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gpuload.common.options import format_bytes
 from gpuload.reading.routing.routes import Route
 
-_IDLE_SHARE = 0.05  # a loop that waits less than this is fed
+_IDLE_FRACTION = 0.05  # a loop that waits less than this is fed
 _WASTEFUL = 2.5  # bytes decoded for each one delivered
 _MANY_WAVES = 1.25  # for each read on the GPU
 _HEADROOM = 1.05  # since batches differ in size
@@ -35,7 +36,7 @@ class Report:
     cache_hits: int | None = None  # None with no cache
     cache_misses: int | None = None
     failures: int = 0  # samples that gl.map has replaced
-    local_saving: float | None = None  # the share of decoding that gl.sampler(local=) saves
+    local_saving: float | None = None  # the fraction of decoding that gl.sampler(local=) saves
     user_code: bool = False  # a dataset or gl.map makes the samples
     route_reads: dict[str, int] = field(default_factory=dict)  # how many reads took each route
     gpu_seconds: float = 0.0  # that the GPU spent decoding, by its own clock
@@ -64,7 +65,7 @@ class Report:
 
     @property
     def waited_share(self) -> float:
-        """Of the loop's time, apart from starting up and compiling."""
+        """The fraction of its time that the loop waited, apart from starting up and compiling."""
         once = self.startup_seconds + self.compile_seconds
         return max(self.waited_seconds - once, 0) / max(self.loop_seconds - once, 1e-9)
 
@@ -73,7 +74,7 @@ class Report:
         """ "step", "transform" or "loading". None before two batches were delivered."""
         if self.batches < 2:
             return None
-        if self.waited_share < _IDLE_SHARE:
+        if self.waited_share < _IDLE_FRACTION:
             return "step"
         waited = self.waited_seconds - self.startup_seconds - self.compile_seconds
         return "transform" if 2 * self.transform_seconds > waited else "loading"
@@ -81,17 +82,14 @@ class Report:
     @property
     def advice(self) -> str:
         """What to change to make the loop faster."""
-        if self.bottleneck in (None, "step"):
-            return "the loader keeps up, so only a faster training step helps" * bool(
-                self.bottleneck
-            )
+        if self.bottleneck is None:
+            return ""
+        if self.bottleneck == "step":
+            return "the loader keeps up, so only a faster training step helps"
         if self.bottleneck == "transform":
-            remedy = (
-                "crop before costly steps"
-                if self.compilations
-                else "wrap it in T.compile if it is not"
-            )
-            return remedy + ", or run it on a GPU" * (self.device == "cpu")
+            uncompiled = "wrap it in T.compile if it is not"
+            remedy = "crop before costly steps" if self.compilations else uncompiled
+            return f"{remedy}, or run it on a GPU" if self.device == "cpu" else remedy
         if self.user_code and 2 * (self.plan_seconds + self.read_seconds) < self.load_seconds:
             return (
                 "your own code makes the samples too slowly: raise threads= for a dataset or "
@@ -99,18 +97,21 @@ class Report:
             )
         if 2 * self.read_seconds < self.load_seconds:
             return "the fixed cost of a batch outweighs its reading: raise batch_size"
-        remedies = []
+        return "; or ".join(self._reading_remedies())
+
+    def _reading_remedies(self) -> Iterator[str]:
         if (self.amplification or 0) > _WASTEFUL:
-            remedies.append("store chunks about as wide as a patch")
-            remedies += ["pass sampler=gl.sampler(local=8)"] * (self.local_saving is None)
-        hosted = [route.reason for route in self.routes if route.name == "host"]
+            yield "store chunks about as wide as a patch"
+            if self.local_saving is None:
+                yield "pass sampler=gl.sampler(local=8)"
         if self._more_memory:
-            remedies.append(self._more_memory)
-        if hosted and self.device != "cpu" and not self.gpu_waves:
-            remedies.append(f"decode on the GPU, which is not used since {hosted[0]}")
-        if hosted and self.cache_hits is None:
-            remedies.append("pass cache='8GB' if the data nearly fits in memory")
-        return "; or ".join([*remedies, "use more cores" if hosted else "use faster storage"])
+            yield self._more_memory
+        host_reasons = [route.reason for route in self.routes if route.name == "host"]
+        if host_reasons and self.device != "cpu" and not self.gpu_waves:
+            yield f"decode on the GPU, which is not used since {host_reasons[0]}"
+        if host_reasons and self.cache_hits is None:
+            yield "pass cache='8GB' if the data nearly fits in memory"
+        yield "use more cores" if host_reasons else "use faster storage"
 
     @property
     def _gpu_reads(self) -> int:
@@ -124,45 +125,40 @@ class Report:
         wanted = format_bytes(self.one_wave_bytes * _HEADROOM)
         return f"pass device_memory='{wanted}' to decode a read in one wave"
 
-    def _route_lines(self) -> list[str]:
-        shares = self.route_shares
-        lines = [
-            f"route: {route}" + (f", for {shares[route.name]:.0%} of reads" if shares else "")
-            for route in self.routes
-        ]
+    def _route_lines(self) -> Iterator[str]:
+        fractions = self.route_shares
+        for route in self.routes:
+            used = f", for {fractions[route.name]:.0%} of reads" if fractions else ""
+            yield f"route: {route}{used}"
         if reads := self._gpu_reads:
-            spent = (
-                f"{1000 * self.gpu_seconds / reads:.1f} ms in {self.gpu_waves / reads:.1f} waves"
-            )
-            remedy = self._more_memory and f"; {self._more_memory}"
-            lines.append(f"GPU decoding: {spent} for each read that it takes{remedy}")
-        return lines
+            spent = f"{1000 * self.gpu_seconds / reads:.1f} ms in {self.gpu_waves / reads:.1f}"
+            remedy = f"; {self._more_memory}" if self._more_memory else ""
+            yield f"GPU decoding: {spent} waves for each read that it takes{remedy}"
+
+    def _data_lines(self) -> Iterator[str]:
+        if self.amplification is not None:
+            yield f"read: {self.delivered_bytes / 1e6:,.1f} MB"
+            yield f"decoded: {self.amplification:.1f} bytes for each byte read"
+        if self.local_saving is not None:
+            yield f"local shuffle: saves {self.local_saving:.0%} of a full shuffle's decoding"
+        if self.cache_hits is not None:
+            yield f"cache: {self.cache_hits:,} hits, {self.cache_misses:,} misses"
+        if self.missing_chunks:
+            yield f"missing: {self.missing_chunks:,} chunks were read as the fill value"
+        if self.failures:
+            yield f"failures: {self.failures:,} samples were replaced"
+
+    def _time_lines(self) -> Iterator[str]:
+        stages = f" (planning {self.plan_seconds:.2f} s, reading {self.read_seconds:.2f} s)"
+        yield f"delivered: {self.samples:,} samples in {self.batches:,} batches"
+        yield f"loading: {self.load_seconds:.2f} s{stages if self.delivered_bytes else ''}"
+        yield f"transform: {self.transform_seconds:.2f} s"
+        yield f"compilations: {self.compilations}, in {self.compile_seconds:.1f} s"
+        if self.bottleneck is not None:
+            yield f"the loop waited {self.waited_share:.0%} of its time, once started"
+            yield f"bottleneck: {self.bottleneck}. To go faster: {self.advice}"
 
     def __repr__(self) -> str:
-        lines = [f"device: {self.device}", *self._route_lines()]
-        if self.amplification is not None:
-            lines.append(f"read: {self.delivered_bytes / 1e6:,.1f} MB")
-            lines.append(f"decoded: {self.amplification:.1f} bytes for each byte read")
-        if self.local_saving is not None:
-            lines.append(
-                f"local shuffle: saves {self.local_saving:.0%} of a full shuffle's decoding"
-            )
-        if self.cache_hits is not None:
-            lines.append(f"cache: {self.cache_hits:,} hits, {self.cache_misses:,} misses")
-        if self.missing_chunks:
-            lines.append(f"missing: {self.missing_chunks:,} chunks were read as the fill value")
-        if self.failures:
-            lines.append(f"failures: {self.failures:,} samples were replaced")
-        if not self.batches:
-            return "\n".join([*lines, "no batch has been delivered yet"])
-        stages = f" (planning {self.plan_seconds:.2f} s, reading {self.read_seconds:.2f} s)"
-        lines += [
-            f"delivered: {self.samples:,} samples in {self.batches:,} batches",
-            f"loading: {self.load_seconds:.2f} s{stages * bool(self.delivered_bytes)}",
-            f"transform: {self.transform_seconds:.2f} s",
-            f"compilations: {self.compilations}, in {self.compile_seconds:.1f} s",
-        ]
-        if self.bottleneck is not None:
-            lines.append(f"the loop waited {self.waited_share:.0%} of its time, once started")
-            lines.append(f"bottleneck: {self.bottleneck}. To go faster: {self.advice}")
+        lines = [f"device: {self.device}", *self._route_lines(), *self._data_lines()]
+        lines += self._time_lines() if self.batches else ["no batch has been delivered yet"]
         return "\n".join(lines)

@@ -1,20 +1,23 @@
 """What is done to each batch, and how long that takes."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from gpuload.loader.report import Report
+from gpuload.prefetcher import Limits, PrefetchIterator, Stage
 from gpuload.reading.reader import Reader
 from gpuload.runtime import turns
-from gpuload.sampling.order import Cursor, Draw
+from gpuload.sampling.batching import BatchSpec, Cursor
 from gpuload.sources.core.builtin import BuiltinSource
 
+Transform = Callable[..., Any]
 _NOTHING = contextlib.nullcontext()
 
 
@@ -24,7 +27,7 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     return torch.profiler.record_function(f"gpuload.{name}") if running else _NOTHING
 
 
-class Item(NamedTuple):
+class Loaded(NamedTuple):
     """A batch on its way through the prefetcher."""
 
     batch: Any
@@ -37,34 +40,56 @@ class Stages:
     """Threads refer to this and not to the loader, which can therefore be dropped."""
 
     def __init__(self, source: BuiltinSource, reader: Reader, report: Report) -> None:
-        self._source, self._reader, self._report = source, reader, report
+        self.report = report
+        self._source = source
+        self._reader = reader
+        self._stream = reader.gpu and reader.gpu.new_stream()
 
-    def load(self, draw: Draw) -> Item:
+    def prefetch(
+        self,
+        specs: Iterable[BatchSpec],
+        load: Stage,
+        limits: Limits,
+        transform: Transform | None = None,
+        *,
+        ordered: bool = True,
+        overlap: bool = False,
+    ) -> PrefetchIterator:
+        """Start loading and transforming these batches. The options are `PrefetchIterator`'s."""
+        stage = None if transform is None else functools.partial(self._transform, transform)
+        gpu = self._reader.gpu
+        if not self._source.loads_on_side_stream:  # a dataset's code uses the default stream
+            loaded = map(load, specs)
+            return PrefetchIterator(loaded, gpu, self._stream, limits, None, stage, ordered)
+        overlap = overlap and any(source.reads_storage for source in self._source.walk())
+        return PrefetchIterator(specs, gpu, self._stream, limits, load, stage, ordered, overlap)
+
+    def load(self, spec: BatchSpec) -> Loaded:
         elapsed = turns.stopwatch()
         try:
             with profiled("load"):
-                batch = self._source.load(draw.indices, draw.source_keys, self._reader)
+                batch = self._source.load(spec.indices, spec.source_keys, self._reader)
         except StopIteration as error:  # it would pass for the end of the epoch
-            raise RuntimeError(f"the source raised StopIteration at {draw.indices}") from error
-        seconds = elapsed()
-        self._report.load_seconds += seconds
-        return Item(batch, draw.transform_keys, len(draw.indices), draw.after)
+            raise RuntimeError(f"the source raised StopIteration at {spec.indices}") from error
+        seconds = elapsed()  # before the sum is read, since other threads add to it too
+        self.report.load_seconds += seconds
+        return Loaded(batch, spec.transform_keys, len(spec.indices), spec.after)
 
-    def transform(self, function: Callable[..., Any], item: Item) -> Item:
-        began, graphs, report = time.perf_counter(), _graphs(), self._report
+    def _transform(self, transform: Transform, loaded: Loaded) -> Loaded:
+        began = time.perf_counter()
+        graphs_before = _graphs()
+        batch, keys = loaded.batch, loaded.keys
         try:
             with profiled("transform"):
-                batch = (
-                    function(item.batch) if item.keys is None else function(item.batch, item.keys)
-                )
+                batch = transform(batch) if keys is None else transform(batch, keys)
         except StopIteration as error:
             raise RuntimeError("the transform raised StopIteration") from error
-        if compiled := max(_graphs() - graphs, 0):
-            report.compilations += compiled
-            report.compile_seconds += time.perf_counter() - began
+        if (compiled := _graphs() - graphs_before) > 0:
+            self.report.compilations += compiled
+            self.report.compile_seconds += time.perf_counter() - began
         else:
-            report.transform_seconds += time.perf_counter() - began
-        return item._replace(batch=batch)
+            self.report.transform_seconds += time.perf_counter() - began
+        return loaded._replace(batch=batch)
 
 
 def _graphs() -> int:
@@ -73,8 +98,10 @@ def _graphs() -> int:
     return counters["stats"]["unique_graphs"] if counters else 0
 
 
-def takes_keys(transform: Callable[..., Any]) -> bool:
+def takes_keys(transform: Transform | None) -> bool:
     """Whether it has a second parameter that is required, or is named `keys`."""
+    if transform is None:
+        return False
     transform = getattr(transform, "_orig_mod", transform)  # under plain torch.compile
     function = transform.forward if isinstance(transform, torch.nn.Module) else transform
     try:
@@ -83,7 +110,8 @@ def takes_keys(transform: Callable[..., Any]) -> bool:
         return False
     if inspect.isfunction(function) and any(p.kind == p.VAR_POSITIONAL for p in parameters[:2]):
         return True  # a wrapper that hands its arguments on
-    positional = [
-        p for p in parameters[1:2] if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    ]
-    return any(p.name == "keys" or p.default in (p.empty, None) for p in positional)
+    return any(
+        p.name == "keys" or p.default in (p.empty, None)
+        for p in parameters[1:2]
+        if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    )

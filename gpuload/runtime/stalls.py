@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuload.errors import StallWarning
 from gpuload.runtime import threads
-from gpuload.runtime.turns import Line
+from gpuload.runtime.turns import BatchQueue
 
 _STALL_SECONDS = 30.0  # before the first warning; each later one waits twice as long
 _MAX_CAUSES = 3
@@ -18,28 +18,28 @@ _STDLIB = sysconfig.get_path("stdlib")
 _READERS = ("gpuload.formats.", "gpuload.storage.", "gpuload.reading.native.")
 
 
-def take_or_warn(line: Line) -> Any:
-    """Wait for the line's first batch. Warn while it is late, and raise at the line's timeout."""
+def take_or_warn(queue: BatchQueue) -> Any:
+    """Wait for the queue's first batch. Warn while it is late, and raise at the queue's timeout."""
     began = time.monotonic()
     warn_after = _STALL_SECONDS
-    timeout = line.limits.timeout
+    timeout = queue.limits.timeout
     while True:
         try:
-            if result := line.take(began + min(warn_after, timeout) - time.monotonic()):
+            if result := queue.take(began + min(warn_after, timeout) - time.monotonic()):
                 return result
         except KeyboardInterrupt as interrupt:
-            interrupt.add_note(_describe(line, began))
+            interrupt.add_note(_describe(queue, began))
             raise
-        if line.closed:  # by another thread
+        if queue.closed:  # by another thread
             raise StopIteration
         if timeout <= warn_after:
-            raise TimeoutError(_describe(line, began))
-        warnings.warn(_describe(line, began), StallWarning, stacklevel=1)
+            raise TimeoutError(_describe(queue, began))
+        warnings.warn(_describe(queue, began), StallWarning, stacklevel=1)
         warn_after *= 2
 
 
-def _describe(line: Line, began: float) -> str:
-    thread = line.awaited_thread
+def _describe(queue: BatchQueue, began: float) -> str:
+    thread = queue.awaited_thread
     frames = sys._current_frames()
     stacks = [frames[each] for each in (thread, *threads.helpers_of(thread)) if each in frames]
     causes = list(dict.fromkeys(filter(None, map(_activity, stacks))))

@@ -14,6 +14,7 @@ T = TypeVar("T")
 WAITING_THREADS = 16  # for calls that wait on a file system
 REQUESTS_A_CALL = 64  # requests to servers that one call has in flight
 POLL_SECONDS = 0.05
+_JOIN_SECONDS = 0.3
 _MAX_REQUESTS = 256  # that all calls together have in flight
 _LOOKUP_SECONDS = 150e-6  # a lookup that takes longer than this is waiting
 _GRACE_SECONDS = 1e-3  # by which lookups may fall behind that rate
@@ -53,6 +54,14 @@ def wait_for(thread: threading.Thread) -> None:
             thread.join(POLL_SECONDS)
     finally:
         _OWNERS.pop(thread.ident or 0, None)
+
+
+def join_briefly(workers: Sequence[threading.Thread]) -> None:
+    """Give stopped threads a moment to end. A stalled one is left to end by itself."""
+    if threading.current_thread() not in workers:
+        deadline = time.monotonic() + _JOIN_SECONDS
+        for thread in workers:
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 class _Job:

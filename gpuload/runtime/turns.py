@@ -1,6 +1,6 @@
-"""The line of batches that are on their way to a loop.
+"""The queue of batches that are on their way to a loop.
 
-Several threads may each load a batch at once. The line keeps the batches in order and bounds their
+Several threads may each load a batch at once. The queue keeps the batches in order and bounds their
 memory. Readers and sources reach it through the functions at the end of this module.
 """
 
@@ -19,7 +19,7 @@ from gpuload.runtime.threads import Stopped
 
 _STEPS_KEPT = 5  # to forecast the duration of the loop's next step
 _LOCAL = threading.local()
-after_fork(lambda: vars(_LOCAL).clear())  # a child is in no line, whichever thread forked it
+after_fork(lambda: vars(_LOCAL).clear())  # a child is in no queue, whichever thread forked it
 
 
 class Limits(NamedTuple):
@@ -43,9 +43,9 @@ class Pace(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Turn:
-    """One batch's place in the line."""
+    """One batch's entry in the queue."""
 
-    line: "Line"
+    queue: "BatchQueue"
     thread: int  # that loads it
     has_room: bool
     result: Any = None
@@ -55,7 +55,7 @@ class Turn:
     dropped: bool = False
 
 
-class Line:
+class BatchQueue:
     """With `overlap`, one batch more than the limits allow may plan and fetch, and await room."""
 
     def __init__(self, limits: Limits, overlap: bool) -> None:
@@ -67,23 +67,23 @@ class Line:
         self._last_nbytes: int | None = None
         self._admitting = True  # False while a thread takes its item from the shared iterator
         self._ended = False
-        self._handed_at: float | None = None  # when the loop last received a batch
+        self._delivered_at: float | None = None  # when the loop last received a batch
         self._idle_seconds = 0.0  # that the loop has waited since then
         self._step_seconds: collections.deque[float] = collections.deque(maxlen=_STEPS_KEPT)
 
-    def join(self) -> Turn | None:
+    def next_turn(self) -> Turn | None:
         """The calling thread's next turn, or None at the end. Others wait for its `admit_next`."""
 
-        def may_join() -> bool:
-            place = len(self._turns) - 1 if self._overlap else len(self._turns)
-            return self._admitting and self._fits(place, if_unknown=self._overlap)
+        def may_enter() -> bool:
+            index = len(self._turns) - 1 if self._overlap else len(self._turns)
+            return self._admitting and self._fits(index, if_unknown=self._overlap)
 
         _LOCAL.turn = None
         with self._changed:
-            self._changed.wait_for(lambda: self._ended or may_join())
+            self._changed.wait_for(lambda: self._ended or may_enter())
             if self._ended:
                 return None
-            # With no overlap there is one thread, and it has joined because there is room.
+            # With no overlap there is one thread, and it has entered because there is room.
             self._turns.append(turn := Turn(self, threading.get_ident(), not self._overlap))
             self._admitting = not self._overlap
         _LOCAL.turn = turn
@@ -100,14 +100,15 @@ class Line:
         with self._changed:
             if turn.dropped:
                 return
-            turn.result, turn.nbytes, turn.ready_at = result, nbytes, 0.0
-            self._last_nbytes = nbytes
+            turn.result = result
+            turn.nbytes = self._last_nbytes = nbytes
+            turn.ready_at = 0.0
             if last:
                 self._drop(self._turns.index(turn) + 1)
             self._changed.notify_all()
 
     def take(self, timeout: float) -> Any:
-        """The first batch's result, or None if it does not come in time. It keeps its place."""
+        """The first batch's result, or None if it does not come in time. It stays queued."""
         with self._changed:
             if not self._is_ready() and timeout > 0:
                 began = time.perf_counter()
@@ -118,13 +119,14 @@ class Line:
             result, self._turns[0].result = self._turns[0].result, None
             return result
 
-    def hand_out(self) -> None:
+    def mark_delivered(self) -> None:
         """The loop has received the first batch."""
         with self._changed:
             now = time.perf_counter()
-            if self._handed_at is not None:
-                self._step_seconds.append(now - self._handed_at - self._idle_seconds)
-            self._handed_at, self._idle_seconds = now, 0.0
+            if self._delivered_at is not None:
+                self._step_seconds.append(now - self._delivered_at - self._idle_seconds)
+            self._delivered_at = now
+            self._idle_seconds = 0.0
             del self._turns[:1]
             self._changed.notify_all()
 
@@ -146,9 +148,9 @@ class Line:
         def may_go() -> bool:
             if turn.dropped:
                 raise Stopped
-            place = self._turns.index(turn)
-            loaded = all(other.nbytes is not None for other in self._turns[:place])
-            return (turn.has_room or self._fits(place)) and (loaded or not alone)
+            index = self._turns.index(turn)
+            loaded = all(other.nbytes is not None for other in self._turns[:index])
+            return (turn.has_room or self._fits(index)) and (loaded or not alone)
 
         began = time.perf_counter()
         with self._changed:
@@ -161,31 +163,32 @@ class Line:
         with self._changed:
             now = time.perf_counter()
             step = statistics.median_low(self._step_seconds) if self._step_seconds else 0.0
-            due = now if self._handed_at is None else max(now, self._handed_at + step)
-            handed_at = []
+            due = now if self._delivered_at is None else max(now, self._delivered_at + step)
+            delivered_at = []
             for earlier in [] if turn.dropped else self._turns[: self._turns.index(turn)]:
-                handed_at.append(max(due, earlier.ready_at))
-                due = handed_at[-1] + step
+                delivered_at.append(max(due, earlier.ready_at))
+                due = delivered_at[-1] + step
         depth = self.limits.depth
-        return Pace(handed_at[-depth] if len(handed_at) >= depth else now, due)
+        return Pace(delivered_at[-depth] if len(delivered_at) >= depth else now, due)
 
     def _is_ready(self) -> bool:
         return self.closed or (bool(self._turns) and self._turns[0].nbytes is not None)
 
-    def _fits(self, place: int, *, if_unknown: bool = False) -> bool:
-        """Whether the batch at `place` has room. It is assumed to be as large as the last one."""
-        if place <= 0 or place >= self.limits.depth:
-            return place <= 0
+    def _fits(self, index: int, *, if_unknown: bool = False) -> bool:
+        """Whether the batch at `index` has room. It is assumed to be as large as the last one."""
+        if index <= 0 or index >= self.limits.depth:
+            return index <= 0
         if (last := self._last_nbytes) is None:
             return if_unknown
-        before = sum(last if each.nbytes is None else each.nbytes for each in self._turns[:place])
+        before = sum(last if each.nbytes is None else each.nbytes for each in self._turns[:index])
         return before + last <= self.limits.nbytes
 
-    def _drop(self, place: int) -> None:
+    def _drop(self, index: int) -> None:
         self._ended = True
-        for turn in self._turns[place:]:
-            turn.dropped, turn.result = True, None
-        del self._turns[place:]
+        for turn in self._turns[index:]:
+            turn.dropped = True
+            turn.result = None
+        del self._turns[index:]
 
 
 def _current() -> Turn | None:
@@ -196,18 +199,18 @@ def _current() -> Turn | None:
 def await_room() -> None:
     """Call this before allocating a batch's memory."""
     if (turn := _current()) and not turn.has_room:
-        turn.line.wait(turn, alone=False)
+        turn.queue.wait(turn, alone=False)
 
 
 def await_turn() -> None:
     """Call this before the user's code, which runs for one batch at a time, and in order."""
     if turn := _current():
-        turn.line.wait(turn, alone=True)
+        turn.queue.wait(turn, alone=True)
 
 
 def pace() -> Pace:
     now = time.perf_counter()
-    return turn.line.pace(turn) if (turn := _current()) else Pace(now, now)
+    return turn.queue.pace(turn) if (turn := _current()) else Pace(now, now)
 
 
 def forecast(ready_at: float) -> None:
@@ -217,7 +220,7 @@ def forecast(ready_at: float) -> None:
 
 
 def stopwatch() -> Callable[[], float]:
-    """Start a clock of elapsed seconds, which pauses while this thread waits in the line."""
+    """Start a clock of elapsed seconds, which pauses while this thread waits in the queue."""
     turn = _current()
 
     def clock() -> float:

@@ -24,10 +24,11 @@ def permute(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
     through it again, which keeps the map one-to-one.
     """
     half = max(-(-(length - 1).bit_length() // 2), _MIN_HALF_BITS)
-    size, round_keys = 1 << half, random.fold(key, np.arange(_ROUNDS))
+    size = 1 << half
+    round_keys = random.fold(key, np.arange(_ROUNDS))
     # For many positions it pays to hash each value of a half once.
-    tabled = size <= min(4 * len(positions), _LARGEST_TABLE) or half == _MIN_HALF_BITS
-    tables = _tables(round_keys.tobytes(), size) if tabled else None
+    use_tables = size <= min(4 * len(positions), _LARGEST_TABLE) or half == _MIN_HALF_BITS
+    tables = _tables(round_keys.tobytes(), size) if use_tables else None
 
     def network(values: np.ndarray) -> np.ndarray:
         left, right = values >> half, values & (size - 1)
@@ -39,7 +40,7 @@ def permute(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
             left, right = right, left ^ mixed
         return left << half | right
 
-    if half == _MIN_HALF_BITS:  # most results would be too large, so rank the first few instead
+    if half == _MIN_HALF_BITS:  # most results would be too large, so sort the first few instead
         return network(np.arange(length)).argsort()[positions]
     result = network(positions)
     outside = np.flatnonzero(result >= length)
@@ -49,12 +50,12 @@ def permute(positions: np.ndarray, length: int, key: np.ndarray) -> np.ndarray:
     return result
 
 
-def deal(count: int, shares: np.ndarray, seed: int, what: str) -> np.ndarray:
-    """Give each of `count` things to a part at random, in these shares. Returns each one's part."""
-    if count < np.count_nonzero(shares):
+def deal(count: int, fractions: np.ndarray, seed: int, what: str) -> np.ndarray:
+    """Assign `count` things to parts at random, in these fractions. Returns their parts."""
+    if count < np.count_nonzero(fractions):
         raise ValueError(
-            f"{count} {what} cannot be split into {len(shares)} parts: split by something finer, "
-            "with by="
+            f"{count} {what} cannot be split into {len(fractions)} parts: split by something "
+            "finer, with by="
         )
-    parts = np.repeat(np.arange(len(shares)), apportion(count, shares))
+    parts = np.repeat(np.arange(len(fractions)), apportion(count, fractions))
     return parts[permute(np.arange(count), count, random.fold(random.key_of(seed), 0))]

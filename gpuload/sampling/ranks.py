@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and a seed that all of them share."""
+"""This process's rank, and a seed that all ranks agree on."""
 
 import torch
 import torch.distributed as dist
@@ -11,7 +11,7 @@ def _distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """The rank and the world size, from `torch.distributed` unless they are given."""
     if world_size is None:
         world_size = dist.get_world_size() if _distributed() else 1

@@ -1,4 +1,4 @@
-"""`gl.sampler`: what users ask of the order, and the selection that gives it."""
+"""`gl.sampler`: what users ask of the order, and the class that gives it."""
 
 import dataclasses
 from typing import Any
@@ -7,11 +7,11 @@ import numpy as np
 
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names, check_fraction, check_int, check_weights
-from gpuload.sampling.selections import Drawn, InGroups, InRuns, InTurn
+from gpuload.sampling.orders import EpochOrder, GroupedOrder, LocalShuffle, WeightedOrder
 from gpuload.tables.column import Column, joint_groups
 from gpuload.tables.converting import convert
 
-_MOST_COLUMNS = 8  # a longer list of text is a value for each sample
+_MAX_COLUMNS = 8  # a longer list of text is a value for each sample
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,45 +34,37 @@ class Rule:
         return f"sampler({', '.join(shown)})"
 
     def bind(
-        self, source: Any, shuffle: bool, width: int, drop_last: bool
-    ) -> tuple[InTurn, dict[str, Any]]:
-        """The selection for one of our sources, and what a saved state must have in common."""
+        self, source: Any, shuffle: bool, global_batch_size: int, drop_last: bool
+    ) -> tuple[EpochOrder, dict[str, Any]]:
+        """The order for one of our sources, and what a saved state must have in common with it."""
         count = len(source)
         weights = None if self.weights is None else _weights(source, self.weights)
-        classes, groups = (
-            _groups(source, name, getattr(self, name)) for name in ("balance", "group")
-        )
-        selection: InTurn
-        if weights is not None or classes is not None or self.mix:
-            nothing = np.zeros(count, np.int8)
-            selection = Drawn(
-                np.ones(count) if weights is None else weights,
-                nothing if classes is None else classes,
-                nothing if groups is None else groups,
-                self.mix,
-                None if groups is None else width,
-            )
-        elif groups is not None:
-            selection = InGroups(groups, width, shuffle, drop_last)
-        elif self.local is not None:
-            selection = InRuns(count, self.local, source.chunk_ids())
-        else:
-            selection = InTurn(count, shuffle)
+        classes = _groups(source, "balance", self.balance)
+        groups = _groups(source, "group", self.group)
         # Weights are rounded, since their sum may differ in its last bit between machines.
-        arrays = {
-            "weights": None if weights is None else weights.astype(np.float32),
-            "balance": classes,
-            "group": groups,
-        }
+        rounded = None if weights is None else weights.astype(np.float32)
+        arrays = {"weights": rounded, "balance": classes, "group": groups}
         described: dict[str, Any] = {n: digest(v) for n, v in arrays.items() if v is not None}
         described |= {n: getattr(self, n) for n in ("mix", "steps", "local") if getattr(self, n)}
-        if isinstance(selection, InGroups):
+        if weights is not None or classes is not None or self.mix:
+            all_alike = np.zeros(count, np.int8)
+            return WeightedOrder(
+                np.ones(count) if weights is None else weights,
+                all_alike if classes is None else classes,
+                all_alike if groups is None else groups,
+                self.mix,
+                None if groups is None else global_batch_size,
+            ), described
+        if groups is not None:
             described["drop_last"] = drop_last
-        return selection, described
+            return GroupedOrder(groups, global_batch_size, shuffle, drop_last), described
+        if self.local is not None:
+            return LocalShuffle(count, self.local, source.chunk_ids()), described
+        return EpochOrder(count, shuffle), described
 
 
 def _is_names(value: Any) -> bool:
-    short = isinstance(value, tuple | list) and 0 < len(value) <= _MOST_COLUMNS
+    short = isinstance(value, tuple | list) and 0 < len(value) <= _MAX_COLUMNS
     return short and all(isinstance(each, str) for each in value)
 
 
@@ -130,7 +122,7 @@ def sampler(
         balance: Draw these classes equally often, in every batch as nearly as its size allows.
         group: Take each step's batches, on all ranks, from one group. A larger group has more
             steps.
-        mix: With `group`, the share of each batch that comes from the other groups.
+        mix: With `group`, the fraction of each batch that comes from the other groups.
         steps: The batches in an epoch. The next epoch goes on where this one stopped.
         local: Shuffle in runs of this many samples that share a chunk, so that it is decoded once
             for them all. `loader.explain()` tells how much that saves.
@@ -139,7 +131,6 @@ def sampler(
         raise ValueError("mix needs group=")
     if local is not None and any(each is not None for each in (weights, balance, group)):
         raise ValueError("local chooses a batch's samples by chunk, so it goes only with steps=")
-    steps, local = (
-        None if v is None else check_int(n, v) for n, v in (("steps", steps), ("local", local))
-    )
+    steps = None if steps is None else check_int("steps", steps)
+    local = None if local is None else check_int("local", local)
     return Rule(weights, balance, group, check_fraction("mix", mix), steps, local)

@@ -7,17 +7,22 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from gpuload.sampling.order import Cursor, Order
+from gpuload.sampling.batching import Cursor, RankOrder
 
 STATE_VERSION = 1
 _REQUIRED = ("version", "length", "shuffle", "seed", "epoch", "position")
+_NAMED_BY_USERS = (".fields", ".views", ".offsets", ".within")  # here the names must agree too
 
 
 class Sampler:
     """`loader.sampler`. Training frameworks call its `set_epoch`."""
 
-    def __init__(self, order: Order, settings: dict[str, Any], identity: Callable[[], Any]) -> None:
-        self.order, self._settings, self._identity = order, settings, identity
+    def __init__(
+        self, order: RankOrder, settings: dict[str, Any], identity: Callable[[], Any]
+    ) -> None:
+        self.order = order
+        self._settings = settings
+        self._identity = identity
         self.received = Cursor(0, 0)  # just past the last batch that the loop got
         self.upcoming = Cursor(0, 0)  # where the next iterator starts
 
@@ -26,10 +31,11 @@ class Sampler:
         """What a state must have in common with this loader. As text, each copy is a fresh one."""
         return json.dumps(self._settings | {"source": self._identity()})
 
-    def rearrange(self, order: Order, settings: dict[str, Any]) -> None:
-        """Stand at the same place, among other ranks."""
+    def reorder(self, order: RankOrder, settings: dict[str, Any]) -> None:
+        """Keep the position, in an order for other ranks."""
         state = self.state_dict() | {"seed": order.seed}
-        self.order, self._settings = order, settings
+        self.order = order
+        self._settings = settings
         del self._fixed
         if self.received != (0, 0):
             upcoming = self.upcoming
@@ -37,7 +43,8 @@ class Sampler:
             self.upcoming = upcoming
 
     def delivered(self, epoch: int, after: Cursor) -> None:
-        self.received, self.upcoming = after, Cursor(epoch + 1, 0)
+        self.received = after
+        self.upcoming = Cursor(epoch + 1, 0)
 
     def set_epoch(self, epoch: int) -> None:
         """Start the next iterator at this epoch. A position just loaded within it is kept."""
@@ -48,10 +55,21 @@ class Sampler:
         self.received = self.upcoming
 
     def state_dict(self) -> dict[str, Any]:
-        moving = {"seed": self.order.seed, **self.received._asdict()}
-        return {"version": STATE_VERSION, **moving, **json.loads(self._fixed)}
+        position = {"seed": self.order.seed, **self.received._asdict()}
+        return {"version": STATE_VERSION, **position, **json.loads(self._fixed)}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        self._check_compatible(state, strict)
+        cursor = Cursor(operator.index(state["epoch"]), operator.index(state["position"]))
+        aligned = cursor.position % (state.get("global_batch_size") or 1) == 0
+        if cursor.epoch < 0 or not 0 <= cursor.position < self.order.length or not aligned:
+            raise ValueError(
+                f"the state's {cursor} is not a step within {self.order.length} samples"
+            )
+        self.order = dataclasses.replace(self.order, seed=operator.index(state["seed"]))
+        self.received = self.upcoming = cursor
+
+    def _check_compatible(self, state: Mapping[str, Any], strict: bool) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f"a state is the dict from state_dict(), not a {type(state).__name__}")
         if state.get("version", STATE_VERSION) != STATE_VERSION:
@@ -68,39 +86,26 @@ class Sampler:
                     f"the state is from a loader with {name}={state.get(name)}, but this one has "
                     f"{name}={own.get(name)}: resume with the same source and options"
                 )
-        if (width := state.get("global_batch_size")) != own.get("global_batch_size"):
+        if (size := state.get("global_batch_size")) != own.get("global_batch_size"):
             raise ValueError(
                 f"this sampler forms whole batches, so it needs the state's global batch size of "
-                f"{width}, but batch_size × world_size is {own.get('global_batch_size')}"
+                f"{size}, but batch_size × world_size is {own.get('global_batch_size')}"
             )
-        if strict and (
-            found := list(_differences("source", state.get("source", {}), own["source"]))
-        ):
+        found = list(_differences("source", state.get("source", {}), own["source"]))
+        if strict and found:
             raise ValueError(
                 f"the state is from other data: {'; '.join(found[:3])}. If only names have "
                 "changed, pass strict=False"
             )
-        cursor = Cursor(operator.index(state["epoch"]), operator.index(state["position"]))
-        aligned = cursor.position % (width or 1) == 0
-        if cursor.epoch < 0 or not 0 <= cursor.position < self.order.length or not aligned:
-            raise ValueError(
-                f"the state's {cursor} is not a step within {self.order.length} samples"
-            )
-        self.order = dataclasses.replace(self.order, seed=operator.index(state["seed"]))
-        self.received = self.upcoming = cursor
 
 
 def _differences(path: str, saved: Any, own: Any) -> Iterator[str]:
-    """What a description lacks is not known, so a later one may say more. Names must agree."""
-    open_ended = isinstance(saved, dict) and isinstance(own, dict)
-    if (
-        open_ended
-        and path.endswith((".fields", ".views", ".offsets", ".within"))
-        and saved.keys() != own.keys()
-    ):
+    """Only what both descriptions have is compared, so that a later release may say more."""
+    if not (isinstance(saved, dict) and isinstance(own, dict)):
+        if saved != own:
+            yield f"{path} is {saved!r} there and {own!r} here"
+    elif path.endswith(_NAMED_BY_USERS) and saved.keys() != own.keys():
         yield f"{path} has {list(saved)} there and {list(own)} here"
-    elif open_ended:
+    else:
         for name in (name for name in saved if name in own):
             yield from _differences(f"{path}.{name}", saved[name], own[name])
-    elif saved != own:
-        yield f"{path} is {saved!r} there and {own!r} here"

@@ -114,7 +114,7 @@ def timed(machine, hardware, batches, real_nbytes):
     with pytest.MonkeyPatch.context() as patch:
         for module in (prefetcher, turns, memory):
             patch.setattr(module, "threading", clock.threading)
-        for module in (prefetcher, turns, choosing):
+        for module in (turns, choosing):
             patch.setattr(module, "time", clock.time)
         patch.setattr(reader, "make_plan", planning)
         patch.setattr(running, "_work", scaled_work)

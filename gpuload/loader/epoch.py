@@ -1,0 +1,134 @@
+"""One epoch of a loader, and the head start that it leaves for the next."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpuload.loader.stages import Loaded, Stages, Transform, profiled, takes_keys
+from gpuload.prefetcher import Limits, PrefetchIterator
+from gpuload.runtime import threads, turns
+from gpuload.sampling.batching import BatchSpec, Cursor
+from gpuload.sampling.state import Sampler
+
+_ONE_BATCH = Limits(depth=2, nbytes=2**62)  # with room to find that no other follows
+
+
+class HeadStart:
+    """The next epoch's first batch, which loads while the last ones of this epoch are in use.
+
+    Its thread ends once the batch is loaded, so nothing runs between epochs.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._held: tuple[BatchSpec, PrefetchIterator] | None = None
+
+    def begin(self, spec: BatchSpec, stages: Stages) -> None:
+        self.close()
+        with self._lock:
+            threads.check_stop()  # an epoch that was closed must leave nothing behind
+            self._held = spec, stages.prefetch([spec], stages.load, _ONE_BATCH, ordered=False)
+
+    def take(self, wanted: BatchSpec) -> Loaded | None:
+        """The batch, if it is this one and has loaded. Any other is dropped, and so is an error."""
+        if (held := self._pop()) is None:
+            return None
+        spec, loading = held
+        with contextlib.closing(loading), contextlib.suppress(Exception):
+            if not all(map(np.array_equal, wanted, spec)):  # type: ignore[arg-type]
+                loading.close()
+            threads.wait_for(*loading.threads)  # a source may not be safe for two threads at once
+            return next(loading, None)
+        return None
+
+    def when_idle(self, spec: BatchSpec) -> Iterator[BatchSpec]:
+        """Yield `spec` once no batch is loading. The held batch stays for its own epoch."""
+        if (held := self._held) is not None:
+            threads.wait_for(*held[1].threads)
+        yield spec
+
+    def close(self) -> None:
+        if (held := self._pop()) is not None:
+            held[1].close()
+
+    def _pop(self) -> tuple[BatchSpec, PrefetchIterator] | None:
+        with self._lock:
+            held, self._held = self._held, None
+        return held
+
+
+class _Producer:
+    """The background threads' side of an epoch. It must not keep the iterator alive."""
+
+    def __init__(self, stages: Stages, head_start: HeadStart, first: BatchSpec) -> None:
+        self._stages = stages
+        self._head_start = head_start
+        self._first = first
+
+    def specs(
+        self, rest: Iterator[BatchSpec], next_epoch: Iterator[BatchSpec] | None
+    ) -> Iterator[BatchSpec]:
+        yield self._first
+        yield from rest
+        if next_epoch is not None:
+            turns.await_turn()  # the head start takes the place of one more batch of this epoch
+            self._head_start.begin(next(next_epoch), self._stages)
+
+    def load(self, spec: BatchSpec) -> Loaded:
+        ready = self._head_start.take(spec) if spec is self._first else None
+        return ready or self._stages.load(spec)
+
+
+class EpochIterator(Iterator[Any]):
+    """The batches from `sampler.upcoming` to the end of its epoch.
+
+    It moves the sampler past each batch that the loop receives, and times the loop for the report.
+    The first batch comes from `head_start` if it is there. With `load_next_epoch`, it leaves one.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        stages: Stages,
+        limits: Limits,
+        transform: Transform | None,
+        head_start: HeadStart,
+        load_next_epoch: bool,
+    ) -> None:
+        self._sampler = sampler
+        self._report = stages.report
+        self._epoch = sampler.upcoming.epoch
+        self._delivered_at: float | None = None  # when the loop last received a batch
+        keyed = takes_keys(transform)
+        specs = sampler.order.specs(sampler.upcoming, keyed=keyed)
+        later = sampler.order.specs(Cursor(self._epoch + 1, 0), keyed=keyed)
+        producer = _Producer(stages, head_start, next(specs))
+        specs = producer.specs(specs, later if load_next_epoch else None)
+        self._batches = stages.prefetch(specs, producer.load, limits, transform, overlap=True)
+
+    def __next__(self) -> Any:
+        report = self._report
+        asked_at = time.perf_counter()
+        if self._delivered_at is not None:
+            report.loop_seconds += asked_at - self._delivered_at  # the loop's own step
+        transform_before = report.transform_seconds + report.compile_seconds
+        with profiled("wait"):
+            loaded: Loaded = next(self._batches)
+        self._sampler.delivered(self._epoch, loaded.after)
+        self._delivered_at = time.perf_counter()
+        waited = self._delivered_at - asked_at
+        if not report.batches:
+            transforming = report.transform_seconds + report.compile_seconds - transform_before
+            report.startup_seconds = waited - transforming
+        report.waited_seconds += waited
+        report.loop_seconds += waited
+        report.batches += 1
+        report.samples += loaded.samples
+        return loaded.batch
+
+    def close(self) -> None:
+        self._batches.close()
