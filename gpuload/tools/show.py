@@ -152,7 +152,7 @@ def _first_batch(given: Any, count: int, seed: int) -> tuple[Any, dict[str, Sequ
     if not isinstance(given, Loader):
         return given, {}
     sources = given.source.walk() if isinstance(given.source, BuiltinSource) else ()
-    fields = [field for source in sources for field in source.image_fields().items()]
+    fields = [field for source in sources for field in source.fields.items()]
     return given.peek(), {name: images[0].channel_names for name, images in fields}
 
 

@@ -189,7 +189,7 @@ def test_sources_with_other_axes_and_padding_share_a_batch(device):
         samples(gl.concat([sources[0], gl.patches(flat, (2, 2), gl.grid())]))
 
 
-def test_weights_give_exact_shares_and_reach_every_sample():
+def test_weights_give_exact_fractions_and_reach_every_sample():
     source = gl.concat([{"n": range(3)}, {"n": range(100, 117)}], weights=[1, 1])
     loader, seen = gl.Loader(source, 20, seed=0, device="cpu"), set()
     for batch in (batch for _ in range(20) for batch in loader):

@@ -8,6 +8,7 @@ from scipy import stats
 
 import gpuload as gl
 from tests import stores
+from tests.batches import box, samples
 from tests.stores import assert_same_bytes, write_image, write_plate
 
 SIZE = {"z": 3, "y": 10, "x": 13}
@@ -15,16 +16,6 @@ SIZE = {"z": 3, "y": 10, "x": 13}
 
 def volume(seed, shape=(2, 3, 5, 20, 30), dtype="uint16"):
     return stores.values(shape, dtype, seed)
-
-
-def samples(source, device="cpu", **options):
-    for batch in gl.Loader(source, 7, seed=0, device=device, **options):
-        arrays = {name: tensor.cpu().numpy() for name, tensor in batch.items()}
-        yield from ({name: a[i] for name, a in arrays.items()} for i in range(len(arrays["index"])))
-
-
-def box(sample, size=SIZE):
-    return tuple(slice(o, o + n) for o, n in zip(sample["origin"], size.values(), strict=True))
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
@@ -42,13 +33,15 @@ def test_a_plate_with_named_channels_and_labels(tmp_path, device, zarr_format):
         "mask": gl.images(plate, label="nuclei"),
     }
     assert fields["image"].names == ["A/1/0", "B/2/0"]
-    found = list(samples(gl.patches(fields, SIZE, gl.anywhere(20)), device))
+    found = samples(gl.patches(fields, SIZE, gl.anywhere(20)), device)
     assert [sample["index"] for sample in found] == list(range(20))
     assert {sample["image_index"] for sample in found} == {0, 1}
     for sample in found:
         i, t = sample["image_index"], sample["t"]
-        assert_same_bytes(sample["image"], images[i][t][[[1, 0], [2, 1]][i], *box(sample)])
-        assert_same_bytes(sample["mask"], masks[i][t][None, *box(sample)])
+        assert_same_bytes(
+            sample["image"], images[i][t][[[1, 0], [2, 1]][i], *box(sample["origin"], SIZE)]
+        )
+        assert_same_bytes(sample["mask"], masks[i][t][None, *box(sample["origin"], SIZE)])
 
 
 @pytest.mark.parametrize("axes", ["".join(order) for order in itertools.permutations("CYX")])
@@ -60,7 +53,7 @@ def test_any_stored_axis_order_gives_channels_then_size(tmp_path, device, axes):
         gl.patches(gl.images(tmp_path, [1, 2, 0, 0], axes=axes), size, gl.anywhere(7)), device
     ):
         assert_same_bytes(
-            sample["image"], data.transpose(0, 2, 1)[[1, 2, 0, 0], *box(sample, size)]
+            sample["image"], data.transpose(0, 2, 1)[[1, 2, 0, 0], *box(sample["origin"], size)]
         )
 
 
@@ -70,11 +63,13 @@ def test_axes_that_size_leaves_out_are_sampled(tmp_path):
     source = gl.patches(
         {"image": tmp_path, "mask": gl.images(tmp_path, label="well")}, (4, 6), gl.anywhere(120)
     )
-    found = list(samples(source))
+    found = samples(source)
     assert {(sample["t"], sample["z"]) for sample in found} == set(np.ndindex(2, 5))
     for sample in found:
-        assert_same_bytes(sample["image"], data[sample["t"], :, sample["z"], *box(sample, size)])
-        assert_same_bytes(sample["mask"][0], mask[box(sample, size)])
+        assert_same_bytes(
+            sample["image"], data[sample["t"], :, sample["z"], *box(sample["origin"], size)]
+        )
+        assert_same_bytes(sample["mask"][0], mask[box(sample["origin"], size)])
 
 
 def test_labels_pair_with_the_image_by_scale(tmp_path):

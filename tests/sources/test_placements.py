@@ -47,7 +47,7 @@ def test_corners_on_slides_with_masks_beside_them(tmp_path, slides, kind, device
             assert_same_bytes(sample[name], stored[:, *box(sample["origin"], (5, 9))])
 
 
-def test_a_bare_mask_beside_a_turned_slide_must_name_its_axes(tmp_path, slides):
+def test_a_bare_mask_beside_a_transposed_slide_must_name_its_axes(tmp_path, slides):
     fields = {"image": gl.images(tmp_path / "*.zarr", axes="xyc"), "mask": tmp_path / "*.npy"}
     with pytest.raises(ValueError, match="axes='xy'"):
         gl.patches(fields, (2, 2), gl.grid())
@@ -164,7 +164,7 @@ def test_patches_with_too_little_foreground_are_drawn_again():
 
 
 @pytest.mark.parametrize("share", [0, 0.3, 1])
-def test_exactly_the_share_is_centred_on_foreground(share, device):
+def test_exactly_the_fraction_is_centred_on_foreground(share, device):
     masks = [np.zeros(shape, "i2") for shape in [(40, 900, 700), (9, 20, 20), (2, 800, 900)]]
     masks[0][20, 899, 300] = masks[2][1, 400, 2] = 5
     fields = {name: gl.images(masks, axes="zyx") for name in ("image", "mask")}

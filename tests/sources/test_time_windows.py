@@ -59,7 +59,7 @@ def test_windows_are_unpacked_and_avoid_the_gap(store, device):
     assert np.isnan(found[2]["input"]).any()
 
 
-def test_an_open_dataset_and_crops_that_wrap(store):
+def test_an_open_dataset_and_patches_that_wrap(store):
     expected = np.tile(channels(store), 2)
     for decoded in (True, False):
         data = xr.open_zarr(store, chunks=None, mask_and_scale=decoded)
@@ -67,8 +67,8 @@ def test_an_open_dataset_and_crops_that_wrap(store):
         assert max(sample["origin"][1] for sample in found) > 2
         for sample in found:
             y, x = sample["origin"]
-            crop = expected[:, sample["t"] + 2, y : y + 2, x : x + 6]
-            np.testing.assert_allclose(sample["target"][:, 0], crop, rtol=1e-6)
+            patch = expected[:, sample["t"] + 2, y : y + 2, x : x + 6]
+            np.testing.assert_allclose(sample["target"][:, 0], patch, rtol=1e-6)
 
 
 def test_no_window_and_no_statistic_crosses_a_split(store):

@@ -16,13 +16,12 @@ from gpuload.sources.combine.wrapper import part
 from gpuload.sources.core import batch
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import BuiltinSource, Partition
+from gpuload.sources.core.builtin import REDRAW_SALT, BuiltinSource, Partition
 from gpuload.sources.core.source import Source
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.tables.column import Column, joint_groups
 
 _MEMBERS_SHOWN = 4
-_REDRAW_STREAM = -3  # folded into a key; every kind of source has its own number
 
 
 class Concat(BuiltinSource):
@@ -32,7 +31,8 @@ class Concat(BuiltinSource):
         self.members = members
         self._weights = weights
         self._checked: dict[int, dict[str, str]] = {}  # each member's entries, once it gave some
-        self._promoted = _promoted_dtypes(members)
+        _check_channel_order(self)
+        self._promoted = _promoted_dtypes(self)
         self._lengths = np.array([len(member) for member in members])
         self._length = total = int(self._lengths.sum())
         # How many of an epoch's samples each member gives.
@@ -63,7 +63,7 @@ class Concat(BuiltinSource):
         owner = self._starts.searchsorted(indices, "right") - 1
         inner = indices - self._starts[owner]
         if self._weights is not None:
-            redrawn = random.below(random.fold(keys, _REDRAW_STREAM), self._lengths[owner])
+            redrawn = random.below(random.fold(keys, REDRAW_SALT), self._lengths[owner])
             inner = np.where(inner < self._in_order[owner], inner % self._lengths[owner], redrawn)
         return owner, inner
 
@@ -124,7 +124,7 @@ class Concat(BuiltinSource):
 
     def _join_columns(self, name: str, columns: list[Column]) -> Column:
         """Each source numbers its images and files from 0, but a table's numbers are global."""
-        has_table = any(each.as_table() is not None for each in self.walk())
+        has_table = any(each.table is not None for each in self.walk())
         if name in ("image_index", "file_index") and not has_table:
             return Column(_join_disjoint([column.values for column in columns]))
         return Column.join(columns)
@@ -153,10 +153,9 @@ class Concat(BuiltinSource):
         def build(kept: np.ndarray) -> Concat:
             masks = np.split(kept, np.cumsum(unit_counts)[:-1])
             members = list(map(part, self.members, partitions, masks))
-            if self._weights is None:
-                return Concat(members, None)
-            weights = self._weights * [len(member) > 0 for member in members]
-            weights = check_weights("a part's weights", weights, len(members), "sources")
+            if (weights := self._weights) is not None:
+                weights = weights * [len(member) > 0 for member in members]
+                weights = check_weights("a part's weights", weights, len(members), "sources")
             return Concat(members, weights)
 
         return Partition(columns, build, consecutive)
@@ -172,21 +171,21 @@ def _join_disjoint(numbers: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([each + shift for each, shift in zip(numbers, shifts, strict=True)])
 
 
-def _promoted_dtypes(members: Sequence[BuiltinSource]) -> dict[str, np.dtype]:
+def _promoted_dtypes(joined: Concat) -> dict[str, np.dtype]:
     """The common dtype of each column whose dtype differs between tables."""
     dtypes = collections.defaultdict(set)
-    for source in (each for member in members for each in member.walk()):
+    for source in joined.walk():
         for name, column in source.table_entries().items():
             if column.labels is None:
                 dtypes[name].add(column.values.dtype)
     return {name: np.result_type(*found) for name, found in dtypes.items() if len(found) > 1}
 
 
-def _check_channel_order(members: Sequence[BuiltinSource]) -> None:
+def _check_channel_order(joined: Concat) -> None:
     """Refuse stores that hold the same channels in different orders."""
     orders: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for source in (each for member in members for each in member.walk()):
-        for name, field in source.image_fields().items():
+    for source in joined.walk():
+        for name, field in source.fields.items():
             if not field.ordered_by_store:
                 continue
             order = field[0].channel_names
@@ -210,7 +209,5 @@ def concat(sources: Iterable[Any], weights: Sequence[float] | None = None) -> Co
     """
     if isinstance(sources, Source) or not (members := [as_source(each) for each in sources]):
         raise ValueError("concat needs a list of one or more sources")
-    _check_channel_order(members)
-    if weights is None:
-        return Concat(members, None)
-    return Concat(members, check_weights("weights", weights, len(members), "sources"))
+    scaled = None if weights is None else check_weights("weights", weights, len(members), "sources")
+    return Concat(members, scaled)

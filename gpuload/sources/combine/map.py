@@ -19,11 +19,9 @@ from gpuload.runtime.processes import Workers
 from gpuload.sources.combine.wrapper import Wrapper
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import BuiltinSource, Partition
+from gpuload.sources.core.builtin import SEED_SALT, BuiltinSource, Partition
 from gpuload.sources.core.collate import Failure, Uncollated
 from gpuload.sources.core.indexed import Indexed
-
-_SEED_STREAM = -2  # folded into a key; every kind of source has its own number
 
 
 def _call(function: Any, takes_seed: bool, dataset: Any, item: Any, seed: int) -> Any:
@@ -103,7 +101,7 @@ class Map(Wrapper):
         """The function's results as they are, which is also how an outer `gl.map` gets them."""
         fetched_here = self._dataset is None
         items = self.inner.samples(indices, keys, reader) if fetched_here else indices.tolist()
-        seeds = random.below(random.fold(keys, _SEED_STREAM), 2**32).tolist()
+        seeds = random.below(random.fold(keys, SEED_SALT), 2**32).tolist()
         turns.await_turn()
         gpu = reader.gpu
         stream = gpu and gpu.current_stream()
@@ -125,8 +123,7 @@ class Map(Wrapper):
         return threads.map_all(compute, range(len(items)), self._worker_count)
 
     def _describe(self, index: int) -> str:
-        table = self.inner.as_table()
-        return f"sample {index}" if table is None else table.describe(index)
+        return f"sample {index}" if self.inner.table is None else self.inner.table.describe(index)
 
     def _record_failure(self, index: int, error: Exception, limit: float) -> Failure:
         sample = self._describe(index)

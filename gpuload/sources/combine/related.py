@@ -45,7 +45,7 @@ class Partners:
         length = len(source)
         same = [source.column(name) for name in relation.same]
         different = [source.column(name) for name in relation.different]
-        if not relation.across_images and any(each.image_fields() for each in source.walk()):
+        if not relation.across_images and any(each.fields for each in source.walk()):
             same.append(source.column("image_index"))
         name, least, most = relation.offset or ("", 0.0, 0.0)
         times = source.column(name) if name else Column(np.zeros(length))
@@ -55,11 +55,11 @@ class Partners:
         groups = np.where(incomplete, -1, joint_groups(same, length))
         self._order, self._low, high = _candidate_ranges(groups, times.values, least, most)
 
-        # Sort the places in that order by class, so that a search counts a class within a range.
+        # Sort the positions in that order by class, so that a search counts a class within a range.
         self._class = joint_groups(different, length) if different else np.arange(length)
         self._stride = 2 * length + 1
-        places = self._class[self._order].argsort(kind="stable")
-        marks = self._class[self._order][places] * self._stride + places
+        positions = self._class[self._order].argsort(kind="stable")
+        marks = self._class[self._order][positions] * self._stride + positions
         self._first_excluded = marks.searchsorted(self._class * self._stride + self._low)
         excluded = marks.searchsorted(self._class * self._stride + high) - self._first_excluded
         self._marks = marks - np.arange(length)
@@ -67,11 +67,11 @@ class Partners:
 
     def draw(self, indices: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """One candidate for each sample, all equally likely."""
-        place = self._low[indices] + random.below(keys, self.counts[indices])
-        # Step over the j-th excluded sample of the range if its place minus j is at most `place`.
+        position = self._low[indices] + random.below(keys, self.counts[indices])
+        # Step over the range's j-th excluded sample if its position minus j is at most this one.
         first = self._first_excluded[indices]
-        mark = self._class[indices] * self._stride + place - first
-        return self._order[place + self._marks.searchsorted(mark, "right") - first]
+        mark = self._class[indices] * self._stride + position - first
+        return self._order[position + self._marks.searchsorted(mark, "right") - first]
 
 
 def _candidate_ranges(

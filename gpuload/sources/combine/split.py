@@ -32,8 +32,7 @@ def subset(source: Any, indices: Any) -> Any:
     if (outside := chosen[(chosen < 0) | (chosen >= len(inner))]).size:
         raise IndexError(f"sample {outside[0]} is out of range: there are {len(inner):,}")
     chosen = chosen.astype(np.int64)
-    table = inner.as_table()
-    return Subset(inner, chosen) if table is None else table.take(chosen)
+    return Subset(inner, chosen) if inner.table is None else inner.table.take(chosen)
 
 
 def split(
@@ -60,11 +59,10 @@ def split(
         part_of_group = np.sort(part_of_group)
     part_of_unit = part_of_group[group_of_unit]
     parts = [part(inner, partition, part_of_unit == number) for number in range(len(fractions))]
-    return [each if each.as_table() is None else each.as_table() for each in parts]
+    return [each if each.table is None else each.table for each in parts]
 
 
 def _default_columns(source: BuiltinSource) -> tuple[str, ...]:
-    if any(each.image_fields() for each in source.walk()):
+    if any(each.fields for each in source.walk()):
         return ("image",)
-    table = source.as_table()
-    return () if table is None else tuple(match_names.usual_columns(table))
+    return () if source.table is None else tuple(match_names.usual_columns(source.table))

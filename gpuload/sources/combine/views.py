@@ -11,10 +11,7 @@ from gpuload.sources.combine.wrapper import Wrapper
 from gpuload.sources.core import batch
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import BuiltinSource
-from gpuload.sources.core.unread import UnreadPatches
-
-_PARTNER_STREAM = -4  # folded into a key; every kind of source has its own number
+from gpuload.sources.core.builtin import PARTNER_SALT, BuiltinSource
 
 
 class Views(Wrapper):
@@ -55,10 +52,10 @@ class Views(Wrapper):
         }
         return {"kind": "views", "views": rules, "of": self.inner.identity()}
 
-    def _draw(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The inner source's indices and keys for every view, one view after another."""
-        anchors = self.inner_indices(indices)
-        partner_keys = random.fold(keys, _PARTNER_STREAM)
+    def to_inner(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """All the samples of the first view, then those of the second, and so on."""
+        anchors, _ = super().to_inner(indices, keys)
+        partner_keys = random.fold(keys, PARTNER_SALT)
         chosen = [
             self._partners[name].draw(anchors, random.fold(partner_keys, number))
             if name in self._partners
@@ -69,7 +66,7 @@ class Views(Wrapper):
         return np.concatenate(chosen), np.tile(keys, len(chosen))
 
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        indices, keys = self._draw(indices, keys)
+        indices, keys = self.to_inner(indices, keys)
         entries = self.inner.gather_entries(indices, keys, reader) | {"index": indices}
         rows_by_view = np.arange(len(indices)).reshape(len(self._relations), -1)
         return {
@@ -77,9 +74,6 @@ class Views(Wrapper):
             for view, rows in zip(self._relations, rows_by_view, strict=True)
             for name, entry in entries.items()
         }
-
-    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
-        return self.inner.patches_to_read(*self._draw(indices, keys))
 
     def wrap(self, inner: BuiltinSource) -> BuiltinSource:
         """Partners are found again within a part, so that none comes from across a split."""

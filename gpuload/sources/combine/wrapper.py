@@ -25,17 +25,18 @@ class Wrapper(BuiltinSource):
     def inner(self) -> BuiltinSource:
         return self.members[0]
 
-    def inner_indices(self, indices: np.ndarray) -> np.ndarray:
-        return indices if self.indices is None else self.indices[indices]
+    def to_inner(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The indices and the keys that the inner source loads for these samples."""
+        return indices if self.indices is None else self.indices[indices], keys
 
     def __len__(self) -> int:
         return len(self.inner if self.indices is None else self.indices)
 
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        return self.inner.gather_entries(self.inner_indices(indices), keys, reader)
+        return self.inner.gather_entries(*self.to_inner(indices, keys), reader)
 
     def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
-        return self.inner.patches_to_read(self.inner_indices(indices), keys)
+        return self.inner.patches_to_read(*self.to_inner(indices, keys))
 
     def column(self, name: str) -> Column:
         column = self.inner.column(name)

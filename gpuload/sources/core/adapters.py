@@ -30,6 +30,8 @@ _PROBES = 64  # items that stand for a whole sequence in its identity
 class TableSource(BuiltinSource):
     """An entry for each column, with `row` for the row's number before any filter."""
 
+    table: Table
+
     def __init__(self, rows: Table) -> None:
         self.table = rows
 
@@ -67,9 +69,6 @@ class TableSource(BuiltinSource):
 
     def table_entries(self) -> dict[str, Column]:
         return self._columns
-
-    def as_table(self) -> Table:
-        return self.table
 
 
 class DatasetSource(BuiltinSource):

@@ -6,6 +6,7 @@ would collide with them. `adapters.as_source` gives them to whatever a user pass
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
 _MAX_REPLACEMENTS = 100  # in a row, for one sample
-_REPLACEMENT_STREAM = -1  # folded into a key; every kind of source has its own number
+# Folded into a sample's key, so that draws for different purposes are independent.
+REPLACEMENT_SALT, SEED_SALT, REDRAW_SALT, PARTNER_SALT = range(-1, -5, -1)
 
 
 class Partition(NamedTuple):
@@ -51,6 +53,8 @@ class BuiltinSource(Source):
     shares_data = False  # a sample reads other samples' data
     loads_on_side_stream = True  # of CUDA; only the outermost source's value counts
     failure_count = 0  # samples that were replaced
+    table: Table | None = None  # if the samples are simply its rows
+    fields: Mapping[str, Any] = MappingProxyType({})  # the `gl.images` that it cuts patches from
 
     @abc.abstractmethod
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
@@ -89,8 +93,8 @@ class BuiltinSource(Source):
             if not any(map(any, failed)):
                 return entries
             rows = np.flatnonzero(np.any(failed, axis=0))
-            keys = random.fold(keys, _REPLACEMENT_STREAM)
-            others = random.below(random.fold(keys[rows], _REPLACEMENT_STREAM), len(self))
+            keys = random.fold(keys, REPLACEMENT_SALT)
+            others = random.below(random.fold(keys[rows], REPLACEMENT_SALT), len(self))
             replacements = self.gather_entries(others, keys[rows], reader) | {"index": others}
             order = np.arange(len(indices))
             order[rows] = len(indices) + np.arange(len(rows))
@@ -120,10 +124,6 @@ class BuiltinSource(Source):
         """The entries of a batch that come from a table."""
         return {}
 
-    def image_fields(self) -> Mapping[str, Any]:
-        """The `gl.images` collections that it cuts patches from, by name."""
-        return {}
-
     def arrays(self) -> Iterator[tuple[Array, float]]:
         """The arrays that it reads itself, each with the fraction of its chunks that it uses."""
         return iter(())
@@ -133,10 +133,6 @@ class BuiltinSource(Source):
 
         None unless each sample is one patch, at a place that does not depend on its key.
         """
-        return None
-
-    def as_table(self) -> Table | None:
-        """The table, if the samples are simply its rows."""
         return None
 
     def as_dataset(self) -> Any:

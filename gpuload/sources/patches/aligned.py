@@ -1,6 +1,7 @@
 """The images that patches are cut from: how their fields pair up, and where a patch fits."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ def by_axis(option: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip(axis_names(option), option.values(), strict=True))
 
 
+@dataclass(eq=False, repr=False)
 class AlignedImages:
     """The fields of `gl.patches`. Each image is opened and checked when it is first needed.
 
@@ -33,29 +35,23 @@ class AlignedImages:
         lead, lead_name: The first field. Images are numbered as they are there.
         axes: The coordinates of a corner: the axes of `size`, then all others but the channels'.
         extent: A patch's length along each of `axes`. It is 1 for those that `size` leaves out.
-        padded: Whether a patch may leave its image.
     """
 
-    def __init__(
-        self,
-        fields: dict[str, Images],
-        size: dict[str, int],
-        within: dict[str, tuple[int, int | None]],
-        padded: bool,
-    ) -> None:
-        self.fields = fields
-        self.size = size
-        self.within = within
-        self.padded = padded
-        self.lead_name, self.lead = next(iter(fields.items()))
-        self._partners = {name: self.pair(name, field) for name, field in fields.items()}
-        first = {name: self.image(name, 0) for name in fields}
-        others = [axis for image in first.values() for axis in image.lengths if axis not in size]
-        self.axes = (*size, *dict.fromkeys(others))
-        self.extent = np.array([size.get(axis, 1) for axis in self.axes])
-        if unknown := within.keys() - set(self.axes):
+    fields: dict[str, Images]
+    size: dict[str, int]
+    within: dict[str, tuple[int, int | None]]
+    padded: bool  # whether a patch may leave its image
+
+    def __post_init__(self) -> None:
+        self.lead_name, self.lead = next(iter(self.fields.items()))
+        self._partners = {name: self.pair(name, field) for name, field in self.fields.items()}
+        first = {name: self.image(name, 0) for name in self.fields}
+        stored_axes = [axis for image in first.values() for axis in image.lengths]
+        self.axes = tuple(dict.fromkeys([*self.size, *stored_axes]))
+        self.extent = np.array([self.size.get(axis, 1) for axis in self.axes])
+        if unknown := self.within.keys() - set(self.axes):
             raise ValueError(f"within names the axis {unknown.pop()!r}, but there are {self.axes}")
-        bounds = [within.get(axis, (0, None)) for axis in self.axes]
+        bounds = [self.within.get(axis, (0, None)) for axis in self.axes]
         self._low = np.array([low for low, _ in bounds])
         self._high = np.array([2**62 if high is None else high for _, high in bounds])
         self._lengths = np.zeros((len(self.lead), len(self.axes)), np.int64)

@@ -1,6 +1,6 @@
 """`gl.anywhere` and `gl.foreground`: places that are drawn from the samples' keys."""
 
-import copy
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -21,19 +21,17 @@ _VOXEL_CACHE_BYTES = 512 << 20
 _CHUNK, _POSITION, _RETRY, _VOXEL = range(4)  # folded into keys
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class RandomPlaces(Places):
     """Anywhere in the images of `pool`. With a mask, `fraction` of a patch must be foreground."""
 
-    pool: np.ndarray
-
-    def __init__(self, aligned: AlignedImages, text: str, count: int, seed: int | None) -> None:
-        self.aligned = aligned
-        self.pool = np.arange(len(aligned))
-        self.mask: ForegroundMask | None = None
-        self.fraction = 0.0
-        self._text = text
-        self._count = count
-        self._seed = seed  # None unless the places are the same in every epoch
+    aligned: AlignedImages
+    pool: np.ndarray = dataclasses.field()  # without the base class's default
+    mask: ForegroundMask | None
+    fraction: float
+    _text: str
+    _count: int
+    _seed: int | None  # None unless the places are the same in every epoch
 
     def __len__(self) -> int:
         return self._count
@@ -50,10 +48,8 @@ class RandomPlaces(Places):
 
     def restricted_to(self, kept: np.ndarray) -> Places:
         """The number of patches shrinks in proportion."""
-        result = copy.copy(self)
-        result.pool = self.pool[kept]
-        result._count = max(round(self._count * kept.mean()), 1)
-        return result
+        count = max(round(self._count * kept.mean()), 1)
+        return dataclasses.replace(self, pool=self.pool[kept], _count=count)
 
     def is_fixed(self) -> bool:
         return False
@@ -112,12 +108,11 @@ class RandomPlaces(Places):
         )
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class ForegroundPlaces(RandomPlaces):
     """Here `fraction` is how many of the patches are centred on foreground."""
 
-    def __init__(self, aligned: AlignedImages, text: str, count: int, seed: int | None) -> None:
-        super().__init__(aligned, text, count, seed)
-        self._voxels = Lru(_VOXEL_CACHE_BYTES)
+    _voxels: Lru = dataclasses.field(default_factory=lambda: Lru(_VOXEL_CACHE_BYTES))
 
     def identity(self) -> Any:
         return super().identity() | {"centred": True}
@@ -190,10 +185,8 @@ def _placement(
     text = f"{call})" if seed is None else f"{call}, fixed=True, seed={seed})"
 
     def bind(aligned: AlignedImages) -> Places:
-        places = kind(aligned, text, count, seed)
-        places.mask = None if mask is None else ForegroundMask(aligned, mask, test)
-        places.fraction = fraction
-        return places
+        opened = None if mask is None else ForegroundMask(aligned, mask, test)
+        return kind(aligned, np.arange(len(aligned)), opened, fraction, text, count, seed)
 
     return Placement(text, bind)
 

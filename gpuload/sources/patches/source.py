@@ -112,9 +112,6 @@ class Patches(BuiltinSource):
     def table_entries(self) -> Mapping[str, Column]:
         return self.places.columns
 
-    def image_fields(self) -> Mapping[str, Images]:
-        return self.fields
-
     def chunk_ids(self) -> np.ndarray | None:
         return self.places.chunk_ids()
 

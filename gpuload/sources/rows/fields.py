@@ -34,8 +34,8 @@ def _map_file(path: str, version: Hashable) -> mmap.mmap:
 
 
 def _in_memory(array: Array) -> np.ndarray | None:
-    is_numpy = isinstance(array, IndexedArray) and isinstance(array.data, np.ndarray)
-    return array.data if is_numpy else None  # type: ignore[attr-defined]
+    data = array.data if isinstance(array, IndexedArray) else None
+    return data if isinstance(data, np.ndarray) else None
 
 
 def _mapped(array: Array) -> np.ndarray | None:

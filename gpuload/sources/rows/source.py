@@ -248,7 +248,8 @@ def rows(
         budget = 2**62 if preload else 0
     else:
         budget = parse_bytes(preload, "preload", zero=True)
-    ragged, shared = as_names(ragged), as_names(per_file)
+    ragged = as_names(ragged)
+    shared = as_names(per_file)
     dtypes = dtype or {}
     if not isinstance(dtypes, Mapping):
         raise TypeError(f"dtype={dtype!r} must name its fields, as in {{'pos': 'float32'}}")

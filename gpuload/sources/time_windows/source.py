@@ -53,7 +53,7 @@ class TimeWindows(BuiltinSource):
         self._size = size
         self._wrap = wrap
         self._axes = (*size, *(lengths.keys() - size.keys()))  # the last is time
-        # How many origins a crop can have along each axis.
+        # How many origins a patch can have along each axis.
         room = {axis: lengths[axis] - size[axis] + 1 for axis in size}
         self._room = np.array([lengths[a] if a == wrap and n > 1 else n for a, n in room.items()])
         self._period = (0, 0)
@@ -114,7 +114,7 @@ class TimeWindows(BuiltinSource):
         return random.below(random.fold(keys[:, None], np.arange(len(self._size))), self._room)
 
     def _patches(self, t: np.ndarray, origins: np.ndarray) -> list[UnreadPatches]:
-        """For each entry's variables in turn, a patch for each sample and each of its times."""
+        """For each variable of each entry, a patch for each sample and each of its times."""
         size = tuple(self._size.values())
         pad: Any = "wrap" if self._wrap else None
         result = []
@@ -170,9 +170,8 @@ class TimeWindows(BuiltinSource):
         if axes[-1] in variable.axes:
             low[-1], high[-1] = self._period
         moments = [Moments() for _ in variable.channels]
-        for block in progress(
-            list(scan.blocks(image, axes, low, high)), variable.names[0], "block"
-        ):
+        blocks = list(scan.blocks(image, axes, low, high))
+        for block in progress(blocks, variable.names[0], "block"):
             values = variable.unpack(torch.from_numpy(scan.read_patches([block], axes)[0]))
             for each, channel in zip(moments, values.numpy(), strict=True):
                 each.add(channel)
@@ -188,6 +187,14 @@ def _parse_offsets(entry: str, given: Any) -> np.ndarray:
     return offsets.astype(np.int64)
 
 
+def _names_by_entry(variables: Any, offsets: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
+    by_entry = variables if isinstance(variables, Mapping) else dict.fromkeys(offsets, variables)
+    names = {entry: as_names(each) for entry, each in by_entry.items()}
+    if names.keys() != offsets.keys() or not all(names.values()):
+        raise ValueError(f"variables={variables!r} must name some for each of {list(offsets)}")
+    return names
+
+
 def _axis_lengths(arrays: list[Array]) -> dict[str, int]:
     lengths: dict[str, int] = {}
     for array in arrays:
@@ -197,21 +204,21 @@ def _axis_lengths(arrays: list[Array]) -> dict[str, int]:
     return lengths
 
 
-def _crop_size(
+def _patch_size(
     arrays: list[Array], lengths: dict[str, int], size: Mapping[str, int], time: str, select: Any
 ) -> dict[str, int]:
     """The grid is the last two spatial axes that every variable has, and any others in `size`."""
     not_spatial = (time, *select)
     shared = [axis for axis in lengths if all(axis in (array.axes or ()) for array in arrays)]
     plane = [axis for axis in shared if axis not in not_spatial][-2:]
-    crop = {axis: size.get(axis, lengths[axis]) for axis in lengths if axis in (*plane, *size)}
-    for axis, length in crop.items():
+    patch = {axis: size.get(axis, lengths[axis]) for axis in lengths if axis in (*plane, *size)}
+    for axis, length in patch.items():
         if check_int(f"size[{axis!r}]", length) > lengths[axis] or axis in not_spatial:
             raise ValueError(f"size has {axis}={length}, which does not fit the grid, {lengths}")
-    if not crop or time in select or not crop.keys() <= set(shared):
+    if not patch or time in select or not patch.keys() <= set(shared):
         found = {array.name: array.axes for array in arrays}
         raise ValueError(f"the variables need a grid in common beside {time!r}, but have {found}")
-    return crop
+    return patch
 
 
 def time_windows(
@@ -238,17 +245,14 @@ def time_windows(
         offsets: For each entry its times in steps, as in `{"input": [-1, 0], "target": [1, 2]}`.
         select: The levels to take, by their values, as in `{"level": [500, 850]}`.
         between: The first and last time, as in `("1979", "2017")`, or a slice of positions.
-        size: Take a crop of this size, by axis names, at a random place. The default is the whole
+        size: Take a patch of this size, by axis names, at a random place. The default is the whole
             grid.
-        wrap: A periodic axis, such as "longitude". A crop may cross its end.
+        wrap: A periodic axis, such as "longitude". A patch may cross its end.
         time: The name of the time axis.
     """
     if not isinstance(offsets, Mapping) or not offsets:
         raise TypeError("offsets must name each entry, as in {'input': [-1, 0], 'target': [1]}")
-    by_entry = variables if isinstance(variables, Mapping) else dict.fromkeys(offsets, variables)
-    names = {entry: as_names(each) for entry, each in by_entry.items()}
-    if names.keys() != offsets.keys() or not all(names.values()):
-        raise ValueError(f"variables={variables!r} must name some for each of {list(offsets)}")
+    names = _names_by_entry(variables, offsets)
     distinct_names = dict.fromkeys(itertools.chain(*names.values()))
     select = select or {}
     size = size or {}
@@ -258,8 +262,8 @@ def time_windows(
     lengths = _axis_lengths(arrays)
     if unknown := {time, *select, *size, *as_names(wrap)} - lengths.keys():
         raise ValueError(f"no variable has the axis {min(unknown)!r}: they have {list(lengths)}")
-    crop = _crop_size(arrays, lengths, size, time, select)
-    axes = (time, *crop)
+    patch = _patch_size(arrays, lengths, size, time, select)
+    axes = (time, *patch)
     by_name = {name: opened.variable(name, axes, select) for name in distinct_names}
     timeline = Timeline(*opened.coordinate(time, lengths[time]))
 
@@ -269,7 +273,7 @@ def time_windows(
         {entry: _parse_offsets(entry, given) for entry, given in offsets.items()},
         timeline,
         {axis: lengths[axis] for axis in axes},
-        crop,
+        patch,
         wrap,
     )
     return source.during(*timeline.period(between))
