@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from gpuload.sources.images.collection import AxesError
 from gpuload.tools.bench import bench
 from gpuload.tools.check.check import check
 from gpuload.tools.info import info
@@ -108,7 +109,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(command, options, as_json)
     except _MISTAKES as error:
-        message = " ".join(str(error).splitlines()).replace("pass axes=,", "pass --axes,")
+        message = " ".join(str(error).splitlines())
+        if isinstance(error, AxesError):
+            message = f"{error.problem}: pass --axes, like {error.example!r}"
         print(f"gpuload: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -146,7 +146,8 @@ def _contiguous(dataset: Any) -> Contents:
 
 
 def _chunked(dataset: Any, name: str) -> Contents:
-    shape, chunks, dtype = dataset.shape, dataset.chunks, np.dtype(dataset.dtype.str)
+    shape, chunks = dataset.shape, dataset.chunks
+    dtype = np.dtype(dataset.dtype.str)
     stored: list[Any] = []
     dataset.id.chunk_iter(stored.append)
     corners = np.array([each.chunk_offset for each in stored], np.int64).reshape(-1, dataset.ndim)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpuload.common.options import check_choice
 from gpuload.formats import hdf5
 from gpuload.formats.array import Array
 from gpuload.formats.memory import DeviceArray, IndexedArray
@@ -56,8 +57,8 @@ def open_array(
         storage_options: For a URL: `deadline` in seconds, `retries`, `headers`, `anon`, `profile`,
             and obstore's own options, such as `endpoint`.
     """
-    if missing not in (None, "fill", "error"):
-        raise ValueError(f"missing={missing!r} is not one of ('fill', 'error')")
+    if missing is not None:
+        check_choice("missing", missing, ("fill", "error"))
     target = target_of(where, key, storage_options)
     array = target.open() if target else _open_object(where, key)
     if missing not in (None, array.missing):

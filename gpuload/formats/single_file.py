@@ -40,8 +40,10 @@ class Contents:
         cls, extent: Extent, shape: Sequence[int], dtype: Any, offset: int, *, fortran: bool = False
     ) -> "Contents":
         """An array whose values lie one after another in `extent`, from `offset` on."""
-        shape, dtype = tuple(map(int, shape)), np.dtype(dtype)
-        nbytes, available = math.prod(shape) * dtype.itemsize, extent.nbytes - offset
+        shape = tuple(map(int, shape))
+        dtype = np.dtype(dtype)
+        nbytes = math.prod(shape) * dtype.itemsize
+        available = extent.nbytes - offset
         if nbytes > available or min(shape, default=0) < 0:
             raise damaged(extent.name, f"{available} bytes are too few for {shape} {dtype}")
         layout = Layout(dtype, axis_order(len(shape), fortran), Codec.RAW)
@@ -82,7 +84,9 @@ class SingleFileArray(Array):
     """Its `Contents` are kept in `INDEX_CACHE`, not here, so an idle array takes little memory."""
 
     def __init__(self, location: Location, parser: Parser, key: Hashable = None) -> None:
-        self._location, self._parser, self._key = location, parser, key
+        self._location = location
+        self._parser = parser
+        self._key = key
         if (extent := location.find(_HEADER_HINT)) is None:
             raise location.not_found()
         contents = self._contents(extent)
@@ -119,7 +123,8 @@ class SingleFileArray(Array):
     def _find(self, extent: Extent, contents: Contents, slots: np.ndarray) -> list[Extent | None]:
         if len(contents.sizes) == 0:
             return [None] * len(slots)
-        rows, listed = slots, True
+        rows = slots
+        listed = True
         if contents.slots is not None:
             rows = np.minimum(contents.slots.searchsorted(slots), len(contents.slots) - 1)
             listed = contents.slots[rows] == slots

@@ -124,7 +124,8 @@ def _axes(letters: str) -> tuple[str, ...] | None:
 
 
 def _contents(file: Any, series: Any, extent: Extent) -> Contents:
-    page, name = series.keyframe, extent.name
+    page = series.keyframe
+    name = extent.name
     shape = tuple(map(int, series.shape))
     dtype = np.dtype(series.dtype).newbyteorder(file.byteorder)
     if series.dataoffset is not None and page.parent is file and page.is_final:
@@ -209,7 +210,8 @@ class _TileDecoder:
         self.jpeg_tables = [getattr(each, "jpegtables", None) for each in pages]
         # NDPI has a JPEG header: its tiles are cut from one stream, and have no end marker.
         self.has_end = page.compression in _JPEG and page.jpegheader is None
-        self.chunks, self.grid = chunks, chunk_counts(shape, chunks)
+        self.chunks = chunks
+        self.grid = chunk_counts(shape, chunks)
 
     def __call__(self, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
         per_page = math.prod(self.grid) // len(self.jpeg_tables)

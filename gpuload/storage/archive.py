@@ -43,7 +43,8 @@ class ZipPath(Location):
     ) -> None:
         self.name = f"{archive.name}/{inner}" if inner else archive.name
         self.remote = archive.remote
-        self.archive, self._inner = archive, inner
+        self.archive = archive
+        self._inner = inner
         self._pin = pin
 
     def child(self, key: str) -> "ZipPath":
@@ -143,7 +144,8 @@ class _Inflated(File):
 
     def __init__(self, archive: File, member: _Member, name: str) -> None:
         super().__init__(name, member.nbytes)
-        self._archive, self._member = archive, member
+        self._archive = archive
+        self._member = member
         self._data: memoryview | None = None
         self._lock = threading.Lock()
 

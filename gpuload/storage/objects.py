@@ -65,7 +65,8 @@ def _client(root: str, options: dict[str, Any]) -> "_ObjectClient":
 class _ObjectClient(Client):
     def __init__(self, root: str, options: dict[str, Any]) -> None:
         self.name = without_secrets(root).rstrip("/")
-        self._root, self._options = root, options
+        self._root = root
+        self._options = options
         self._is_bucket = not root.startswith("http")
         self._stores: dict[int, Any] = {}  # by process; a child must not touch its parent's
         self._warned = False

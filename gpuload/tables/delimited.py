@@ -45,7 +45,13 @@ def read_csv(path: str) -> Sheet:
 def _read(path: str, head: bytes, encoding: str) -> Sheet:
     text = codecs.getincrementaldecoder(encoding)().decode(head).removeprefix("\ufeff")
     delimiter, header_line, names = _header(text, path)
-    cells, lines = _parse(path, encoding, delimiter, header_line, len(names))
+    try:
+        cells, lines = _parse(path, encoding, delimiter, header_line, len(names))
+    except pa.ArrowInvalid as error:  # Arrow has one type for every fault, so look for the cause
+        _check_encoding(path, encoding)
+        if len(io.StringIO(text, newline="").readlines()) <= header_line:
+            raise ValueError(f"{path} has a header, but no rows") from None
+        raise ValueError(f"{path} cannot be read as CSV: {error}") from None
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in cells.columns]
     kept = functools.reduce(pc.or_, filled).to_numpy(zero_copy_only=False)
     if not kept.all():
@@ -75,24 +81,22 @@ def _parse(path: str, encoding: str, delimiter: str, skip: int, width: int) -> t
     as_text = pa_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     try:
         cells = pa_csv.read_csv(path, reading, parsing, as_text)
-    except pa.ArrowInvalid as error:
-        raise _translate(error, path, refused) from None
+    except pa.ArrowInvalid:
+        if not refused:
+            raise
+        raise ValueError(
+            f"line {refused[0].number} of {path} has {refused[0].actual_columns} cells, but the "
+            f"header has {refused[0].expected_columns}: {refused[0].text[:80]!r}"
+        ) from None
     lines = np.arange(skip + 1, skip + 1 + len(cells) + len(ignored), dtype=np.int32)
     return cells, np.delete(lines, np.array(ignored, int) - skip - 1)
 
 
-def _translate(error: Exception, path: str, refused: list[Any]) -> ValueError:
-    """Arrow has one type for every fault, so this is the one place that reads its text."""
-    if refused:
-        return ValueError(
-            f"line {refused[0].number} of {path} has {refused[0].actual_columns} cells, but the "
-            f"header has {refused[0].expected_columns}: {refused[0].text[:80]!r}"
-        )
-    if "UTF8" in str(error):
-        return UnicodeError(f"{path} is not UTF-8")
-    if "Empty CSV" in str(error) or "Could not skip" in str(error):
-        return ValueError(f"{path} has a header, but no rows")
-    return ValueError(f"{path} cannot be read as CSV: {error}")
+def _check_encoding(path: str, encoding: str) -> None:
+    """Raise `UnicodeError` unless the whole file has this encoding."""
+    with io.TextIOWrapper(pa.input_stream(path), encoding) as stream:
+        while stream.read(_HEAD_BYTES):
+            pass
 
 
 def _header(text: str, path: str) -> tuple[str, int, list[str]]:

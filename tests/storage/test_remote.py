@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+import zarr
 from moto.server import ThreadedMotoServer
 
 import gpuload as gl
@@ -130,6 +131,14 @@ def test_one_fault_is_retried(tmp_path, server, fault):
     server.fault = lambda path: faults.pop() if faults and "/c/" in path else None
     assert_reads(f"{server.url}/a", values())
     assert not faults
+
+
+def test_a_server_may_answer_403_for_absent_metadata(tmp_path, server):
+    zarr.create_array(tmp_path / "a", data=values(), zarr_format=2)
+    server.fault = lambda path: None if (tmp_path / path.lstrip("/")).exists() else 403
+    assert_reads(f"{server.url}/a", values())
+    with pytest.raises(gl.ReadError, match="HTTP 403"):
+        gl.open_array(f"{server.url}/b")
 
 
 @pytest.mark.parametrize("fault", [401, 403, 500, 503, "drop", "cut", "stall"])

@@ -121,6 +121,7 @@ def test_filters_keep_the_rows_numbers():
         ("1,2\n3,4\n", "no header"),
         ("x,y,x\n1,2,3\n", "more than one column named 'x'"),
         ("", "is empty"),
+        ("x,y", "a header, but no rows"),
         ("PK\3\4", "not a CSV"),
     ],
 )
@@ -128,6 +129,11 @@ def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(ValueError, match=message):
         gl.table(tmp_path / "t.csv").numbers("x")
+
+
+def test_windows_encoding_is_recognized_far_into_a_file(tmp_path):
+    (path := tmp_path / "t.csv").write_text("x,y\n" + "1,plain\n" * 150_000 + "2,café", "cp1252")
+    assert gl.table(path).filter(y="café").rows.tolist() == [150_000]
 
 
 def test_doubt_is_settled_by_options(tmp_path):

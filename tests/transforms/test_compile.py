@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import gpuload as gl
 from benchmarks.transforms import cells3d_recipe
 from gpuload import transforms as T
+from gpuload.transforms.compiling.common import lacks_compiler
 from gpuload.transforms.functional import selection
 from tests import interpreted
 from tests.cuda_codegen import generate
@@ -209,6 +210,16 @@ def test_user_functions_compile_alone_and_as_steps():
             assert_close(
                 T.compile(step, backend="eager")(batch, KEYS[:size]), step(batch, KEYS[:size])
             )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere Triton brings its own")
+def test_cuda_lacks_a_compiler_where_triton_would_find_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert lacks_compiler(RuntimeError(), torch.device("cuda"))
+    assert not lacks_compiler(RuntimeError(), torch.device("cpu"))
+    monkeypatch.setenv("CC", "cc")
+    assert not lacks_compiler(RuntimeError(), torch.device("cuda"))
 
 
 def test_without_a_compiler_it_warns_once_and_runs_eagerly(tmp_path):

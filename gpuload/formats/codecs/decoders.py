@@ -51,10 +51,13 @@ def zstd_start(source: np.ndarray, target: np.ndarray, needed: int) -> Decoded:
     if frame.has_checksum or frame.content_size != len(target) or frame.window_size > 1 << 27:
         return _zstd(source, target)
     # Walk the block headers (RFC 8878, section 3.1.1.2), to be sure that this is one whole frame.
-    at, is_last = zstandard.frame_header_size(data), 0
+    at = zstandard.frame_header_size(data)
+    is_last = 0
     while not is_last and at < len(data):
         header = int.from_bytes(data[at : at + 3], "little")
-        is_last, is_repeated_byte, size = header & 1, header >> 1 & 3 == 1, header >> 3
+        is_last = header & 1
+        is_repeated_byte = header >> 1 & 3 == 1
+        size = header >> 3
         at += 3 + (1 if is_repeated_byte else size)
     if at != len(data) or not is_last:
         return _zstd(source, target)
@@ -127,7 +130,8 @@ def _without_snappy(frame: np.ndarray) -> bytes:
         blocks.append(size.to_bytes(4, "little"))
         for _ in range(streams := typesize if split and size == block else 1):
             end = at + 4 + int.from_bytes(frame[at : at + 4].tobytes(), "little")
-            data, raw = frame[at + 4 : end].tobytes(), bytearray(size // streams)
+            data = frame[at + 4 : end].tobytes()
+            raw = bytearray(size // streams)
             blocks.append(data if end - at - 4 == len(raw) else bytes(snappy(data, out=raw)))
             if len(blocks[-1]) != len(raw):
                 raise ValueError("a snappy stream decodes to the wrong size")

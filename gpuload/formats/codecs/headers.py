@@ -42,10 +42,12 @@ def parse_shard_indexes(data: np.ndarray, sharding: Sharding, file_sizes: np.nda
     """
     count, index_nbytes = data.shape
     if sharding.index_checksum:
-        data, stated = data[:, :-4], data[:, -4:].copy().view("<u4").ravel().tolist()
+        stated = data[:, -4:].copy().view("<u4").ravel().tolist()
+        data = data[:, :-4]
         if list(map(google_crc32c.value, data)) != stated:
             raise ValueError("its shard index has a wrong checksum; it may be truncated")
-    shape, order = (*sharding.grid, 2), sharding.index_order
+    shape = (*sharding.grid, 2)
+    order = sharding.index_order
     stored = np.ascontiguousarray(data).view(sharding.index_dtype)
     stored = stored.reshape(count, *[shape[axis] for axis in order])
     pairs = stored.transpose(0, *np.argsort(order) + 1).astype(np.int64).reshape(count, -1, 2)
@@ -53,9 +55,8 @@ def parse_shard_indexes(data: np.ndarray, sharding: Sharding, file_sizes: np.nda
     start = index_nbytes if sharding.index_first else 0  # of the bytes that hold chunks
     stop = start + file_sizes[:, None] - index_nbytes
     written = (offset != -1) | (nbytes != -1)
-    outside = (
-        (offset < start) | (offset > stop) | (nbytes < 0) | (nbytes > stop - offset)
-    ) & written
+    outside = (offset < start) | (offset > stop) | (nbytes < 0) | (nbytes > stop - offset)
+    outside &= written
     if outside.any():
         size = file_sizes[outside.any(axis=1).argmax()]
         raise ValueError(f"its shard index points outside its {size} bytes of data")

@@ -49,8 +49,9 @@ class Layout:
     def codecs(self) -> str:
         codec = self.codec.name.lower()
         compression = f"blosc-{codec} {self.shuffle}".strip() if self.blosc else codec
-        present = {compression: True, "crc32c": self.checksum, "sharded": self.sharding}
-        return ", ".join(name for name in present if present[name])
+        checksum = ", crc32c" if self.checksum else ""
+        sharded = ", sharded" if self.sharding else ""
+        return compression + checksum + sharded
 
     def __str__(self) -> str:
         return f"{self.stored_dtype.name}, {self.codecs}"

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from gpuload.errors import RouteError
+from gpuload.errors import MissingLibrary
 
 
-def install_hint() -> str:
+def _install_hint() -> str:
     extra = "cu12" if (torch.version.cuda or "").startswith("12") else "cu13"
     return f'install the {extra} extra, with `pip install ".[{extra}]"` in a clone of gpuload'
 
@@ -18,7 +18,7 @@ def _import(module: str, title: str) -> Any:
     try:
         return importlib.import_module(module)
     except Exception as error:  # a broken CUDA set-up raises more than ImportError
-        raise RouteError(f"{title} cannot be imported ({error}): {install_hint()}") from error
+        raise MissingLibrary(f"{title} cannot be imported ({error})", _install_hint()) from error
 
 
 def cupy() -> Any:
@@ -29,10 +29,12 @@ def nvcomp() -> Any:
     """The ctypes handle of libnvcomp."""
     package = _import("nvidia.libnvcomp", "nvCOMP")
     if not package.__version__.startswith("6."):
-        raise RouteError(f"nvCOMP 6 is needed, but {package.__version__} is here: {install_hint()}")
+        raise MissingLibrary(
+            f"nvCOMP 6 is needed, but {package.__version__} is here", _install_hint()
+        )
     library = package.load_library()
     if library is None:
-        raise RouteError(f"nvCOMP's shared library does not load: {install_hint()}")
+        raise MissingLibrary("nvCOMP's shared library does not load", _install_hint())
     return library
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from gpuload.errors import FallbackWarning, RouteError
+from gpuload.errors import FallbackWarning, MissingLibrary
 from gpuload.formats.array import Array
 from gpuload.reading.cuda import libraries
 from gpuload.reading.cuda.engine import engine_of
@@ -36,13 +36,8 @@ def survey(gpu: Cuda | None, array: Array) -> Iterator[Finding]:
     ):
         try:
             load()
-        except RouteError as error:
-            yield Finding(
-                title,
-                "missing",
-                str(error).removesuffix(f": {libraries.install_hint()}"),
-                libraries.install_hint(),
-            )
+        except MissingLibrary as error:
+            yield Finding(title, "missing", error.problem, error.remedy)
         else:
             yield Finding(title, "ok", _version(package))
     yield _gds(gpu, array)

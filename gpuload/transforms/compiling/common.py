@@ -1,6 +1,8 @@
 """What both ways of compiling share."""
 
 import contextlib
+import os
+import shutil
 import sys
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
@@ -35,9 +37,13 @@ def announce(device: torch.device) -> None:
     )
 
 
-def lacks_compiler(error: BaseException | None) -> bool:
+def lacks_compiler(error: BaseException | None, device: torch.device) -> bool:
+    # Triton needs a C compiler, but has no error type for lacking one. It looks in these places.
+    has_c_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
+    if device.type == "cuda" and sys.platform == "linux" and not has_c_compiler:
+        return True
     while error is not None:
-        if type(error).__name__ in _NO_COMPILER or "Failed to find C compiler" in str(error):
+        if type(error).__name__ in _NO_COMPILER:
             return True
         error = getattr(error, "inner_exception", None) or error.__cause__
     return False

@@ -64,7 +64,7 @@ class Compiled:
 
         # A mistake in the batch or in a step shows here in its own words, not the compiler's.
         result = self._run_eagerly(batch, keys)
-        if lacks_compiler(failure):
+        if lacks_compiler(failure, lead.device):
             _eager_devices.add(lead.device.type)
             _warn(
                 f"transforms on {lead.device.type} run eagerly, several times slower, because "
