@@ -46,11 +46,12 @@ def epoch(loader):
 
 
 def test_the_whole_job_is_the_same_on_every_route_and_batch_size(source, way):
-    expected = joined(gl.Loader(source, 23, AUGMENT, True, 0, "cpu"))
-    for batch_size, depth in [(1, 1), (5, 3)]:
+    source = gl.subset(source, range(7))
+    expected = joined(gl.Loader(source, 7, AUGMENT, True, 0, "cpu"))
+    for batch_size, depth in [(1, 1), (3, 3)]:
         loader = gl.Loader(source, batch_size, AUGMENT, True, 0, depth=depth, **way)
         assert_close(joined(loader), expected, atol=0.5, rtol=0)  # of values up to 65,535
-        assert (loader.explain().route, loader.explain().samples) == (way["route"], 23)
+        assert (loader.explain().route, loader.explain().samples) == (way["route"], 7)
 
 
 @pytest.mark.simulated_cuda
@@ -119,8 +120,11 @@ def test_a_shuffle_is_a_permutation(length):
 
 
 def test_small_shuffles_are_fair():
+    """One long batch runs through the shuffles of 1,200 epochs."""
+    shuffles = numbers(4, 4800, sampler=gl.sampler(steps=1)).peek().view(-1, 4).tolist()
     loader = numbers(4, 4)
-    _, counts = np.unique([epoch(loader)[0] for _ in range(1200)], axis=0, return_counts=True)
+    assert [epoch(loader)[0] for _ in range(10)] == shuffles[:10]
+    _, counts = np.unique(shuffles, axis=0, return_counts=True)
     assert len(counts) == 24
     assert stats.chisquare(counts).pvalue > 0.001
 

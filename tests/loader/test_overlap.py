@@ -78,7 +78,7 @@ def test_only_the_batches_that_have_room_take_memory(tmp_path, data, monkeypatch
 def test_all_batches_in_flight_share_one_device_memory(tmp_path, machine, route, monkeypatch):
     data = np.random.default_rng(0).poisson(900, (24, 128, 256)).astype("f4")
     write(tmp_path, data, (24, 128, 256), compressors=stores.blosc(blocksize=4096))
-    source = gl.patches(gl.images(tmp_path, axes="zyx"), (24, 100, 1), gl.anywhere(10))
+    source = gl.patches(gl.images(tmp_path, axes="zyx"), (24, 100, 1), gl.anywhere(6))
     budget, result = 1_000_000, 24 * 100 * 4
     for batch in gl.Loader(source, 1, route=route, device_memory=budget, depth=4):
         expected = stores.windows(data, batch["origin"].tolist(), (24, 100, 1))

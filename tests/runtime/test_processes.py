@@ -19,8 +19,9 @@ ENVIRONMENT = os.environ | {
     "OMP_NUM_THREADS": "1",
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "examples")]),
 }
+ONE_RUN = "import gpuload, torch.distributed.run; torch.distributed.run.main()"
 RANKS = """
-import json, sys, torch, torch.distributed as dist, gpuload as gl
+import json, torch, torch.distributed as dist, gpuload as gl
 torch.seed()
 source = gl.patches(torch.arange(900.0).view(30, 30), (2, 2), gl.anywhere(25))
 early = gl.Loader(source, 5, shuffle=True)
@@ -36,7 +37,7 @@ for name, loader in (loaders | {"validation": gl.Loader(range(10), 2)}).items():
         steps.append(batch.tolist())
         states.append(loader.state_dict())
     seen[name] = {"steps": steps, "length": len(loader), "states": states}
-with open(f"{sys.argv[1]}/{dist.get_rank()}.json", "w") as file:
+with open(f"{dist.get_rank()}.json", "w") as file:
     json.dump(seen, file)
 dist.destroy_process_group()
 """
@@ -48,20 +49,37 @@ def after_step(_):
         os.kill(os.getpid(), signal.SIGKILL)
 ddp.main(pathlib.Path(sys.argv[1]), after_step)
 """
+# One launcher starts all three runs. An optimizer imports Dynamo, which is slow too.
+THREE_RUNS = """
+import shutil, sys, ddp, torch._dynamo
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.run import main
+main([*sys.argv[1:], "whole.pt", "0"])
+try:
+    main([*sys.argv[1:], "broken.pt", "12"])
+except ChildFailedError as error:
+    print(error)
+shutil.copy("broken.pt", "stopped.pt")
+main([*sys.argv[1:], "broken.pt", "0"])
+"""
 
 
-def torchrun(ranks, program, folder, *arguments):
+def torchrun(ranks, program, folder, launcher=ONE_RUN):
+    """The launcher forks its ranks, which spares each of them the time to import torch."""
     (script := folder / "program.py").write_text(program)
     options = [f"--nproc-per-node={ranks}", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, "--local-addr=127.0.0.1"]
-    command += map(str, [script, *arguments])
-    return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=240)
+    options += ["--local-addr=127.0.0.1", "--start-method=fork", "--run-path"]
+    command = [sys.executable, "-c", launcher, *options, script]
+    done = subprocess.run(
+        command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=240
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_share_uneven_data(tmp_path, world):
-    done = torchrun(world, RANKS, tmp_path, tmp_path)
-    assert done.returncode == 0, done.stderr
+    torchrun(world, RANKS, tmp_path)
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(world)]
     for name in ranks[0]:
         each = [rank[name] for rank in ranks]
@@ -80,14 +98,11 @@ def test_ranks_share_uneven_data(tmp_path, world):
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
-    whole, broken = tmp_path / "whole.pt", tmp_path / "broken.pt"
-    done = torchrun(2, KILLED, tmp_path, whole, 0)
-    assert done.returncode == 0, done.stderr
-    assert "SIGKILL" in torchrun(2, KILLED, tmp_path, broken, 12).stderr
-    stopped = torch.load(broken)["loader"]
-    assert (stopped["epoch"], stopped["position"]) == (1, 32)
-    assert torchrun(2, KILLED, tmp_path, broken, 0).returncode == 0
-    whole, broken = torch.load(whole), torch.load(broken)
+    assert "SIGKILL" in torchrun(2, KILLED, tmp_path, THREE_RUNS)
+    whole, stopped, broken = (
+        torch.load(tmp_path / f"{n}.pt") for n in ("whole", "stopped", "broken")
+    )
+    assert (stopped["loader"]["epoch"], stopped["loader"]["position"]) == (1, 32)
     torch.testing.assert_close(broken["model"], whole["model"], rtol=0, atol=0)
     assert broken["loader"] == whole["loader"]
 
@@ -117,15 +132,15 @@ for batch in gl.Loader(gl.map(range(3), fetch, processes={processes}), 1):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
-@pytest.mark.parametrize("stop", [5, 13, 19])  # an epoch has 13 steps
-def test_lightning_fits_and_resumes(tmp_path, stop, monkeypatch):
+def test_lightning_fits_and_resumes(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     import lightning
     import with_lightning
 
     class Watch(lightning.Callback):
-        def __init__(self, stop=None):
-            self.stop, self.seen = stop, []
+        def __init__(self):
+            self.stop = None
+            self.seen = []
 
         def on_train_batch_start(self, trainer, module, batch, index):
             if trainer.global_step == self.stop:
@@ -136,10 +151,13 @@ def test_lightning_fits_and_resumes(tmp_path, stop, monkeypatch):
         quiet = {"enable_progress_bar": False, "enable_model_summary": False, "devices": 1}
         return with_lightning.main(tmp_path / name, [watch], **quiet).state_dict()
 
-    whole, first, second = Watch(), Watch(stop), Watch()
+    whole, broken = Watch(), Watch()
     expected = fit("whole", whole)
-    with pytest.raises(InterruptedError):
-        fit("broken", first)
-    actual = fit("broken", second)
-    assert first.seen + second.seen == whole.seen
+    for stop in (5, 13, 19):  # an epoch has 13 steps
+        broken.stop = stop
+        with pytest.raises(InterruptedError):
+            fit("broken", broken)
+    broken.stop = None
+    actual = fit("broken", broken)
+    assert broken.seen == whole.seen
     torch.testing.assert_close(actual, expected)

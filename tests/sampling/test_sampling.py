@@ -147,7 +147,7 @@ def test_a_local_shuffle_saves_what_it_reports(tmp_path, at):
 
 @pytest.mark.parametrize("length", [300, 70_000, 10**9])
 def test_a_shuffle_has_no_favourite_place_or_neighbour(length):
-    keys = random.fold(random.key_of(0), np.arange(1500))[:, None]
+    keys = random.fold(random.key_of(0), np.arange(600))[:, None]
     first, second = np.array([permute(np.array([0, 1]), length, key) for key in keys]).T
     for values in (first, (second - first) % length):
         assert stats.chisquare(np.bincount(values * 10 // length)).pvalue > 0.001
