@@ -72,7 +72,7 @@ FAULTS = {
         "decoded_position=decoded_position + 4,",
         ROUTES,
     ),
-    "verify_streams misses the last stream": (
+    "verify_bitstreams misses the last stream": (
         "reading/cuda/kernels/verify.cu",
         "if (i >= count) return;",
         "if (i >= count - 1) return;",

@@ -273,7 +273,7 @@ class Loader:
         sources = list(self._source.walk())
         return dataclasses.replace(
             self._report,
-            **self._reader.tally.totals(),
+            **self._reader.stats.totals(),
             cache_hits=cache.hits if cache else None,
             cache_misses=cache.misses if cache else None,
             failures=sum(each.failure_count for each in sources),

@@ -66,13 +66,14 @@ class Cache:
             f"{self.hits:,} hits, {self.misses:,} misses>"
         )
 
-    def entry(self, array: Array, extent: Extent) -> "Entry | None":
+    def look_up(self, array: Array, extent: Extent) -> "CachedChunk | None":
         """How a chunk is served through the cache. None if it is read as without one."""
         layout = array.layout
         plain = layout is not None and layout.codec == Codec.RAW and not layout.blosc
         if plain and isinstance(extent.file, LocalFile):
             return None  # the operating system caches it already
-        version, nbytes = extent.file.version, array.chunk_nbytes + ENTRY_BYTES
+        version = extent.file.version
+        nbytes = array.chunk_nbytes + ENTRY_BYTES
         key = (version, extent.offset, array.name, array.dtype, array.chunks, layout)
         task = (os.getpid(), id(self), key)
         decoding = _UNDER_WAY.get(task)
@@ -80,13 +81,14 @@ class Cache:
             decoding = _Decoding(self._chunks, key, data)
         if decoding is not None:
             self.hits += 1
-            return Entry(decoding, hit=True)
+            return CachedChunk(decoding, hit=True)
         self.misses += 1
         costly = layout is not None and (plain or layout.blosc) and nbytes > _REPLACING_BYTES
-        if version is None or nbytes > self.budget - self.nbytes * costly:
+        available = self.budget - self.nbytes if costly else self.budget
+        if version is None or nbytes > available:
             return None
         decoding = _UNDER_WAY[task] = _Decoding(self._chunks, key, None)
-        return Entry(decoding, hit=False)
+        return CachedChunk(decoding, hit=False)
 
 
 class _Decoding:
@@ -104,7 +106,7 @@ class _Decoding:
             return self._data
 
 
-class Entry(NamedTuple):
+class CachedChunk(NamedTuple):
     decoding: _Decoding
     hit: bool
 

@@ -44,7 +44,8 @@ class Ranges(Columns):
     def split(self, limit: int) -> "Ranges":
         """The same bytes, in ranges of at most `limit`."""
         rows, number = expand(-(-self.nbytes // limit))
-        parts, skip = self[rows], number * limit
+        parts = self[rows]
+        skip = number * limit
         parts.offset += skip
         parts.position += skip
         parts.nbytes = np.minimum(parts.nbytes - skip, limit)
@@ -54,11 +55,11 @@ class Ranges(Columns):
         """The form that `File.read_ranges` takes."""
         return as_tuples(np.column_stack([self.file, self.offset, self.position, self.nbytes]))
 
-    def shares(self, nbytes: int) -> list[list[Row]]:
+    def groups(self, nbytes: int) -> list[list[Row]]:
         """`rows`, in consecutive groups of about `nbytes`."""
         rows = self.rows()
-        heads = np.flatnonzero(changes(starts(self.nbytes) // nbytes)).tolist()
-        return [rows[low:high] for low, high in itertools.pairwise([*heads, len(rows)])]
+        first_rows = np.flatnonzero(changes(starts(self.nbytes) // nbytes)).tolist()
+        return [rows[low:high] for low, high in itertools.pairwise([*first_rows, len(rows)])]
 
 
 class Files:
@@ -84,7 +85,7 @@ class Files:
 
     @classmethod
     def look_up(cls, paths: list[str]) -> "Files | None":
-        """Local files as they are now, through the core. An absent one has a size of -1.
+        """Local files as they are now, through the C core. An absent one has a size of -1.
 
         None if any is neither a regular file nor plainly absent.
         """
@@ -122,7 +123,7 @@ class Files:
     def _versions(self) -> dict[int, Hashable]:
         return {number: self[number].version for number in self._others}
 
-    def keys(self, file: np.ndarray, *columns: np.ndarray | int) -> list[Hashable]:
+    def cache_keys(self, file: np.ndarray, *columns: np.ndarray | int) -> list[Hashable]:
         """Cache keys for parts of files. Each covers its file's version, and a row of `columns`."""
         table = np.empty((len(file), 5 + len(columns)), np.int64)
         table[:, 0] = self._name_hashes[file]
@@ -170,8 +171,9 @@ class Files:
         task_nbytes: int = 0,
         cufile: np.ndarray | None = None,
     ) -> Struct:
-        """A `struct Fetch`. The core copies from memory what does not lie in a local file."""
-        memory, held = None, []
+        """A `struct Fetch`. The C core copies from memory what does not lie in a local file."""
+        memory = None
+        held = []
         if self._others:
             rows = np.isin(ranges.file, self._others).nonzero()[0]
             held = threads.map_lookups(
@@ -211,10 +213,10 @@ class Files:
             if job.run(waits=each < _TASK_BYTES // 4):
                 return job.seconds
         began = time.perf_counter()
-        shares = ranges.split(_PYTHON_TASK_BYTES).shares(_PYTHON_TASK_BYTES)
-        threads.run_all(lambda number: self.read_rows(shares[number], buffer.data), len(shares))
+        tasks = ranges.split(_PYTHON_TASK_BYTES).groups(_PYTHON_TASK_BYTES)
+        threads.run_all(lambda number: self.read_rows(tasks[number], buffer.data), len(tasks))
         if native:
-            warn_of_core_failure(self.names[ranges.file[0]])
+            warn_of_c_failure(self.names[ranges.file[0]])
         return time.perf_counter() - began
 
     def read(self, file: np.ndarray, offset: np.ndarray, nbytes: np.ndarray) -> np.ndarray:
@@ -225,8 +227,8 @@ class Files:
         return buffer
 
 
-def warn_of_core_failure(name: str) -> None:
-    """The core only says that something is wrong. Python has tried again, and found no fault."""
+def warn_of_c_failure(name: str) -> None:
+    """The C core only says that something is wrong. Python has tried again, and found no fault."""
     warnings.warn(
         f"the C core failed on a read of {name}, which Python has then done. If this repeats, the "
         "storage is unreliable or memory is short",

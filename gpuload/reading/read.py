@@ -72,7 +72,9 @@ def read(
     if cache is not None and not isinstance(cache, Cache):
         cache = shared_cache(parse_bytes(cache, "cache"))
     reader = Reader(gpu, route, device_memory, cache)
-    if count == 1 and pad is out is gpu is cache is None and route in ("auto", "host"):
+    on_cpu = gpu is None and route in ("auto", "host")
+    no_options = pad is None and out is None and cache is None
+    if count == 1 and on_cpu and no_options:
         small = whole.read_small(arrays[0], corners[0].tolist(), shape)
         if small is not None:
             return torch.from_numpy(small[None])

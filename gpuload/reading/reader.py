@@ -18,14 +18,14 @@ from gpuload.reading.cuda import caching, executor
 from gpuload.reading.cuda.engine import Engine, engine_of
 from gpuload.reading.cuda.fetch import Staged, transport_of
 from gpuload.reading.cuda.memory import DeviceMemory
-from gpuload.reading.plan.locate import Kind
-from gpuload.reading.plan.pieces import Cut, cut_windows
+from gpuload.reading.plan.chunks import ChunkKind
+from gpuload.reading.plan.pieces import ChunkedWindows, split_windows
 from gpuload.reading.plan.planner import Plan, make_plan, plan_pieces
 from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.routing import routes
 from gpuload.reading.routing.routes import Route
-from gpuload.reading.running import Runner
-from gpuload.reading.tally import Tally
+from gpuload.reading.runner import Runner
+from gpuload.reading.stats import ReadStats
 from gpuload.runtime import turns
 from gpuload.runtime.device import Cuda
 from gpuload.storage.files import FileChangedError
@@ -51,13 +51,13 @@ class Reader:
             raise ValueError(
                 "the cache is on a GPU, but the read is to the CPU: use gl.Cache(budget) there"
             )
-        self.gpu, self.cache, self.tally = gpu, cache, Tally()
+        self.gpu, self.cache, self.stats = gpu, cache, ReadStats()
         self._host_cache = None if cache is None or cache.on_gpu else cache
         memory = DeviceMemory(parse_bytes(device_memory, "device_memory"))
-        self._runner = Runner(gpu, route, memory, self._host_cache is not None, self.tally)
+        self._runner = Runner(gpu, route, memory, self._host_cache is not None, self.stats)
 
     def on_host(self) -> "Reader":
-        """A reader onto the CPU that shares this one's counts, and its cache if that is there."""
+        """A reader onto the CPU that groups this one's counts, and its cache if that is there."""
         reader = copy.copy(self)
         reader.gpu, reader.cache = None, self._host_cache
         reader._runner = dataclasses.replace(self._runner, gpu=None, route="auto")
@@ -93,10 +93,10 @@ class Reader:
                 planning = elapsed()
                 result = self._runner.run(plan, shape, out)
             else:
-                cut = cut_windows(arrays, windows, pad, sparing=True)
+                chunked = split_windows(arrays, windows, pad, sparing=True)
                 planning = elapsed()
-                plan, result = self._through_gpu_cache(cut, shape, out)
-            self.tally.add(
+                plan, result = self._through_gpu_cache(chunked, shape, out)
+            self.stats.add(
                 plan_seconds=planning,
                 read_seconds=elapsed() - planning,
                 delivered_bytes=math.prod(shape) * arrays[0].dtype.itemsize,
@@ -110,52 +110,55 @@ class Reader:
         return attempt()
 
     def _through_gpu_cache(
-        self, cut: Cut, shape: tuple[int, ...], out: Tensor | None
+        self, chunked: ChunkedWindows, shape: tuple[int, ...], out: Tensor | None
     ) -> tuple[Plan, Tensor]:
         assert self.gpu is not None and self.cache is not None and self.cache.on_gpu is not None
-        engine, arena = engine_of(self.gpu), self.cache.on_gpu
+        engine = engine_of(self.gpu)
+        arena = self.cache.on_gpu
         if obstacle := engine.obstacle("staged"):
             raise RouteError(f"a cache on the GPU cannot run: {obstacle}")
         turns.await_room()  # before the cache's lock, which an earlier batch may need
-        arena.expect((array, 1.0) for array in cut.arrays)
-        route = next(iter(self._runner.possible(cut.arrays)))
+        arena.expect((array, 1.0) for array in chunked.arrays)
+        route = next(iter(self._runner.possible(chunked.arrays)))
         if route in ("gds", "staged") and not arena.holds_all:
-            plan, held = plan_pieces(cut), self._hold_stored(self.cache, engine, route, cut)
-            return plan, self._runner.run(
-                plan, shape, out, held if (held.places >= 0).any() else None
-            )
+            plan = plan_pieces(chunked)
+            held = self._hold_stored(self.cache, engine, route, chunked)
+            any_held = (held.offsets >= 0).any()
+            return plan, self._runner.run(plan, shape, out, held if any_held else None)
 
         def fill(plan: Plan, target: Tensor) -> Tensor:
             return self._runner.run(plan, tuple(target.shape), target)
 
-        held = caching.hold_decoded(self.cache, engine, cut, fill)
-        plan = plan_pieces(cut, skipped=held.places >= 0)
+        held = caching.hold_decoded(self.cache, engine, chunked, fill)
+        plan = plan_pieces(chunked, skipped=held.offsets >= 0)
         if len(plan.spans) or len(plan.delegated):
             result = self._runner.run(plan, shape, out)
         else:
             result, _ = executor.execute(engine, "staged", plan, self._runner.memory, shape, out)
-            self.tally.add(_CACHED)
-        caching.crop_decoded(engine, self._runner.memory, cut, held, result)
+            self.stats.add(_CACHED)
+        caching.crop_decoded(engine, self._runner.memory, chunked, held, result)
         return plan, result
 
-    def _hold_stored(self, cache: Cache, engine: Engine, route: str, cut: Cut) -> caching.Held:
-        kind = transport_of(engine, route, cut.arrays)
+    def _hold_stored(
+        self, cache: Cache, engine: Engine, route: str, chunked: ChunkedWindows
+    ) -> caching.ArenaChunks:
+        transport = transport_of(engine, route, chunked.arrays)
         try:
-            return caching.hold_stored(cache, engine, self._runner.memory, kind, cut)
+            return caching.hold_stored(cache, engine, self._runner.memory, transport, chunked)
         except (ReadError, torch.OutOfMemoryError):
             raise
         except RuntimeError as failure:
-            if kind is Staged:
+            if transport is Staged:
                 raise
-            # Through pinned memory, a file that is at fault raises in the usual words.
-            held = caching.hold_stored(cache, engine, self._runner.memory, Staged, cut)
-            self._runner.give_up(engine, route, cut.arrays, failure)
+            # Through pinned memory, a file that is at fault raises the usual error.
+            held = caching.hold_stored(cache, engine, self._runner.memory, Staged, chunked)
+            self._runner.give_up(engine, route, chunked.arrays, failure)
             return held
 
 
 def _count_missing(plan: Plan) -> int:
     """Each array keeps its own count too."""
-    owners = plan.chunks.array[plan.chunks.kind == Kind.ABSENT.value]
-    for array, count in zip(plan.arrays, np.bincount(owners).tolist(), strict=False):
+    array_ids = plan.chunks.array[plan.chunks.kind == ChunkKind.ABSENT.value]
+    for array, count in zip(plan.arrays, np.bincount(array_ids).tolist(), strict=False):
         array.missing_chunks += count
-    return len(owners)
+    return len(array_ids)

@@ -23,9 +23,9 @@ BATCH_BYTES = BATCH * 128 * 128 * 2
 ONE_WAVE, TWO_WAVES, FOUR_WAVES = "1GB", 500_000, 250_000
 H200 = Hardware()
 # Blosc's blocks, zstd chunks of 256 KiB, and zstd chunks of 8 MiB.
-BLOCKS = Batches(decoded=0.9 * GB, stream_nbytes=32 << 10, wave_seconds=0.0013)
-CHUNKS = Batches(decoded=0.36 * GB, stream_nbytes=256 << 10, wave_seconds=0.010)
-HUGE = Batches(decoded=0.24 * GB, stream_nbytes=8 << 20, wave_seconds=0.041)
+BLOCKS = Batches(decoded=0.9 * GB, bitstream_nbytes=32 << 10, wave_seconds=0.0013)
+CHUNKS = Batches(decoded=0.36 * GB, bitstream_nbytes=256 << 10, wave_seconds=0.010)
+HUGE = Batches(decoded=0.24 * GB, bitstream_nbytes=8 << 20, wave_seconds=0.041)
 
 
 @pytest.fixture

@@ -27,7 +27,8 @@ from gpuload.reading import reader
 from gpuload.reading.host import executor as host
 from gpuload.reading.host import reference
 from gpuload.reading.native import jobs, library
-from gpuload.reading.plan.locate import Kind
+from gpuload.reading.plan.chunks import ChunkKind
+from gpuload.reading.plan.frames import Shuffle
 from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.schedule import even_waves, make_schedule
 from gpuload.reading.plan.windows import Windows
@@ -101,13 +102,13 @@ def test_the_core_refuses_whatever_damage_python_refuses(tmp_path, layout):
 @pytest.mark.parametrize(
     ("table", "column", "change"),
     [
-        ("boxes", "target", 10**6),
-        ("boxes", "target", -(10**6)),
-        ("boxes", "source", 10**6),
-        ("boxes", "source", -8),
-        ("boxes", "extent", 10**4),
-        ("boxes", "stride", -(10**5)),
-        ("boxes", "source_stride", 10**5),
+        ("copies", "target", 10**6),
+        ("copies", "target", -(10**6)),
+        ("copies", "source", 10**6),
+        ("copies", "source", -8),
+        ("copies", "extent", 10**4),
+        ("copies", "stride", -(10**5)),
+        ("copies", "source_stride", 10**5),
         ("chunks", "file", 10**4),
         ("chunks", "offset", 10**6),
         ("spans", "nbytes", 1),
@@ -192,10 +193,11 @@ def test_it_compiles_cleanly_and_agrees_with_cufiles_header_and_with_python(tmp_
             (f"__builtin_types_compatible_p(typeof(&{n}), typeof((struct CuFile){{0}}.{n}))", 1)
             for n in ("cuFileRead", "cuFileHandleDeregister")
         ],
-        *[(name, Kind[name].value) for name in library.SOURCE.enum("Kind")],
+        *[(name, ChunkKind[name].value) for name in library.SOURCE.enum("ChunkKind")],
+        *[(name, Shuffle[name].value) for name in library.SOURCE.enum("Shuffle")],
         *[(name, Codec[name].value) for name in library.SOURCE.enum("Codec")],
     ]
-    passed = "Job Chunks Spans Boxes Ranges Files Fetch CuFile Layout Codecs Output Read Fill"
+    passed = "Job Chunks Spans Copies Ranges Files Fetch CuFile Schedule Codecs Output Read Fill"
     for struct in passed.split():
         fields = library.SOURCE.fields(struct)
         same.append((f"sizeof(struct {struct})", 8 * len(fields)))

@@ -11,7 +11,7 @@ import pytest
 
 from gpuload import prefetcher
 from gpuload.formats.codecs.layout import Codec
-from gpuload.reading import reader, running
+from gpuload.reading import reader, runner
 from gpuload.reading.cuda import fetch, memory
 from gpuload.reading.host import executor as host
 from gpuload.reading.routing import choosing, speeds
@@ -39,7 +39,7 @@ class Batches:
     """What each batch of the small store stands for."""
 
     decoded: float
-    stream_nbytes: int
+    bitstream_nbytes: int
     wave_seconds: float  # the least that a wave of such streams takes
 
 
@@ -80,7 +80,7 @@ def timed(machine, hardware, batches, real_nbytes):
     make_plan, execute, stage = reader.make_plan, host.execute, fetch.Staged.__init__
     read_directly, work_of, typical, on_gpu = (
         fetch.Direct.fill,
-        running._work,
+        runner._work,
         speeds.typical_work,
         speeds.on_gpu,
     )
@@ -106,10 +106,10 @@ def timed(machine, hardware, batches, real_nbytes):
 
     def scaled_work(*arguments):
         sizes = [nbytes * scale for nbytes in work_of(*arguments)[3:]]
-        return speeds.Work(Codec.ZSTD, batches.stream_nbytes, 1000, *sizes)
+        return speeds.Work(Codec.ZSTD, batches.bitstream_nbytes, 1000, *sizes)
 
     def scaled_typical(array):
-        return typical(array)._replace(stream_nbytes=batches.stream_nbytes)
+        return typical(array)._replace(bitstream_nbytes=batches.bitstream_nbytes)
 
     with pytest.MonkeyPatch.context() as patch:
         for module in (prefetcher, turns, memory):
@@ -117,7 +117,7 @@ def timed(machine, hardware, batches, real_nbytes):
         for module in (turns, choosing):
             patch.setattr(module, "time", clock.time)
         patch.setattr(reader, "make_plan", planning)
-        patch.setattr(running, "_work", scaled_work)
+        patch.setattr(runner, "_work", scaled_work)
         patch.setattr(host, "execute", decoding)
         patch.setattr(fetch.Staged, "__init__", staging)
         patch.setattr(fetch.Direct, "fill", reading_directly)

@@ -20,7 +20,7 @@ from gpuload.formats.array import Array
 from gpuload.runtime.device import Cuda, Stream
 from gpuload.storage.files import FileChangedError
 
-_STALE_SHARE = 1 / 8  # a full cache starts afresh once replaced files take this much of it
+_STALE_FRACTION = 1 / 8  # a full cache starts afresh once replaced files take this much of it
 Key = tuple[Hashable, Hashable]  # a chunk, and the version of its file
 
 
@@ -70,10 +70,10 @@ class Arena:
 
     def attach(self, gpu: Cuda, stream: Stream) -> Tensor:
         """The memory, which is taken from `gpu` at the first call."""
-        home = self._gpu.device.index if self._gpu else self._index
-        if home not in (None, gpu.device.index):
+        own = self._gpu.device.index if self._gpu else self._index
+        if own not in (None, gpu.device.index):
             raise ValueError(
-                f"the cache is on cuda:{home}, but the read is to {gpu.device}: give each GPU a "
+                f"the cache is on cuda:{own}, but the read is to {gpu.device}: give each GPU a "
                 "gl.Cache of its own"
             )
         if self.memory is None:
@@ -89,13 +89,13 @@ class Arena:
 
     def find(self, keys: Sequence[Key]) -> np.ndarray:
         """Where each chunk begins, or -1."""
-        return np.array(list(map(self._places.get, keys, [-1] * len(keys))), np.int64)
+        return np.array(list(map(self._offsets.get, keys, [-1] * len(keys))), np.int64)
 
-    def put(self, keys: Sequence[Key], places: np.ndarray, sizes: np.ndarray) -> None:
+    def put(self, keys: Sequence[Key], offsets: np.ndarray, sizes: np.ndarray) -> None:
         """Note chunks that were written at the front of the free memory, in ascending order."""
-        self._places.update(zip(keys, places.tolist(), strict=True))
+        self._offsets.update(zip(keys, offsets.tolist(), strict=True))
         self._sizes.update(zip(map(operator.itemgetter(0), keys), sizes.tolist(), strict=True))
-        self.nbytes = int(places[-1] + sizes[-1])
+        self.nbytes = int(offsets[-1] + sizes[-1])
 
     def make_room(self, missing: Sequence[Key], nbytes: int) -> bool:
         """Start afresh if these do not fit, and replaced files are why. Returns whether it did."""
@@ -106,7 +106,7 @@ class Arena:
         if not replaced:
             return False
         stale = self.nbytes - sum(self._sizes.values())
-        if afresh := self.holds_all or stale >= _STALE_SHARE * self.budget:
+        if afresh := self.holds_all or stale >= _STALE_FRACTION * self.budget:
             self._empty()
         return afresh
 
@@ -118,13 +118,13 @@ class Arena:
 
     def _empty(self) -> None:
         self.generation += 1
-        self._places: dict[Key, int] = {}
+        self._offsets: dict[Key, int] = {}
         self._sizes: dict[Hashable, int] = {}  # of the newest version of each chunk
         self.nbytes = 0
 
 
 class Lease(NamedTuple):
-    """The right to use the places that an arena has given, for as long as they hold."""
+    """The right to use the offsets that an arena has given, for as long as they hold."""
 
     arena: Arena
     generation: int

@@ -16,7 +16,7 @@ from gpuload.reading.cuda.fetch import SLACK_BYTES
 from gpuload.reading.files import Ranges
 from gpuload.runtime.device import Cuda
 
-_PART_BYTES = 64 << 10  # of a stream, for each thread block that moves or sums it
+_PART_BYTES = 64 << 10  # of a bitstream, for each thread block that moves or sums it
 _RANGE_BYTES = 1 << 20  # ranges are split, so that the longest does not size the whole launch
 _EMPTY_REPORT = np.zeros(len(source.fields("Report")), np.int64)
 DEFLATED = (Codec.ZLIB, Codec.GZIP)
@@ -27,10 +27,10 @@ class _Buffers(NamedTuple):
     decoded: Tensor
 
 
-class _Columns(NamedTuple):
-    """Tables on the device, with a row for each stream."""
+class _BitstreamColumns(NamedTuple):
+    """Tables on the device, with a row for each bitstream."""
 
-    streams: Tensor
+    bitstreams: Tensor
     sources: Tensor
     source_nbytes: Tensor
     targets: Tensor
@@ -49,26 +49,26 @@ def decode_wave(engine: Engine, wave: tables.Wave, fetched: Tensor, out: Tensor)
         placeholders=tables.PLACEHOLDERS,
         spans=wave.spans,
         positions=wave.block_position,
-        sizes=wave.block_nbytes,
-        boxes=wave.gather.boxes,
-        axes=wave.gather.axes,
+        sizes=wave.block_stored_nbytes,
+        copies=wave.copies.rows,
+        axes=wave.copies.axes,
     )
     decoded = gpu.empty((wave.decoded_nbytes + SLACK_BYTES,), torch.uint8)
     buffers = _Buffers(fetched, decoded)
     if len(wave.checked_nbytes):
         _check_crcs(engine, wave, fetched, sent["report"])
-    if wave.batches:
+    if wave.calls:
         _decode(engine, sent, wave, buffers)
-    _assemble(engine, wave.gather, sent, buffers, out)
+    _assemble(engine, wave.copies, sent, buffers, out)
     report = gpu.pinned(_EMPTY_REPORT.shape, torch.int64)
     gpu.copy(sent["report"], report)
     return report
 
 
-def gather(engine: Engine, table: tables.Gather, values: Tensor | None, out: Tensor) -> None:
-    """Copy boxes out of plain `values`, or with none, fill them."""
-    sent = _upload(engine.gpu, boxes=table.boxes, axes=table.axes)
-    values = sent["boxes"].view(torch.uint8) if values is None else values
+def run_copies(engine: Engine, table: tables.CopyTable, values: Tensor | None, out: Tensor) -> None:
+    """Copy out of uncompressed `values`. With none, each row brings its own value."""
+    sent = _upload(engine.gpu, copies=table.rows, axes=table.axes)
+    values = sent["copies"].view(torch.uint8) if values is None else values
     _assemble(engine, table, sent, _Buffers(values, values), out)
 
 
@@ -94,11 +94,14 @@ def _upload(gpu: Cuda, **arrays: np.ndarray) -> dict[str, Tensor]:
 
 
 def _check_crcs(engine: Engine, wave: tables.Wave, fetched: Tensor, report: Tensor) -> None:
-    gpu, position, covered = engine.gpu, wave.checked_position, wave.checked_nbytes - 4
+    gpu = engine.gpu
+    position = wave.checked_position
+    covered = wave.checked_nbytes - 4  # all but the checksum itself
     sent = _upload(
         gpu, sources=fetched.data_ptr() + position, nbytes=covered, ends=position + covered
     )
-    ends, crcs = sent.pop("ends"), gpu.empty(covered.shape, torch.int32)
+    ends = sent.pop("ends")
+    crcs = gpu.empty(covered.shape, torch.int32)
     engine.nvcomp.crc(nvcomp.CRC32C, gpu.handle(), largest=int(covered.max()), crcs=crcs, **sent)
     engine.kernels.launch_each(
         "compare_crcs", len(covered), fetched=fetched, ends=ends, crcs=crcs, report=report
@@ -108,18 +111,18 @@ def _check_crcs(engine: Engine, wave: tables.Wave, fetched: Tensor, report: Tens
 def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers: _Buffers) -> None:
     gpu, kernels = engine.gpu, engine.kernels
     fetched, decoded = buffers
-    batches = wave.batches
-    count = batches[-1].rows.stop
-    deflated = any(batch.codec in DEFLATED for batch in batches)
+    calls = wave.calls
+    count = calls[-1].rows.stop
+    deflated = any(call.codec in DEFLATED for call in calls)
     aligned = gpu.empty((len(fetched) if deflated else 1,), torch.uint8)
     pointers = gpu.empty((5, count), torch.int64).unbind()
-    columns = _Columns(
-        gpu.empty((count, len(source.fields("Stream"))), torch.int64),
+    columns = _BitstreamColumns(
+        gpu.empty((count, len(source.fields("Bitstream"))), torch.int64),
         *pointers,
         *gpu.empty((2, count), torch.int32).unbind(),
     )
     kernels.launch_each(
-        "parse_streams",
+        "parse_bitstreams",
         len(wave.block_position),
         spans=sent["spans"],
         span_count=len(wave.spans),
@@ -129,20 +132,22 @@ def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers:
         aligned=aligned,
         decoded=decoded,
         placeholders=sent["placeholders"].view(torch.uint8),
-        streams=columns.streams,
+        bitstreams=columns.bitstreams,
         sources=columns.sources,
         source_nbytes=columns.source_nbytes,
         targets=columns.targets,
         target_nbytes=columns.target_nbytes,
         report=sent["report"],
     )
-    for batch in batches:
-        own = _Columns(*[column[batch.rows] for column in columns]) if batches[1:] else columns
-        _decode_batch(engine, batch, own, buffers, aligned)
+    for call in calls:
+        own = (
+            _BitstreamColumns(*[column[call.rows] for column in columns]) if calls[1:] else columns
+        )
+        _call_decoder(engine, call, own, buffers, aligned)
     kernels.launch_each(
-        "verify_streams",
+        "verify_bitstreams",
         count,
-        streams=columns.streams,
+        bitstreams=columns.bitstreams,
         decoded=decoded,
         targets=columns.targets,
         target_nbytes=columns.target_nbytes,
@@ -153,20 +158,26 @@ def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers:
     )
 
 
-def _decode_batch(
-    engine: Engine, batch: tables.Batch, columns: _Columns, buffers: _Buffers, aligned: Tensor
+def _call_decoder(
+    engine: Engine,
+    call: tables.DecoderCall,
+    columns: _BitstreamColumns,
+    buffers: _Buffers,
+    aligned: Tensor,
 ) -> None:
-    codec, rows, largest, total = batch
-    stream, kernels = engine.gpu.handle(), engine.kernels
-    count, parts = rows.stop - rows.start, -(-largest // _PART_BYTES)
+    codec, rows, largest, total = call
+    stream = engine.gpu.handle()
+    kernels = engine.kernels
+    count = rows.stop - rows.start
+    parts = -(-largest // _PART_BYTES)
     each_part: dict[str, Tensor | int] = {
-        "streams": columns.streams,
+        "bitstreams": columns.bitstreams,
         "parts": parts,
         "decoded": buffers.decoded,
     }
     results = {"targets": columns.targets, "target_nbytes": columns.target_nbytes}
     kernels.launch(
-        "move_streams", count * parts, fetched=buffers.fetched, aligned=aligned, **each_part
+        "move_bitstreams", count * parts, fetched=buffers.fetched, aligned=aligned, **each_part
     )
     nbytes = engine.nvcomp.scratch_nbytes(codec, count, largest, total, stream)
     engine.nvcomp.decompress(
@@ -193,15 +204,15 @@ def _decode_batch(
 
 
 def _assemble(
-    engine: Engine, gather: tables.Gather, sent: dict[str, Tensor], buffers: _Buffers, out: Tensor
+    engine: Engine, table: tables.CopyTable, sent: dict[str, Tensor], buffers: _Buffers, out: Tensor
 ) -> None:
     engine.kernels.launch(
         "assemble",
-        gather.tiles,
-        boxes=sent["boxes"],
-        count=len(gather.boxes),
+        table.tiles,
+        copies=sent["copies"],
+        count=len(table.rows),
         axes=sent["axes"],
-        ndim=gather.axes.shape[1],
+        ndim=table.axes.shape[1],
         tile=tables.TILE,
         fetched=buffers.fetched,
         decoded=buffers.decoded,

@@ -66,7 +66,7 @@ class Engine:
 
     @lazy_property
     def cufile(self) -> np.ndarray:
-        """A `struct CuFile`, through which the core's threads read into this GPU's memory."""
+        """A `struct CuFile`, through which the C core's threads read into this GPU's memory."""
         (driver, cufile), context = libraries.cufile(), ctypes.c_void_p()
         with self.gpu.use(self.copy_stream):
             if driver.cuCtxGetCurrent(ctypes.pointer(context)) or not context.value:

@@ -15,9 +15,9 @@ from gpuload.reading.cuda.arena import Lease
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.cuda.fetch import SLACK_BYTES, Transport, transport_of
 from gpuload.reading.cuda.memory import Claim, DeviceMemory
-from gpuload.reading.cuda.waves import cut_waves
+from gpuload.reading.cuda.waves import plan_waves
 from gpuload.reading.plan.planner import Plan
-from gpuload.reading.routing.speeds import Spent
+from gpuload.reading.routing.speeds import Cost
 from gpuload.runtime import turns
 from gpuload.runtime.device import Event
 
@@ -86,7 +86,7 @@ def execute(
     shape: tuple[int, ...],
     out: Tensor | None,
     lease: Lease | None = None,
-) -> tuple[Tensor, Spent]:
+) -> tuple[Tensor, Cost]:
     """Run a plan, and return once the result is complete and verified.
 
     The chunks whose file is `lease.file` are copied from a cache on the GPU.
@@ -94,7 +94,8 @@ def execute(
     gpu = engine.gpu
     earlier = None if out is None else gpu.record()
     made: list[Tensor] = []
-    spent, queued = Spent(), list[_Queued]()
+    queued: list[_Queued] = []
+    cost = Cost()
 
     def output() -> Tensor:
         """It is made as late as can be, so that a batch may fetch before there is room for it."""
@@ -105,18 +106,18 @@ def execute(
                 if earlier is not None:
                     gpu.wait(earlier)
                 if len(plan.fills):
-                    decode.gather(engine, tables.fill_table(plan.fills), None, made[0])
+                    decode.run_copies(engine, tables.fill_table(plan.fills), None, made[0])
         return made[0]
 
     with Execution(engine, memory) as execution:
         if len(plan.spans):
-            spent, queued = _run_waves(execution, route, plan, memory.budget, output, lease)
+            cost, queued = _run_waves(execution, route, plan, memory.budget, output, lease)
         result = output()
     for wave in queued:
         _inspect(wave.report)
     gpu.keep(result)
-    card = sum(gpu.seconds_between(wave.began, wave.claim.done) for wave in queued)
-    return result, spent._replace(card=card)
+    gpu_seconds = sum(gpu.seconds_between(wave.began, wave.claim.done) for wave in queued)
+    return result, cost._replace(gpu_seconds=gpu_seconds)
 
 
 def _run_waves(
@@ -126,19 +127,20 @@ def _run_waves(
     budget: int,
     output: Callable[[], Tensor],
     lease: Lease | None,
-) -> tuple[Spent, list[_Queued]]:
+) -> tuple[Cost, list[_Queued]]:
     engine, gpu = execution.engine, execution.engine.gpu
-    kind = transport_of(engine, route, plan.arrays)
-    waves = cut_waves(engine, plan, budget, kind.alignment)
+    transport_type = transport_of(engine, route, plan.arrays)
+    waves = plan_waves(engine, plan, budget, transport_type.alignment)
     bounds = waves.schedule.range_bounds().tolist()
     fetched_nbytes = waves.schedule.fetched_nbytes.tolist()
-    queued, seconds = [], 0.0
+    queued = []
+    seconds = 0.0
     for number, wave in enumerate(waves.tables):
         ranges = waves.schedule.ranges[bounds[number] : bounds[number + 1]]
         cached = None
         if lease is not None:
             cached, ranges = ranges[ranges.file == lease.file], ranges[ranges.file != lease.file]
-        transport = kind(engine, plan.files, ranges) if len(ranges) else None
+        transport = transport_type(engine, plan.files, ranges) if len(ranges) else None
         out = output()
         claim, ready = execution.fetch(transport, fetched_nbytes[number], waves.work_nbytes[number])
         seconds += transport.seconds if transport else 0.0
@@ -152,7 +154,7 @@ def _run_waves(
             queued.append(
                 _Queued(began, claim, decode.decode_wave(engine, wave, claim.buffer, out))
             )
-    return Spent(seconds, 0.0, len(queued), waves.one_wave_nbytes), queued
+    return Cost(seconds, 0.0, len(queued), waves.one_wave_nbytes), queued
 
 
 def _inspect(report: Tensor) -> None:

@@ -23,7 +23,7 @@ from gpuload.runtime import threads
 from gpuload.storage.files import File, LocalFile
 
 GDS_ALIGNMENT = 4096
-SLACK_BYTES = 64  # decoders read whole words, which may pass the end of the last stream
+SLACK_BYTES = 64  # decoders read whole words, which may pass the end of the last bitstream
 _GDS_TASK_BYTES = 4 << 20
 _OPEN_FILES_PER_LANE = 8  # kvikio holds two descriptors for each
 _QUEUED_PER_LANE = 8  # cuFile is reported to fail with much over a hundred reads queued
@@ -54,7 +54,7 @@ class Staged(Transport):
 
 
 class Direct(Transport):
-    """The core's threads call cuFile, which is in no stream's order and so waits for none."""
+    """The C core's threads call cuFile, which is in no stream's order and so waits for none."""
 
     alignment = GDS_ALIGNMENT
 
@@ -73,7 +73,7 @@ class Direct(Transport):
 
 
 class ThroughKvikio(Transport):
-    """Stands in for `Direct` without the core: kvikio reads on several streams at once.
+    """Stands in for `Direct` without the C core: kvikio reads on several streams at once.
 
     Its `pread` would wait for the default stream, where training runs. `raw_read_async` does not.
     Every read has ended when `fill` returns, so a short one is found before anything is decoded.
@@ -82,20 +82,21 @@ class ThroughKvikio(Transport):
     alignment = GDS_ALIGNMENT
 
     def fill(self, buffer: Tensor) -> None:
-        engine, gpu, began = self.engine, self.engine.gpu, time.perf_counter()
+        began = time.perf_counter()
+        engine, gpu = self.engine, self.engine.gpu
         ranges = self.ranges.split(2 * _GDS_TASK_BYTES)
-        shares = ranges.shares(int(ranges.nbytes.sum()) // len(engine.lanes) + 1)
+        by_lane = ranges.groups(int(ranges.nbytes.sum()) // len(engine.lanes) + 1)
         allocated = gpu.record()
 
         def task(lane: int) -> None:
-            groups = itertools.groupby(shares[lane], operator.itemgetter(0))
+            groups = itertools.groupby(by_lane[lane], operator.itemgetter(0))
             by_file = [(self.files[file], list(rows)) for file, rows in groups]
             with gpu.use(engine.lanes[lane]):
                 gpu.wait(allocated)
                 for first in range(0, len(by_file), _OPEN_FILES_PER_LANE):
                     _read_files(engine, by_file[first : first + _OPEN_FILES_PER_LANE], buffer)
 
-        threads.run_all(task, len(shares), threads=len(shares))
+        threads.run_all(task, len(by_lane), threads=len(by_lane))
         self.seconds = time.perf_counter() - began
 
 

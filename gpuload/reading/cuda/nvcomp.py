@@ -15,7 +15,7 @@ from gpuload.formats.codecs.layout import Codec
 CRC32, CRC32C = 0x04C11DB7, 0x1EDC6F41  # polynomials; their other parameters agree
 # zlib and gzip are deflate inside a wrapper, which `parse.cu` takes off.
 FAMILIES = {Codec.ZSTD: "Zstd", Codec.LZ4: "LZ4", Codec.ZLIB: "Deflate", Codec.GZIP: "Deflate"}
-MAX_STREAM_BYTES = 2**31 - 1
+MAX_BITSTREAM_BYTES = 2**31 - 1
 # Not the hardware engine of newer GPUs: it needs special memory, and reports no corrupt input.
 _CUDA_BACKEND = 2
 _ONLY_SEGMENT = 0
@@ -145,7 +145,7 @@ class Nvcomp:
     def scratch_nbytes(
         self, codec: Codec, count: int, largest: int, total: int, stream: int
     ) -> int:
-        """The scratch for decoding `count` streams, given their largest and total decoded size."""
+        """The scratch for `count` bitstreams, given their largest and total decoded size."""
         nbytes = c_size_t()
         self._call(
             f"nvcompBatched{FAMILIES[codec]}DecompressGetTempSize",

@@ -24,13 +24,15 @@ def execute(plan: Plan, out: Tensor) -> None:
         ]
         if mirrored := np.flatnonzero(piece.stride < 0).tolist():
             data = data.flip(mirrored)
-        _box(flat, int(piece.target), piece.extent * piece.repeat, piece.stride).copy_(data)
+        _strided_view(flat, int(piece.target), piece.extent * piece.repeat, piece.stride).copy_(
+            data
+        )
     fills = plan.fills
     for row, value in enumerate(torch.from_numpy(fills.value).view(bits).tolist()):
-        _box(flat, fills.target[row], fills.extent[row], fills.stride[row]).fill_(value)
+        _strided_view(flat, fills.target[row], fills.extent[row], fills.stride[row]).fill_(value)
 
 
-def _box(flat: Tensor, target: int, extent: np.ndarray, stride: np.ndarray) -> Tensor:
+def _strided_view(flat: Tensor, target: int, extent: np.ndarray, stride: np.ndarray) -> Tensor:
     """torch has no negative strides, so such an axis is viewed from its other end."""
     lowest = int(target + ((extent - 1) * stride)[stride < 0].sum())
     return flat[lowest:].as_strided(extent.tolist(), np.abs(stride).tolist())

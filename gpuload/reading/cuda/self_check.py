@@ -17,26 +17,28 @@ def verify(engine: Engine, route: str, plan: Plan, out: Tensor) -> None:
     for layout in set(layouts):
         if layout is None or (route, layout) in engine.verified:
             continue
-        box_array = plan.chunks.array[plan.spans.chunk[plan.boxes.span]]
-        mine = np.array([other == layout for other in layouts])[box_array]
+        copy_array = plan.chunks.array[plan.spans.chunk[plan.copies.span]]
+        mine = np.array([other == layout for other in layouts])[copy_array]
         if not mine.any():
             continue  # all fill values so far
-        # The largest box shows the most, and the one that compressed least is surely not blank.
+        # The largest copy shows the most, and the one that compressed least is surely not blank.
         schedule = make_schedule(plan, np.array([0, len(plan.spans)]))
-        stored = np.add.reduceat(schedule.block_nbytes, schedule.block_bounds[:-1])[plan.boxes.span]
-        sizes = plan.boxes.extent.prod(axis=1)
-        for box in {int(np.argmax(mine * sizes)), int(np.argmax(mine * stored))}:
-            if not _agrees(plan.only(box), out):
+        stored = np.add.reduceat(schedule.block_stored_nbytes, schedule.block_bounds[:-1])[
+            plan.copies.span
+        ]
+        sizes = plan.copies.extent.prod(axis=1)
+        for copy in {int(np.argmax(mine * sizes)), int(np.argmax(mine * stored))}:
+            if not _agrees(plan.only(copy), out):
                 raise RuntimeError(f"its result differs from the host's for the layout {layout}")
         engine.verified.add((route, layout))
 
 
 def _agrees(plan: Plan, out: Tensor) -> bool:
-    box = plan.boxes[0]
-    reach = (box.extent - 1) * box.stride
-    low, high = box.target + reach[reach < 0].sum(), box.target + reach[reach > 0].sum() + 1
+    copy = plan.copies[0]
+    reach = (copy.extent - 1) * copy.stride
+    low, high = copy.target + reach[reach < 0].sum(), copy.target + reach[reach > 0].sum() + 1
     actual = out.view(-1)[low:high].cpu().numpy()
-    expected = actual.copy()  # the host overwrites the box, and leaves what lies between its rows
-    moved = dataclasses.replace(plan.boxes, target=plan.boxes.target - low)
-    host.execute(dataclasses.replace(plan, boxes=moved), expected)
+    expected = actual.copy()  # the host overwrites the copy, and leaves what lies between its rows
+    moved = dataclasses.replace(plan.copies, target=plan.copies.target - low)
+    host.execute(dataclasses.replace(plan, copies=moved), expected)
     return expected.tobytes() == actual.tobytes()

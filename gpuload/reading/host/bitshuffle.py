@@ -5,103 +5,123 @@ row order, so columns can be cut out before they are unshuffled. Both steps are 
 for a whole run of blocks.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
 import numpy as np
 
+from gpuload.common.segments import round_up
 from gpuload.formats.codecs import decoders, headers
 from gpuload.formats.codecs.layout import Codec
-from gpuload.reading.plan.locate import Chunks, Kind
-from gpuload.reading.plan.planner import Plan
+from gpuload.reading.host.runs import Runs
+from gpuload.reading.plan.chunks import ChunkKind
+from gpuload.reading.plan.frames import Shuffle
+from gpuload.reading.plan.planner import Copies, Plan
 from gpuload.reading.plan.schedule import Schedule
 
 _MAGIC = b"\x28\xb5\x2f\xfd"
 _FLAGS = headers.BITSHUFFLE | headers.UNSPLIT
-_HEAD = np.dtype([("length", "<u4"), ("magic", "S4"), ("descriptor", "u1"), ("size", "<u4")])
-_BYTES = {size: np.dtype(f"V{size}") for size in (11, 13)}  # with a size of two bytes, or four
 _FEWEST_BLOCKS = 4
+# A block starts with blosc's length field, and then zstd's frame header.
+_PREFIX = np.dtype([("length", "<u4"), ("magic", "S4"), ("descriptor", "u1"), ("size", "<u4")])
+# zstd states a size below this in two bytes, less 256, and a larger one in four.
+_SHORT_SIZE_LIMIT = (64 << 10) + 256
+_SHORT_PREFIX, _LONG_PREFIX = 11, 13
+_PREFIX_DTYPES = {size: np.dtype(f"V{size}") for size in (_SHORT_PREFIX, _LONG_PREFIX)}
 
 
-class Cut(NamedTuple):
+class ColumnCrop(NamedTuple):
     """How one run is decoded. Sizes are in bytes."""
 
     positions: np.ndarray  # of the blocks in the fetch buffer
-    heads: bytes  # what they must start with
+    prefixes: bytes  # what they must start with
     encoded: int  # from the first block's start to the last one's end
     block: int
     rows: int  # in a block
-    first: int  # the columns that are kept
+    left: int  # the first column that is kept
     width: int
     typesize: int
 
 
-def plan_cuts(
-    plan: Plan,
-    schedule: Schedule,
-    chunks: Chunks,
-    block_bounds: np.ndarray,
-    decoded: np.ndarray,
-    box_run: np.ndarray,
-    source: np.ndarray,
-) -> tuple[list[Cut | None], np.ndarray, np.ndarray]:
-    """A `Cut` for each run that allows one, and every box's source and strides within the result.
-
-    `chunks` and the `decoded` sizes have a row per run, and `source` is a box's first byte in its
-    run when that is uncut.
-    """
-    boxes, typesize = plan.boxes, plan.arrays[0].dtype.itemsize
-    position, encoded_nbytes = schedule.block_position, schedule.block_nbytes
-    block, first, count = chunks.block_nbytes, block_bounds[:-1], np.diff(block_bounds)
-    cuts: list[Cut | None] = [None] * len(count)
-    fit = (chunks.kind == Kind.BLOCKS) & (chunks.codec == Codec.ZSTD) & (count >= _FEWEST_BLOCKS)
-    fit &= chunks.blosc_word >> 16 & 0xFF1F == typesize << 8 | _FLAGS
-    if not fit.any():
-        return cuts, source, boxes.source_stride
-
+def plan_crops(
+    plan: Plan, schedule: Schedule, runs: Runs, copies: Copies
+) -> tuple[list[ColumnCrop | None], Copies]:
+    """A crop for each run that allows one, and the copies as they read from the cropped rows."""
+    typesize = plan.arrays[0].dtype.itemsize
     lengths = [a.chunks[a.layout.order[-1]] if a.layout and a.ndim else 1 for a in plan.arrays]
-    box_heads = box_run.searchsorted(np.arange(len(count)))
-    row = typesize * np.array(lengths)[chunks.array]
-    unit = 8 * typesize  # the columns that share a byte in each bit plane
-    apart = np.append(False, position[1:] != (position + encoded_nbytes)[:-1])
-    apart[first] = False
-    fit &= (row % unit == 0) & (block % row == 0) & (block >= 256)
-    fit &= ~np.logical_or.reduceat(apart, first) & (decoded % block == 0)
+    row_nbytes = typesize * np.array(lengths)[runs.chunks.array]
+    crops: list[ColumnCrop | None] = [None] * len(runs.chunk)
+    croppable = _croppable(schedule, runs, row_nbytes, typesize)
+    if not croppable.any():
+        return crops, copies
 
-    line, column = np.divmod(source, row[box_run])
-    end = column + (boxes.extent[:, -1] - 1) * boxes.source_stride[:, -1] + typesize
-    low = np.minimum.reduceat(column, box_heads) // unit * unit
-    width = -(-np.maximum.reduceat(end, box_heads) // unit) * unit - low
-    moved, narrow = fit[box_run], width[box_run]
-    source = np.where(moved, line * narrow + column - low[box_run], source)
-    strides = boxes.source_stride.copy()
-    strides[moved, :-1] = (strides[:, :-1] // row[box_run, None] * narrow[:, None])[moved]
-
-    # zstd states a size below 64 KiB + 256 in two bytes, less 256, and a larger one in four.
-    stated = block.repeat(count)
-    heads, small = np.empty(len(position), _HEAD), stated < 65792
-    heads["length"], heads["magic"] = encoded_nbytes - 4, _MAGIC
-    heads["descriptor"] = np.where(small, 0x60, 0xA0)
-    heads["size"] = stated - 256 * small
-    table = heads.view(np.uint8).reshape(len(position), -1)
-    rows = np.column_stack(
-        [
-            np.arange(len(fit)),
-            first,
-            count,
-            np.add.reduceat(encoded_nbytes, first),
-            block,
-            block // row,
-            low,
-            width,
-        ]
-    )
-    for run, at, n, encoded, nbytes, lines, left, kept in rows[fit].tolist():
-        expected = table[at : at + n, : 11 if nbytes < 65792 else 13].tobytes()
-        cuts[run] = Cut(
-            position[at : at + n], expected, encoded, nbytes, lines, left, kept, typesize
+    left, width = _wanted_columns(copies, row_nbytes, typesize)
+    block = runs.chunks.block_nbytes
+    prefixes = _block_prefixes(schedule.block_stored_nbytes, block.repeat(runs.block_count))
+    encoded = np.add.reduceat(schedule.block_stored_nbytes, runs.first_block)
+    sizes = np.column_stack([encoded, block, block // row_nbytes, left, width]).tolist()
+    for run in np.flatnonzero(croppable).tolist():
+        blocks = slice(runs.first_block[run], runs.first_block[run] + runs.block_count[run])
+        length = _SHORT_PREFIX if block[run] < _SHORT_SIZE_LIMIT else _LONG_PREFIX
+        expected = prefixes[blocks, :length].tobytes()
+        crops[run] = ColumnCrop._make(
+            (schedule.block_position[blocks], expected, *sizes[run], typesize)
         )
-    return cuts, source, strides
+    return crops, _from_cropped_rows(copies, croppable, row_nbytes, left, width)
+
+
+def _croppable(schedule: Schedule, runs: Runs, row_nbytes: np.ndarray, typesize: int) -> np.ndarray:
+    chunks, block = runs.chunks, runs.chunks.block_nbytes
+    zstd_blocks = (chunks.kind == ChunkKind.BLOCKS) & (chunks.codec == Codec.ZSTD)
+    bit_planes = (chunks.shuffle == Shuffle.BIT_SHUFFLE) & (chunks.typesize == typesize)
+    unsplit = chunks.splits == 1
+    large_enough = (runs.block_count >= _FEWEST_BLOCKS) & (block >= 256)
+    whole_rows = (row_nbytes % (8 * typesize) == 0) & (block % row_nbytes == 0)
+    whole_blocks = runs.decoded_nbytes % block == 0
+
+    position = schedule.block_position
+    after_gap = np.append(False, position[1:] != (position + schedule.block_stored_nbytes)[:-1])
+    after_gap[runs.first_block] = False
+    contiguous = ~np.logical_or.reduceat(after_gap, runs.first_block)
+    return (
+        zstd_blocks & bit_planes & unsplit & large_enough & whole_rows & whole_blocks & contiguous
+    )
+
+
+def _wanted_columns(
+    copies: Copies, row_nbytes: np.ndarray, typesize: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The first column and the width that cover each run's copies."""
+    unit = 8 * typesize  # the columns that have one byte in each bit plane
+    first_copy = copies.span.searchsorted(np.arange(len(row_nbytes)))
+    start = copies.source % row_nbytes[copies.span]
+    end = start + (copies.extent[:, -1] - 1) * copies.source_stride[:, -1] + typesize
+    left = np.minimum.reduceat(start, first_copy) // unit * unit
+    return left, round_up(np.maximum.reduceat(end, first_copy), unit) - left
+
+
+def _from_cropped_rows(
+    copies: Copies, cropped: np.ndarray, row_nbytes: np.ndarray, left: np.ndarray, width: np.ndarray
+) -> Copies:
+    run = copies.span
+    moved = cropped[run]
+    row, column = np.divmod(copies.source, row_nbytes[run])
+    source = np.where(moved, row * width[run] + column - left[run], copies.source)
+    strides = copies.source_stride.copy()
+    strides[moved, :-1] = (strides[:, :-1] // row_nbytes[run, None] * width[run, None])[moved]
+    return dataclasses.replace(copies, source=source, source_stride=strides)
+
+
+def _block_prefixes(stored_nbytes: np.ndarray, decoded_nbytes: np.ndarray) -> np.ndarray:
+    """The bytes that each block starts with if it is one ordinary zstd frame."""
+    short = decoded_nbytes < _SHORT_SIZE_LIMIT
+    prefixes = np.empty(len(stored_nbytes), _PREFIX)
+    prefixes["length"] = stored_nbytes - 4
+    prefixes["magic"] = _MAGIC
+    prefixes["descriptor"] = np.where(short, 0x60, 0xA0)
+    prefixes["size"] = decoded_nbytes - 256 * short
+    return prefixes.view(np.uint8).reshape(len(prefixes), -1)
 
 
 def scratch_nbytes(decoded_nbytes: np.ndarray) -> np.ndarray:
@@ -109,32 +129,37 @@ def scratch_nbytes(decoded_nbytes: np.ndarray) -> np.ndarray:
     return 2 * decoded_nbytes + decoded_nbytes // 32 + 128
 
 
-def decode(cut: Cut, frame: np.ndarray, fetched: np.ndarray, scratch: np.ndarray) -> np.ndarray:
-    """The cut columns, row after row. `frame` is the same run as blosc would take it."""
-    positions, heads, encoded, block, rows, first, width, typesize = cut
-    count, nbytes = len(positions), len(positions) * block
-    shuffled, narrow = scratch[:nbytes], scratch[nbytes:]
-    begins = np.ndarray(
-        len(fetched) - _HEAD.itemsize + 1, _BYTES[len(heads) // count], fetched, 0, 1
-    )
-    if len(begins) <= positions[-1] or (found := begins[positions]).tobytes() != heads:
-        decoders.blosc_frame(frame, shuffled)  # some block is stored plain, or is damaged
-        columns = shuffled.reshape(count * rows, -1)[:, first : first + width]
+def decode(
+    crop: ColumnCrop, frame: np.ndarray, fetched: np.ndarray, scratch: np.ndarray
+) -> np.ndarray:
+    """The wanted columns, row after row. `frame` is the same run as blosc would take it."""
+    positions, prefixes, encoded, block, rows, left, width, typesize = crop
+    count = len(positions)
+    shuffled, narrow = scratch[: count * block], scratch[count * block :]
+    prefix_dtype = _PREFIX_DTYPES[len(prefixes) // count]
+    prefix_at = np.ndarray(len(fetched) - _PREFIX.itemsize + 1, prefix_dtype, fetched, 0, 1)
+    if len(prefix_at) <= positions[-1] or prefix_at[positions].tobytes() != prefixes:
+        decoders.blosc_frame(frame, shuffled)  # some block is uncompressed, or is damaged
+        columns = shuffled.reshape(count * rows, -1)[:, left : left + width]
         narrow[: columns.size].reshape(columns.shape)[...] = columns
         return narrow
 
-    # Blosc's length field parts one zstd frame from the next. Moving the frame's start over it,
+    # Blosc's length field separates one zstd frame from the next. Moving the frame's start over it,
     # and filling the gap with a dictionary number of 0, which means none, joins them in place.
-    table, joined, piece = _templates(count, rows, width, typesize, heads[8 : found.itemsize])
-    begins[positions] = joined
+    stated = prefixes[8 : prefix_dtype.itemsize]
+    header, joined_prefix, plane_row = _templates(count, rows, width, typesize, stated)
+    prefix_at[positions] = joined_prefix
     decoders.zstd_frames(frame[len(frame) - encoded :], shuffled)
 
-    # Blosc unshuffles them, given a frame whose blocks are the cut planes, stored plain.
-    kept, start, shape = rows * width, len(table), (count, 8 * typesize * rows)
-    narrow[:start] = table
+    # Blosc unshuffles them, given a frame whose blocks are the cropped planes, uncompressed.
+    kept = rows * width
+    start = len(header)
+    shape = (count, 8 * typesize * rows)
+    narrow[:start] = header
     np.ndarray(count, "<u4", narrow, start, kept + 4)[...] = kept
-    planes = np.ndarray(shape, piece, shuffled, first // (8 * typesize), (block, block // shape[1]))
-    np.ndarray(shape, piece, narrow, start + 4, (kept + 4, piece.itemsize))[...] = planes
+    first_byte = left // (8 * typesize)
+    planes = np.ndarray(shape, plane_row, shuffled, first_byte, (block, block // shape[1]))
+    np.ndarray(shape, plane_row, narrow, start + 4, (kept + 4, plane_row.itemsize))[...] = planes
     decoders.blosc_frame(narrow[: start + count * (kept + 4)], shuffled[: count * kept])
     return shuffled
 
@@ -143,11 +168,12 @@ def decode(cut: Cut, frame: np.ndarray, fetched: np.ndarray, scratch: np.ndarray
 def _templates(
     count: int, rows: int, width: int, typesize: int, stated: bytes
 ) -> tuple[np.ndarray, np.void, np.dtype]:
-    """The cut frame's header and offsets, a joined frame's start, and one row of one bit plane."""
+    """The cropped frame's header and offsets, a joined prefix, and one row of one bit plane."""
     kept = rows * width
-    start, total = 16 + 4 * count, 16 + count * (kept + 8)
+    start = 16 + 4 * count
+    total = start + count * (kept + 4)
     header = headers.BLOSC_HEADER.pack(2, 1, _FLAGS, typesize, count * kept, kept, total)
     offsets = np.arange(start, total, kept + 4, dtype="<u4")
-    joined = _MAGIC + bytes((stated[0] | 3, 0, 0, 0, 0)) + stated[1:]
-    table = np.frombuffer(header + offsets.tobytes(), np.uint8)
-    return table, np.void(joined), np.dtype(f"V{width // (8 * typesize)}")
+    joined_prefix = _MAGIC + bytes((stated[0] | 3, 0, 0, 0, 0)) + stated[1:]
+    plane_row = np.dtype(f"V{width // (8 * typesize)}")
+    return np.frombuffer(header + offsets.tobytes(), np.uint8), np.void(joined_prefix), plane_row

@@ -1,13 +1,13 @@
 """Reusable host memory. Fresh pages cost more to touch than a decoder takes to fill them."""
 
 import collections
-import os
 import threading
 import weakref
 
 import numpy as np
 
 from gpuload.common.segments import round_up
+from gpuload.runtime.fork import after_fork
 
 _ALIGNMENT = 64
 _SMALLEST = 64 << 10
@@ -64,6 +64,5 @@ class BufferPool:
 
 OUTPUTS = BufferPool(max_idle_bytes=1 << 30)
 SCRATCH = BufferPool(max_idle_bytes=512 << 20)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=OUTPUTS.reset)
-    os.register_at_fork(after_in_child=SCRATCH.reset)
+after_fork(OUTPUTS.reset)
+after_fork(SCRATCH.reset)

@@ -1,16 +1,15 @@
-"""The host executor: the core's threads fetch, verify, decode and copy, a wave each."""
+"""The host executor: each thread of the C core fetches, verifies, decodes and copies a wave."""
 
 import time
 
 import numpy as np
 
-from gpuload.formats.codecs import headers
 from gpuload.formats.codecs.layout import Codec
-from gpuload.reading.files import warn_of_core_failure
+from gpuload.reading.files import warn_of_c_failure
 from gpuload.reading.host import delegated, reference
 from gpuload.reading.native import library
 from gpuload.reading.native.jobs import Job, Struct
-from gpuload.reading.plan.planner import Boxes, Plan
+from gpuload.reading.plan.planner import Copies, Plan
 from gpuload.reading.plan.schedule import even_waves, make_schedule
 from gpuload.reading.plan.windows import Fills
 from gpuload.runtime.cores import thread_count
@@ -18,7 +17,7 @@ from gpuload.runtime.cores import thread_count
 # A wave should stay in the processor's cache, and still repay the opening of its file.
 _WAVE_BYTES = (64 << 10, 512 << 10)
 _WAVES_A_THREAD = 4
-_LONGEST_STREAM = 2**30  # LZ4 and zlib count bytes in 32 bits
+_LONGEST_BITSTREAM = 2**30  # LZ4 and zlib count bytes in 32 bits
 
 
 def execute(plan: Plan, out: np.ndarray) -> float:
@@ -26,57 +25,56 @@ def execute(plan: Plan, out: np.ndarray) -> float:
     began = time.perf_counter()
     if len(plan.delegated):
         delegated.execute(plan, out)
-    if (core := library.load()) and _suits_core(plan):
+    if (core := library.load()) and _suits_c_core(plan):
         seconds = time.perf_counter() - began
         jobs = _jobs(core, plan, out)
         if all(job.run() for job in jobs):
             return seconds + sum(job.seconds for job in jobs)
         reference.execute(plan, out)  # which raises an error that names the cause
-        warn_of_core_failure(plan.arrays[0].name)
+        warn_of_c_failure(plan.arrays[0].name)
     else:
         reference.execute(plan, out)
     return time.perf_counter() - began
 
 
-def _suits_core(plan: Plan) -> bool:
+def _suits_c_core(plan: Plan) -> bool:
     chunks = plan.chunks
-    snappy = chunks.blosc_word >> 21 & 7 == headers.SNAPPY
-    too_long = (chunks.block_nbytes > _LONGEST_STREAM) & (chunks.codec != Codec.ZSTD.value)
-    return not (snappy | too_long).any()
+    too_long = (chunks.block_nbytes > _LONGEST_BITSTREAM) & (chunks.codec != Codec.ZSTD.value)
+    return not (chunks.snappy | too_long).any()
 
 
-def _jobs(core: library.Core, plan: Plan, out: np.ndarray) -> list[Job]:
+def _jobs(core: library.NativeLibrary, plan: Plan, out: np.ndarray) -> list[Job]:
     if not (out.flags.c_contiguous and out.flags.writeable):
         raise ValueError("the output must be contiguous and writeable")
-    ndim = plan.boxes.extent.shape[1]
+    ndim = plan.copies.extent.shape[1]
     output = Struct("Output", memory=out, nbytes=out.nbytes, itemsize=out.itemsize, ndim=ndim)
     jobs = [_decoding(core, plan, output)] if len(plan.spans) else []
     return [*jobs, _filling(plan.fills, output)] if len(plan.fills) else jobs
 
 
-def _decoding(core: library.Core, plan: Plan, output: Struct) -> Job:
-    share = int(plan.spans.nbytes.sum()) // (_WAVES_A_THREAD * thread_count())
+def _decoding(core: library.NativeLibrary, plan: Plan, output: Struct) -> Job:
+    even = int(plan.spans.nbytes.sum()) // (_WAVES_A_THREAD * thread_count())
     smallest, largest = _WAVE_BYTES
-    schedule = make_schedule(plan, even_waves(plan, min(max(share, smallest), largest)))
+    schedule = make_schedule(plan, even_waves(plan, min(max(even, smallest), largest)))
     read = Struct(
         "Read",
         **vars(schedule),
         **plan.structs,
         codecs=core.codecs,
         fetch=plan.files.request(schedule.ranges),
-        boxes=Struct.of("Boxes", plan.boxes),
+        copies=Struct.of("Copies", plan.copies),
         out=output,
         range_bounds=schedule.range_bounds(),
-        box_bounds=plan.boxes.span.searchsorted(np.arange(len(plan.spans) + 1)),
+        copy_bounds=plan.copies.span.searchsorted(np.arange(len(plan.spans) + 1)),
     )
     return Job("run_wave", read, len(schedule), urgent=False, reading=plan.files.being_read)
 
 
 def _filling(fills: Fills, output: Struct) -> Job:
     """A fill is a copy from one value, with strides of zero."""
-    rows, still = np.arange(len(fills)), np.zeros_like(fills.stride)
-    boxes = Boxes(
-        rows, rows * fills.value.itemsize, still, fills.extent, fills.target, fills.stride
-    )
-    fill = Struct("Fill", boxes=Struct.of("Boxes", boxes), out=output, values=fills.value)
-    return Job("fill_box", fill, len(fills), urgent=False)
+    rows = np.arange(len(fills))
+    source = rows * fills.value.itemsize
+    no_stride = np.zeros_like(fills.stride)
+    copies = Copies(rows, source, no_stride, fills.extent, fills.target, fills.stride)
+    fill = Struct("Fill", copies=Struct.of("Copies", copies), out=output, values=fills.value)
+    return Job("run_fill", fill, len(fills), urgent=False)

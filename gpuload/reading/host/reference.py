@@ -1,5 +1,6 @@
-"""The host executor in Python. It is the core's reference, words its errors, and stands in for it.
+"""The host executor in Python.
 
+It is the reference for the C core, raises its errors, and stands in where it cannot be compiled.
 All arithmetic is done for the whole plan up front. What remains for a wave is a few calls that
 release the GIL.
 """
@@ -11,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.common.segments import as_tuples, changes, expand, starts
-from gpuload.formats.codecs import decoders
-from gpuload.formats.codecs import headers as framing
+from gpuload.common.segments import as_tuples, changes, expand, round_up, starts
+from gpuload.formats.codecs import decoders, headers
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.host import bitshuffle
 from gpuload.reading.host.buffers import SCRATCH
-from gpuload.reading.plan.locate import Chunks, Kind
-from gpuload.reading.plan.planner import Boxes, Plan
-from gpuload.reading.plan.schedule import even_waves, make_schedule
+from gpuload.reading.host.runs import Runs, join_spans, stack_copies
+from gpuload.reading.plan.chunks import ChunkKind
+from gpuload.reading.plan.planner import Copies, Plan
+from gpuload.reading.plan.schedule import Schedule, even_waves, make_schedule
 from gpuload.runtime import threads
 from gpuload.runtime.cores import thread_count
 from gpuload.storage.files import blocks_from_disk, damaged
@@ -30,7 +31,7 @@ _WAVE_BYTES, _WAVE_BYTES_PER_THREAD = (256 << 10, 6 << 20), 768 << 10
 _ZSTD_BLOCK_BYTES = 128 << 10  # stopping early saves nothing within one
 _BLOSC = -1
 _DECODERS = decoders.STREAM_DECODERS | {_BLOSC: decoders.blosc_frame}
-_HEADER_WORDS = framing.BLOSC_HEADER.size // 4
+_HEADER_WORDS = headers.BLOSC_HEADER.size // 4
 
 
 def execute(plan: Plan, out: np.ndarray) -> None:
@@ -43,20 +44,83 @@ def execute(plan: Plan, out: np.ndarray) -> None:
         np.ndarray(tuple(extent), out.dtype, out, target * size, tuple(stride * size))[...] = value
 
 
-def _stacked(boxes: Boxes) -> Boxes:
-    """Join equal boxes at even steps, such as the planes of a window, along one more axis."""
-    boxes = boxes[np.lexsort((boxes.target, boxes.span))]
-    kind = np.column_stack([boxes.span, boxes.extent, boxes.source_stride, boxes.stride])
-    steps = np.diff([boxes.source, boxes.target], append=0)  # to the next box
-    linked = (kind[1:] == kind[:-1]).all(axis=1)
-    linked[1:] &= ~linked[:-1] | (steps[:, 1:-1] == steps[:, :-2]).all(axis=0)
-    heads = np.flatnonzero(np.append(True, ~linked))
-    counts, first = np.diff(heads, append=len(boxes)), boxes[heads]
-    steps = steps[:, heads] * (counts > 1)
-    first.extent = np.column_stack([counts, first.extent])
-    first.source_stride = np.column_stack([steps[0], first.source_stride])
-    first.stride = np.column_stack([steps[1], first.stride])
-    return first
+def _schedule(plan: Plan) -> Schedule:
+    count = thread_count()
+    wave_nbytes = min(plan.spans.nbytes.sum() // (4 * count), count * _WAVE_BYTES_PER_THREAD)
+    return make_schedule(plan, even_waves(plan, np.clip(wave_nbytes, *_WAVE_BYTES)))
+
+
+def _grouped(rows: list[Any], group: np.ndarray, count: int) -> list[list[Any]]:
+    """`rows` as `count` lists, given each row's list. `group` ascends."""
+    bounds = group.searchsorted(np.arange(count + 1)).tolist()
+    return [rows[low:high] for low, high in itertools.pairwise(bounds)]
+
+
+def _checksums(plan: Plan, schedule: Schedule) -> list[list[Any]]:
+    """For each wave: the number, position and size of the chunks that end with a crc32c."""
+    chunk = plan.spans.chunk
+    span = np.flatnonzero(plan.chunks.checksum[chunk] * changes(chunk))
+    columns = [chunk[span], schedule.chunk_position[span], plan.chunks.nbytes[chunk[span]]]
+    return _grouped(np.column_stack(columns).tolist(), schedule.span_wave[span], len(schedule))
+
+
+def _blosc_headers(
+    schedule: Schedule, runs: Runs
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """Each wave's headers, and where each run begins and ends, counted from the fetch buffer.
+
+    Blosc gets a new, small frame of just the wanted blocks. A frame's offsets may point anywhere
+    after its header, so a header placed in front of the fetch buffer makes a frame of the blocks
+    where they lie, with no copy.
+    """
+    chunks, position = runs.chunks, schedule.block_position
+    end = np.maximum.reduceat(position + schedule.block_stored_nbytes, runs.first_block)
+    blosc = chunks.kind == ChunkKind.BLOCKS
+    word_count = (_HEADER_WORDS + runs.block_count) * blosc
+    first_word = starts(word_count)
+    run_bounds = runs.wave.searchsorted(np.arange(len(schedule) + 1))
+    word_bounds = np.append(first_word, word_count.sum())[run_bounds]
+    lead = 4 * (word_bounds[runs.wave + 1] - first_word)  # from a header to the fetch buffer
+
+    # Blosc never splits a short last block, and refuses a frame that is shorter than a block.
+    short = runs.decoded_nbytes < chunks.block_nbytes
+    fields = (
+        chunks.header_start | short * (headers.UNSPLIT << 16),
+        runs.decoded_nbytes,
+        np.minimum(runs.decoded_nbytes, chunks.block_nbytes),
+        lead + end,
+    )
+    words = np.empty(word_bounds[-1], "<u4")
+    for word, field in enumerate(fields):
+        words[first_word[blosc] + word] = field[blosc]
+    run, number = expand(runs.block_count * blosc)
+    block_offset = lead[run] + position[runs.first_block[run] + number]
+    words[first_word[run] + _HEADER_WORDS + number] = block_offset
+
+    by_wave = np.split(words.view(np.uint8), 4 * word_bounds[1:-1])
+    return by_wave, np.where(blosc, -lead, position[runs.first_block]), end
+
+
+def _needed_nbytes(runs: Runs, copies: Copies, itemsize: int) -> np.ndarray:
+    """For each run: after how many bytes zstd may stop, or 0 if stopping saves nothing."""
+    end = copies.source + np.vecdot(copies.extent - 1, copies.source_stride) + itemsize
+    needed = np.maximum.reduceat(end, np.flatnonzero(changes(copies.span)))
+    bare_zstd = (runs.chunks.kind != ChunkKind.BLOCKS) & (runs.chunks.codec == Codec.ZSTD)
+    return needed * (bare_zstd & (needed <= runs.decoded_nbytes - _ZSTD_BLOCK_BYTES))
+
+
+def _views(copies: Copies, itemsize: int, run_count: int) -> list[list[Any]]:
+    """For each run: the shape, offsets and strides of its copies, as `np.ndarray` takes them."""
+    copies = stack_copies(copies)
+    used = (copies.extent > 1).any(axis=0)
+    columns = (
+        copies.extent[:, used],
+        copies.source,
+        copies.source_stride[:, used],
+        copies.target * itemsize,
+        copies.stride[:, used] * itemsize,
+    )
+    return _grouped(list(zip(*map(as_tuples, columns), strict=True)), copies.span, run_count)
 
 
 class _Waves:
@@ -66,95 +130,33 @@ class _Waves:
     """
 
     def __init__(self, plan: Plan, out: np.ndarray) -> None:
-        self.plan, self.out = plan, out
-        spans, boxes, count = plan.spans, plan.boxes, thread_count()
-        share = min(spans.nbytes.sum() // (4 * count), count * _WAVE_BYTES_PER_THREAD)
-        span_bounds = even_waves(plan, np.clip(share, *_WAVE_BYTES))
-        self.schedule = schedule = make_schedule(plan, span_bounds)
-        self.ranges, self.range_bounds = schedule.ranges.rows(), schedule.range_bounds().tolist()
+        self.plan = plan
+        self.out = out
+        self.schedule = schedule = _schedule(plan)
+        self.ranges = schedule.ranges.rows()
+        self.range_bounds = schedule.range_bounds().tolist()
+        self.checksums = _checksums(plan, schedule)
         self.announced = False
         self.scratch: dict[int, np.ndarray] = {}  # by thread
 
-        checked = np.flatnonzero(plan.chunks.checksum[spans.chunk] * changes(spans.chunk))
-        places = schedule.chunk_position[checked], plan.chunks.nbytes[spans.chunk[checked]]
-        self.checks = np.column_stack([spans.chunk[checked], *places]).tolist()
-        self.check_bounds = checked.searchsorted(span_bounds).tolist()
-
-        # A run is the spans of one chunk whose blocks decode end to end.
-        opens_run = changes(schedule.span_wave, spans.chunk)
-        ends_short = spans.nbytes % plan.chunks.block_nbytes[spans.chunk] != 0
-        opens_run[1:] |= ends_short[:-1]
-        heads, span_run = np.flatnonzero(opens_run), np.cumsum(opens_run) - 1
-        chunk, wave = spans.chunk[heads], schedule.span_wave[heads]
-        chunks = plan.chunks[chunk]
-        plain = chunks.kind == Kind.PLAIN
-        block_bounds = schedule.block_bounds[np.append(heads, len(spans))]
-        decoded = np.add.reduceat(spans.nbytes, heads) * ~plain
-        begin, end = self._frame(chunks, wave, block_bounds, decoded)
-
-        in_run = starts(spans.nbytes) - starts(spans.nbytes)[heads][span_run]
-        in_fetched = schedule.block_position[schedule.block_bounds[:-1]]
-        source = np.where(plain[span_run], in_fetched, in_run)[boxes.span] + boxes.source
-        box_run = span_run[boxes.span]
-        cuts, source, source_stride = bitshuffle.plan_cuts(
-            plan, schedule, chunks, block_bounds, decoded, box_run, source
-        )
-        reach = source + ((boxes.extent - 1) * source_stride).sum(axis=1) + out.itemsize
-        needed = np.maximum.reduceat(reach, np.flatnonzero(changes(box_run)))
-        placed = Boxes(box_run, source, source_stride, boxes.extent, boxes.target, boxes.stride)
-        copies = _stacked(placed)
-        used = (copies.extent > 1).any(axis=0)
-        reads = (copies.extent[:, used], copies.source, copies.source_stride[:, used])
-        writes = (copies.target * out.itemsize, copies.stride[:, used] * out.itemsize)
-        rows = list(zip(*map(as_tuples, (*reads, *writes)), strict=True))
-        bounds = copies.span.searchsorted(np.arange(len(heads) + 1)).tolist()
+        runs, copies = join_spans(plan, schedule)
+        self.headers, begin, end = _blosc_headers(schedule, runs)
+        crops, copies = bitshuffle.plan_crops(plan, schedule, runs, copies)
+        codec = np.where(runs.chunks.kind == ChunkKind.BLOCKS, _BLOSC, runs.chunks.codec)
+        needed = _needed_nbytes(runs, copies, out.itemsize)
         dtypes = [array.layout and array.layout.stored_dtype for array in plan.arrays]
-        codec = np.where(chunks.kind == Kind.BLOCKS, _BLOSC, chunks.codec)
-        needed *= (codec == Codec.ZSTD) & (needed <= decoded - _ZSTD_BLOCK_BYTES)
-        self.runs = list(
-            zip(
-                *[column.tolist() for column in (chunk, codec, begin, end, decoded, needed)],
-                cuts,
-                [dtypes[i] for i in chunks.array.tolist()],
-                [tuple(rows[low:high]) for low, high in itertools.pairwise(bounds)],
-                strict=True,
-            )
+        rows = zip(
+            *map(as_tuples, (runs.chunk, codec, begin, end, runs.decoded_nbytes, needed)),
+            crops,
+            [dtypes[i] for i in runs.chunks.array.tolist()],
+            _views(copies, out.itemsize, len(crops)),
+            strict=True,
         )
-        run_bounds = wave.searchsorted(np.arange(len(schedule) + 1))
-        self.run_bounds = run_bounds.tolist()
-        room = np.where(list(map(bool, cuts)), bitshuffle.scratch_nbytes(decoded), decoded)
-        self.room = np.maximum.reduceat(room, run_bounds[:-1]).tolist()
+        self.runs = _grouped(list(rows), runs.wave, len(schedule))
 
-    def _frame(
-        self, chunks: Chunks, wave: np.ndarray, block_bounds: np.ndarray, decoded: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Where each run's encoded bytes begin and end, counted from the fetch buffer.
-
-        Blosc gets a new, small frame of just the wanted blocks. A frame's offsets may point
-        anywhere after its header, so a header placed in front of the fetch buffer makes a frame of
-        the blocks where they lie, with no copy.
-        """
-        position, first, count = (
-            self.schedule.block_position,
-            block_bounds[:-1],
-            np.diff(block_bounds),
-        )
-        end = np.maximum.reduceat(position + self.schedule.block_nbytes, first)
-        blosc = chunks.kind == Kind.BLOCKS
-        words = (_HEADER_WORDS + count) * blosc
-        at, waves = starts(words), np.arange(len(self.schedule) + 1)
-        word_bounds = np.append(at, words.sum())[wave.searchsorted(waves)]
-        lead = 4 * (word_bounds[wave + 1] - at)  # from a header to the fetch buffer
-        headers = np.empty(word_bounds[-1], "<u4")
-        # Blosc never splits a short last block, and refuses a frame that is shorter than a block.
-        word = chunks.blosc_word | (decoded < chunks.block_nbytes) * (framing.UNSPLIT << 16)
-        fields = (word, decoded, np.minimum(decoded, chunks.block_nbytes), lead + end)
-        for i, field in enumerate(fields):
-            headers[at[blosc] + i] = field[blosc]
-        run, number = expand(count * blosc)
-        headers[at[run] + _HEADER_WORDS + number] = lead[run] + position[first[run] + number]
-        self.headers, self.header_bounds = headers.view(np.uint8), (4 * word_bounds).tolist()
-        return np.where(blosc, -lead, position[first]), end
+        cropping_nbytes = bitshuffle.scratch_nbytes(runs.decoded_nbytes)
+        nbytes = np.where(list(map(bool, crops)), cropping_nbytes, runs.decoded_nbytes)
+        self.work_nbytes = np.maximum.reduceat(nbytes, np.flatnonzero(changes(runs.wave))).tolist()
 
     def _read_ahead(self, wave: int) -> None:
         """A thread has one request in flight, where a disk can serve dozens."""
@@ -164,38 +166,43 @@ class _Waves:
             for file, group in itertools.groupby(rows, operator.itemgetter(0)):
                 self.plan.files[file].announce(group)
 
-    def run(self, wave: int) -> None:
-        schedule, out, thread = self.schedule, self.out, threading.get_ident()
-        here = slice(wave, wave + 2)
-        headers = self.headers[slice(*self.header_bounds[here])]
-        base = len(headers)
-        last = base + int(schedule.fetched_nbytes[wave])
-        middle = last + -last % 64
-        scratch = self.scratch.get(thread)
-        if scratch is None or len(scratch) < middle + self.room[wave]:
-            nbytes = max(middle + self.room[wave], _WAVE_BYTES[1])
-            scratch = self.scratch[thread] = SCRATCH.take(nbytes)
-        scratch[:base] = headers
-        fetched, room = scratch[base:last], scratch[middle:]
-        from_disk = blocks_from_disk()
-        self.plan.files.read_rows(self.ranges[slice(*self.range_bounds[here])], fetched.data)
-        if blocks_from_disk() > from_disk:
+    def _scratch(self, nbytes: int) -> np.ndarray:
+        thread = threading.get_ident()
+        if thread not in self.scratch or len(self.scratch[thread]) < nbytes:
+            self.scratch[thread] = SCRATCH.take(max(nbytes, _WAVE_BYTES[1]))
+        return self.scratch[thread]
+
+    def _fetch(self, wave: int, buffer: np.ndarray) -> None:
+        before = blocks_from_disk()
+        rows = self.ranges[self.range_bounds[wave] : self.range_bounds[wave + 1]]
+        self.plan.files.read_rows(rows, buffer.data)
+        if blocks_from_disk() > before:
             self._read_ahead(wave)
+
+    def run(self, wave: int) -> None:
+        out = self.out
+        base = len(self.headers[wave])
+        fetched_end = base + int(self.schedule.fetched_nbytes[wave])
+        work_start = round_up(fetched_end, 64)
+        scratch = self._scratch(work_start + self.work_nbytes[wave])
+        scratch[:base] = self.headers[wave]
+        fetched, work = scratch[base:fetched_end], scratch[work_start:]
+        self._fetch(wave, fetched)
         try:
-            for chunk, position, nbytes in self.checks[slice(*self.check_bounds[here])]:  # noqa: B007
-                framing.check_crc32c(fetched[position : position + nbytes])
-            for run in self.runs[slice(*self.run_bounds[here])]:
-                chunk, codec, begin, end, nbytes, needed, cut, dtype, boxes = run
+            for chunk, position, nbytes in self.checksums[wave]:  # noqa: B007
+                headers.check_crc32c(fetched[position : position + nbytes])
+            for run in self.runs[wave]:
+                chunk, codec, begin, end, nbytes, needed, crop, dtype, views = run
                 data: Any = fetched
-                source = scratch[base + begin : base + end]
-                if cut:
-                    data = bitshuffle.decode(cut, source, fetched, room)
+                encoded = scratch[base + begin : base + end]
+                if crop:
+                    data = bitshuffle.decode(crop, encoded, fetched, work)
                 elif needed:
-                    data = decoders.zstd_start(source, room[:nbytes], needed)
+                    data = decoders.zstd_start(encoded, work[:nbytes], needed)
                 elif nbytes:
-                    data = _DECODERS[codec](source, room[:nbytes])
-                for extent, first, source_stride, target, stride in boxes:
-                    box = np.ndarray(extent, dtype, data, first, source_stride)
-                    np.ndarray(extent, out.dtype, out, target, stride)[...] = box
+                    data = _DECODERS[codec](encoded, work[:nbytes])
+                for extent, source, source_stride, target, stride in views:
+                    values = np.ndarray(extent, dtype, data, source, source_stride)
+                    np.ndarray(extent, out.dtype, out, target, stride)[...] = values
         except decoders.FAULTS as fault:
-            raise damaged(self.plan.found.name(chunk), fault) from None
+            raise damaged(self.plan.locations.name(chunk), fault) from None

@@ -52,7 +52,8 @@ def read_small(array: Array, origin: Sequence[int], shape: Sequence[int]) -> np.
     count = math.prod(map(len, touched))
     if count > _FEW_CHUNKS or count * array.chunk_nbytes > _FEW_BYTES:
         return None
-    find, grid = array.finder(), array.grid or (1,) * array.ndim
+    find = array.finder()
+    grid = array.grid or (1,) * array.ndim
     result = np.empty(shape, array.dtype)
     try:
         for index in itertools.product(*touched):
@@ -66,6 +67,6 @@ def read_small(array: Array, origin: Sequence[int], shape: Sequence[int]) -> np.
                 source.append(slice(first - i * step, last - i * step))
                 target.append(slice(first - low, last - low))
             result[tuple(target)] = decode(array, extent, index)[tuple(source)]
-    except ReadError:  # the planner meets it too, and words it as on every other route
+    except ReadError:  # the planner meets it too, and raises the same error on every route
         return None
     return result

@@ -1,4 +1,4 @@
-"""Hand tables to the core, and run its tasks on its threads."""
+"""Hand tables to the C core, and run its tasks on its threads."""
 
 import ctypes
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _PATIENCE_MS = 5  # look-ups that take longer are waiting for a network file sys
 
 
 class Struct:
-    """A struct of the core's. A number is passed as it is, and anything else by its address.
+    """A struct of the C core's. A number is passed as it is, and anything else by its address.
 
     It keeps alive what it points to. Arrays must be contiguous.
     """
@@ -56,7 +56,7 @@ def _word(value: Any) -> int:
 
 
 class Job:
-    """Tasks 0 to `count - 1` of one function of the core.
+    """Tasks 0 to `count - 1` of one function of the C core.
 
     Args:
         urgent: It is brief and something waits for it, so it goes before the decoding of batches.

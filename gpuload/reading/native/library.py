@@ -1,6 +1,6 @@
-"""Compile the core at its first use, keep it in the user's cache folder, and load it.
+"""Compile the C core at its first use, keep it in the user's cache folder, and load it.
 
-So installing gpuload needs no compiler. Where the core cannot be had, Python does its work.
+So installing gpuload needs no compiler. Where the C core cannot be had, Python does its work.
 """
 
 import ctypes
@@ -19,30 +19,31 @@ import numpy as np
 
 from gpuload.errors import FallbackWarning
 from gpuload.reading.declarations import Declarations
+from gpuload.runtime.fork import after_fork
 
 SOURCE = Declarations(
     "gpuload.reading.native",
     "source",
-    ("common.c", "pool.c", "files.c", "layout.c", "decode.c", "copy.c", "execute.c"),
+    ("common.c", "pool.c", "files.c", "schedule.c", "decode.c", "copy.c", "execute.c"),
 )
 # Nothing here depends on the processor's model, since a cluster's nodes share one home folder.
 FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread")
-_TASKS = ("stamp_file", "fetch_part", "lay_out", "run_wave", "fill_box")
+_TASKS = ("stamp_file", "fetch_part", "fill_schedule", "run_wave", "run_fill")
 _DIGEST_BYTES = 32
 
 
-class Core(NamedTuple):
+class NativeLibrary(NamedTuple):
     library: ctypes.CDLL
     tasks: dict[str, int]  # the address of each function that a job can run
     codecs: np.ndarray  # a `struct Codecs`
 
 
-_loaded: list[Core | None] = []
+_loaded: list[NativeLibrary | None] = []
 _loading = threading.Lock()
 
 
-def load() -> Core | None:
-    """The core, or None. If it cannot be had, the first call warns."""
+def load() -> NativeLibrary | None:
+    """The C core, or None. If it cannot be had, the first call warns."""
     if not _loaded:
         with _loading:
             if not _loaded:
@@ -62,7 +63,7 @@ def addresses(struct: str, *libraries: ctypes.CDLL, **given: int) -> np.ndarray:
     return np.array([given.get(n) or address(n) for n in SOURCE.fields(struct)], np.int64)
 
 
-def _attempt() -> Core | None:
+def _attempt() -> NativeLibrary | None:
     try:
         codecs, library = _codecs(), _library()
     except (OSError, ImportError) as error:
@@ -78,7 +79,7 @@ def _attempt() -> Core | None:
     library.advance.restype = ctypes.c_bool
     library.finish.argtypes, library.finish.restype = (ctypes.c_void_p,), None
     tasks = {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _TASKS}
-    return Core(library, tasks, codecs)
+    return NativeLibrary(library, tasks, codecs)
 
 
 def _codecs() -> np.ndarray:
@@ -123,10 +124,7 @@ def _load_from(path: Path, command: list[str]) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-def _after_fork() -> None:
+@after_fork
+def _reset_lock() -> None:
     global _loading
     _loading = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""Say of each chunk where it lies and how it is encoded. Only this part of planning reads."""
+"""The table of chunks: where each is stored, and how it is encoded."""
 
 import enum
 from collections.abc import Sequence
@@ -10,25 +10,29 @@ import numpy as np
 from gpuload.common.segments import Columns
 from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Codec
-from gpuload.reading.cache import Cache, Entry
-from gpuload.reading.plan.described import Described
-from gpuload.reading.plan.finding import ABSENT, Found
+from gpuload.reading.cache import Cache, CachedChunk
+from gpuload.reading.plan.array_info import ArrayInfo
 from gpuload.reading.plan.frames import frames_of
+from gpuload.reading.plan.locate import ABSENT, Locations
 from gpuload.storage.files import damaged
 
+CHECKSUM_BYTES = 4
 
-class Kind(enum.IntEnum):
-    """The smallest part of a chunk that can be decoded alone."""
+
+class ChunkKind(enum.IntEnum):
+    """The smallest part of a chunk that can be decoded alone. This is its *block*."""
 
     ABSENT = 0  # never written
-    PLAIN = 1  # any byte
+    PLAIN = 1  # any byte, since it is not compressed
     BLOCKS = 2  # a blosc block
-    STREAM = 3  # only the whole chunk
-    GENERAL = 4  # whatever the array or the cache makes of it
+    WHOLE = 3  # only the whole chunk
+    DELEGATED = 4  # the array or the cache decodes it
 
 
 @dataclass
 class Chunks(Columns):
+    """A row for each chunk that a read touches."""
+
     array: np.ndarray  # position in the list of arrays
     kind: np.ndarray
     file: np.ndarray  # position in the list of files
@@ -38,81 +42,112 @@ class Chunks(Columns):
     swap: np.ndarray  # 0, or the width of the numbers whose bytes are stored in reverse
     decoded_nbytes: np.ndarray
     codec: np.ndarray
-    block_nbytes: np.ndarray  # decoded size of that smallest part
-    blosc_word: np.ndarray  # a blosc header's first four bytes; 0 outside blosc
-    first_block: np.ndarray  # the chunk's first row in the block table
+    block_nbytes: np.ndarray  # decoded
+    # The rest is from the header of a blosc frame: see `Frames`. Outside blosc it is 0.
+    header_start: np.ndarray
+    typesize: np.ndarray
+    shuffle: np.ndarray
+    splits: np.ndarray
+    snappy: np.ndarray
+    first_block: np.ndarray
 
 
-class Located(NamedTuple):
-    chunks: Chunks
-    block_table: np.ndarray  # (n, 2) offset within the chunk, and size, of blosc blocks
-    entries: dict[int, Entry]  # the chunks that go through a cache on the host
-
-
+_BLOSC_COLUMNS = ("header_start", "typesize", "shuffle", "splits", "snappy", "first_block")
 _NO_BLOCKS = np.empty((0, 2), np.uint32)
 
 
-def locate(
+class ChunkTables(NamedTuple):
+    chunks: Chunks
+    block_table: np.ndarray  # (n, 2) offset within the chunk, and size, of blosc blocks
+    cached: dict[int, CachedChunk]  # the chunks that go through a cache on the host
+
+
+def describe_chunks(
     arrays: Sequence[Array],
-    described: Described,
-    owner: np.ndarray,
-    found: Found,
+    info: ArrayInfo,
+    array_id: np.ndarray,
+    locations: Locations,
     cache: Cache | None = None,
     skipped: np.ndarray | None = None,
-) -> Located:
-    """`owner` is each chunk's array. `skipped` chunks count as GENERAL, and are not read."""
-    entries = _cache_entries(arrays, owner, found, cache) if cache else {}
-    planned = (found.file >= 0) & (described.has_layout[owner] != 0)
-    if entries:
-        planned[list(entries)] = False
+) -> ChunkTables:
+    """`array_id` is each chunk's array. `skipped` chunks count as DELEGATED, and are not read."""
+    cached = _look_up_in_cache(arrays, array_id, locations, cache) if cache else {}
+    planned = (locations.file >= 0) & (info.has_layout[array_id] != 0)
+    if cached:
+        planned[list(cached)] = False
     if skipped is not None:
         planned &= ~skipped
-    codec, decoded = described.codec[owner], described.chunk_nbytes[owner]
-    checksum = described.checksum[owner] * planned
-    blosc, payload = planned & (described.blosc[owner] != 0), found.nbytes - 4 * checksum
+
+    chunks = _from_metadata(info, array_id, locations, planned)
+    payload_nbytes = chunks.nbytes - CHECKSUM_BYTES * chunks.checksum
+    _check_sizes(chunks, payload_nbytes, planned, locations)
+
+    in_blosc = (planned & (info.blosc[array_id] != 0)).nonzero()[0]
+    if not len(in_blosc):
+        return ChunkTables(chunks, _NO_BLOCKS, cached)
+    block_table = _add_blosc_headers(chunks, in_blosc, payload_nbytes, locations)
+    return ChunkTables(chunks, block_table, cached)
+
+
+def _look_up_in_cache(
+    arrays: Sequence[Array], array_id: np.ndarray, locations: Locations, cache: Cache
+) -> dict[int, CachedChunk]:
+    cached = {}
+    for chunk, number in enumerate(array_id.tolist()):
+        extent = locations.extent(chunk)
+        if extent and (found := cache.look_up(arrays[number], extent)):
+            cached[chunk] = found
+    return cached
+
+
+def _from_metadata(
+    info: ArrayInfo, array_id: np.ndarray, locations: Locations, planned: np.ndarray
+) -> Chunks:
+    """All that is known of the chunks before any of them is read."""
+    codec = info.codec[array_id]
+    decoded_nbytes = info.chunk_nbytes[array_id]
     plain = planned & (codec == Codec.RAW.value)
-    if (wrong := planned & (payload <= 0) | plain & (payload != decoded)).any():
-        chunk = int(wrong.argmax())
-        fault = f"an uncompressed chunk has {payload[chunk]} bytes instead of {decoded[chunk]}"
-        if payload[chunk] <= 0:
-            fault = f"a chunk has only {found.nbytes[chunk]} bytes"
-        raise damaged(found.name(chunk), fault)
-
-    kind = np.where(planned, Kind.STREAM.value, Kind.GENERAL.value)
-    kind[plain] = Kind.PLAIN.value
-    kind[found.file == ABSENT] = Kind.ABSENT.value
-    blosc_word, first_block = np.zeros((2, len(owner)), np.int64)
-    chunks = Chunks(
-        array=owner,
+    kind = np.where(planned, ChunkKind.WHOLE.value, ChunkKind.DELEGATED.value)
+    kind[plain] = ChunkKind.PLAIN.value
+    kind[locations.file == ABSENT] = ChunkKind.ABSENT.value
+    zeros = np.zeros((len(_BLOSC_COLUMNS), len(array_id)), np.int64)
+    return Chunks(
+        array=array_id,
         kind=kind,
-        file=found.file,
-        offset=found.offset,
-        nbytes=found.nbytes,
-        checksum=checksum,
-        swap=described.swap[owner],
-        decoded_nbytes=decoded,
+        file=locations.file,
+        offset=locations.offset,
+        nbytes=locations.nbytes,
+        checksum=info.checksum[array_id] * planned,
+        swap=info.swap[array_id],
+        decoded_nbytes=decoded_nbytes,
         codec=codec,
-        block_nbytes=np.where(plain, 1, decoded),
-        blosc_word=blosc_word,
-        first_block=first_block,
+        block_nbytes=np.where(plain, 1, decoded_nbytes),
+        **dict(zip(_BLOSC_COLUMNS, zeros, strict=True)),
     )
-    if not len(rows := blosc.nonzero()[0]):
-        return Located(chunks, _NO_BLOCKS, entries)
-    frames = frames_of(found, rows, payload[rows], decoded[rows])
-    kind[rows] = np.where(frames.block_count, Kind.BLOCKS.value, Kind.PLAIN.value)
-    codec[rows] = frames.codec
-    chunks.block_nbytes[rows] = frames.block_nbytes
-    blosc_word[rows] = frames.word
-    first_block[rows] = frames.first_block
-    return Located(chunks, frames.block_table, entries)
 
 
-def _cache_entries(
-    arrays: Sequence[Array], owner: np.ndarray, found: Found, cache: Cache
-) -> dict[int, Entry]:
-    entries = {}
-    for chunk, number in enumerate(owner.tolist()):
-        extent = found.extent(chunk)
-        if extent and (entry := cache.entry(arrays[number], extent)):
-            entries[chunk] = entry
-    return entries
+def _check_sizes(
+    chunks: Chunks, payload_nbytes: np.ndarray, planned: np.ndarray, locations: Locations
+) -> None:
+    empty = planned & (payload_nbytes <= 0)
+    wrong_size = (chunks.kind == ChunkKind.PLAIN.value) & (payload_nbytes != chunks.decoded_nbytes)
+    if not (wrong := empty | wrong_size).any():
+        return
+    chunk = int(wrong.argmax())
+    if empty[chunk]:
+        fault = f"a chunk has only {chunks.nbytes[chunk]} bytes"
+    else:
+        expected = chunks.decoded_nbytes[chunk]
+        fault = f"an uncompressed chunk has {payload_nbytes[chunk]} bytes instead of {expected}"
+    raise damaged(locations.name(chunk), fault)
+
+
+def _add_blosc_headers(
+    chunks: Chunks, rows: np.ndarray, payload_nbytes: np.ndarray, locations: Locations
+) -> np.ndarray:
+    """Write into these rows what their headers say. Returns the table of their blocks."""
+    frames = frames_of(locations, rows, payload_nbytes[rows], chunks.decoded_nbytes[rows])
+    chunks.kind[rows] = np.where(frames.block_count, ChunkKind.BLOCKS.value, ChunkKind.PLAIN.value)
+    for name in ("codec", "block_nbytes", *_BLOSC_COLUMNS):
+        getattr(chunks, name)[rows] = getattr(frames, name)
+    return frames.block_table

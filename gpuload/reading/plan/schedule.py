@@ -13,7 +13,7 @@ from gpuload.formats.codecs.headers import BLOSC_HEADER
 from gpuload.reading.files import Ranges
 from gpuload.reading.native import library
 from gpuload.reading.native.jobs import Job, Struct
-from gpuload.reading.plan.locate import Kind
+from gpuload.reading.plan.chunks import ChunkKind
 from gpuload.reading.plan.planner import Plan
 from gpuload.storage.remote import download_all
 
@@ -28,7 +28,7 @@ class Schedule:
     span_wave: np.ndarray
     block_bounds: np.ndarray  # by span: one block for each of blosc's, or else just one
     block_position: np.ndarray
-    block_nbytes: np.ndarray
+    block_stored_nbytes: np.ndarray
     chunk_position: np.ndarray  # by span, for a chunk with a checksum, which is fetched whole
     ranges: Ranges
     fetched_nbytes: np.ndarray  # by wave
@@ -60,7 +60,7 @@ def even_waves(plan: Plan, nbytes: int) -> np.ndarray:
 def make_schedule(plan: Plan, span_bounds: np.ndarray, alignment: int = 1) -> Schedule:
     """Ranges start on multiples of `alignment`, a power of two, in the file and in the buffer."""
     spans, chunks = plan.spans, plan.chunks
-    in_blocks = chunks.kind[spans.chunk] == Kind.BLOCKS.value
+    in_blocks = chunks.kind[spans.chunk] == ChunkKind.BLOCKS.value
     block_bounds = np.zeros(len(spans) + 1, np.int64)
     counts = np.where(in_blocks, -(-spans.nbytes // chunks.block_nbytes[spans.chunk]), 1)
     counts.cumsum(out=block_bounds[1:])
@@ -71,12 +71,13 @@ def make_schedule(plan: Plan, span_bounds: np.ndarray, alignment: int = 1) -> Sc
         span_wave=np.arange(waves).repeat(span_bounds[1:] - span_bounds[:-1]),
         block_bounds=block_bounds,
         block_position=position,
-        block_nbytes=nbytes,
+        block_stored_nbytes=nbytes,
         chunk_position=np.empty(len(spans), np.int64),
         ranges=Ranges(*range_columns),
         fetched_nbytes=np.zeros(waves, np.int64),
     )
-    (_lay_out_in_core if library.load() else _lay_out)(plan, schedule, alignment)
+    fill = _fill_in_c if library.load() else _fill_in_python
+    fill(plan, schedule, alignment)
     if alignment > 1:
         ranges = schedule.ranges
         ranges.nbytes = np.minimum(ranges.nbytes, plan.files.sizes[ranges.file] - ranges.offset)
@@ -89,15 +90,15 @@ def download(plan: Plan) -> None:
     if len(plan.spans):
         ranges = make_schedule(plan, np.array([0, len(plan.spans)])).ranges
         wanted = [(plan.files[row[0]], row[1], row[3]) for row in ranges.rows()]
-    hits = {chunk for chunk, entry in plan.entries.items() if entry.hit}
-    extents = map(plan.found.extent, set(plan.delegated.chunk.tolist()) - hits)
+    hits = {chunk for chunk, cached in plan.cached.items() if cached.hit}
+    extents = map(plan.locations.extent, set(plan.delegated.chunk.tolist()) - hits)
     download_all([*wanted, *[extent[:3] for extent in extents if extent]])
 
 
-def _lay_out_in_core(plan: Plan, schedule: Schedule, alignment: int) -> None:
+def _fill_in_c(plan: Plan, schedule: Schedule, alignment: int) -> None:
     ranges = Struct.of("Ranges", schedule.ranges)
-    layout = Struct(
-        "Layout",
+    arguments = Struct(
+        "Schedule",
         **vars(schedule) | {"ranges": ranges},
         **plan.structs,
         block_table=plan.block_table,
@@ -105,17 +106,18 @@ def _lay_out_in_core(plan: Plan, schedule: Schedule, alignment: int) -> None:
         alignment=alignment,
         gap=MAX_GAP_BYTES,
     )
-    if not Job("lay_out", layout, 1, urgent=True).run():
+    if not Job("fill_schedule", arguments, 1, urgent=True).run():
         raise RuntimeError(f"the C core could not lay out a read of {plan.arrays[0].name}")
     schedule.ranges = schedule.ranges[: ranges["count"]]
 
 
-def _lay_out(plan: Plan, schedule: Schedule, alignment: int) -> None:
-    """What the core's `lay_out` does, with a row for every block."""
+def _fill_in_python(plan: Plan, schedule: Schedule, alignment: int) -> None:
+    """What the C core's `fill_schedule` does, with a row for every block."""
+    # Where each block is stored.
     span, number = expand(np.diff(schedule.block_bounds))
     chunks, spans = plan.chunks[plan.spans.chunk[span]], plan.spans[span]
-    plain, blosc = chunks.kind == Kind.PLAIN, chunks.kind == Kind.BLOCKS
-    header = BLOSC_HEADER.size * (chunks.blosc_word != 0)
+    plain, blosc = chunks.kind == ChunkKind.PLAIN, chunks.kind == ChunkKind.BLOCKS
+    header = BLOSC_HEADER.size * (chunks.header_start != 0)
     offset = chunks.offset + plain * (header + spans.start)
     nbytes = np.where(plain, spans.nbytes, chunks.nbytes - 4 * chunks.checksum)
     entry = chunks.first_block + spans.start // chunks.block_nbytes + number
@@ -123,22 +125,27 @@ def _lay_out(plan: Plan, schedule: Schedule, alignment: int) -> None:
     offset[blosc] += table[:, 0]
     nbytes[blosc] = table[:, 1]
 
+    # Join near blocks into ranges. A chunk with a checksum is fetched whole.
     order = np.lexsort((offset, span))  # rows move only within their span
     whole = chunks.checksum != 0
     low = np.where(whole, chunks.offset, offset)[order]
     high = round_up(low + np.where(whole, chunks.nbytes, nbytes)[order], alignment)
     low -= low % alignment
     wave = schedule.span_wave[span]
-    opens = changes(wave, chunks.file)
-    opens[1:] |= (low[1:] < low[:-1]) | (low[1:] > high[:-1] + MAX_GAP_BYTES)
-    heads = np.flatnonzero(opens)
-    sizes = np.maximum.reduceat(high, heads) - low[heads]
-    wave_heads = np.flatnonzero(changes(wave[heads]))
-    position = starts(sizes) - starts(sizes)[wave_heads][wave[heads]]
+    is_first = changes(wave, chunks.file)
+    is_first[1:] |= (low[1:] < low[:-1]) | (low[1:] > high[:-1] + MAX_GAP_BYTES)
+    first_rows = np.flatnonzero(is_first)
+    sizes = np.maximum.reduceat(high, first_rows) - low[first_rows]
+    first_ranges = np.flatnonzero(changes(wave[first_rows]))
+    position = starts(sizes) - starts(sizes)[first_ranges][wave[first_rows]]
 
+    # From offsets in the files to positions in the fetch buffer.
     shift = np.empty_like(offset)
-    shift[order] = (position - low[heads])[opens.cumsum() - 1]
-    schedule.block_position, schedule.block_nbytes = offset + shift, nbytes
+    shift[order] = (position - low[first_rows])[is_first.cumsum() - 1]
+    schedule.block_position = offset + shift
+    schedule.block_stored_nbytes = nbytes
     schedule.chunk_position = (whole * (chunks.offset + shift))[schedule.block_bounds[:-1]]
-    schedule.ranges = Ranges(wave[heads], chunks.file[heads], low[heads], sizes, position)
-    schedule.fetched_nbytes = np.add.reduceat(sizes, wave_heads)
+    schedule.ranges = Ranges(
+        wave[first_rows], chunks.file[first_rows], low[first_rows], sizes, position
+    )
+    schedule.fetched_nbytes = np.add.reduceat(sizes, first_ranges)

@@ -17,7 +17,7 @@ _TORCH_MODES = {"replicate": "edge", "circular": "wrap"}
 
 @dataclass
 class Windows(Columns):
-    """Boxes of arrays, each with its place in a flat output.
+    """Rectangles of arrays, each with its place in a flat output.
 
     An array with fewer axes than the table is taken to have leading axes of length 1. Since the
     strides are free, one read can also reorder axes and pick channels.
@@ -31,7 +31,7 @@ class Windows(Columns):
 
 
 @dataclass
-class Regions(Windows):
+class InnerWindows(Windows):
     """Windows that lie within their arrays. Mirrored padding has negative strides."""
 
     repeat: np.ndarray  # (n, ndim) above 1 where a single layer is written that many times
@@ -39,7 +39,7 @@ class Regions(Windows):
 
 @dataclass
 class Fills(Columns):
-    """Boxes of the output that take one value: padding, and chunks that were never written."""
+    """Rectangles of the output that take one value: padding, and chunks that were never written."""
 
     value: np.ndarray
     target: np.ndarray
@@ -49,7 +49,7 @@ class Fills(Columns):
 
 def confine(
     arrays: Sequence[Array], shapes: np.ndarray, windows: Windows, pad: Pad | list[Pad]
-) -> tuple[Regions, Fills]:
+) -> tuple[InnerWindows, Fills]:
     """Split windows into the parts that come from their arrays and the parts that are constant.
 
     `shapes` has a row for each array. A list gives each window its own padding.
@@ -58,10 +58,10 @@ def confine(
     shapes = shapes.take(windows.array, 0)
     outside = ((windows.origin < 0) | (windows.origin > shapes - windows.extent)).any(axis=1)
     inside = windows[~outside] if outside.any() else windows
-    regions = [Regions(**vars(inside), repeat=np.ones(inside.extent.shape, np.int64))]
+    inner = [InnerWindows(**vars(inside), repeat=np.ones(inside.extent.shape, np.int64))]
     fills = [Fills(value[:0], inside.target[:0], inside.extent[:0], inside.stride[:0])]
     if inside is windows:
-        return regions[0], fills[0]
+        return inner[0], fills[0]
     for row in np.flatnonzero(outside):
         window, array = windows[row], arrays[windows.array[row]]
         if isinstance(pad, list):
@@ -77,7 +77,7 @@ def confine(
         stride = np.broadcast_to(window.stride, at.shape)
         empty = (source < 0).any(axis=1)
         back = (length - 1) * (step < 0)
-        parts = Regions(
+        parts = InnerWindows(
             array=np.full(len(at), window.array),
             origin=source - back,
             extent=np.where(step == 0, 1, length),
@@ -85,9 +85,9 @@ def confine(
             stride=np.where(step < 0, -stride, stride),
             repeat=np.where(step == 0, length, 1),
         )
-        regions.append(parts[~empty])
+        inner.append(parts[~empty])
         fills.append(Fills(value.repeat(len(at)), parts.target, length, stride)[empty])
-    return Regions.join(regions), Fills.join(fills)
+    return InnerWindows.join(inner), Fills.join(fills)
 
 
 def padding(pad: Pad, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
@@ -108,7 +108,7 @@ def padding(pad: Pad, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
 
 
 def _runs(origin: int, extent: int, size: int, mode: str) -> list[tuple[int, int, int, int]]:
-    """One axis of a padded window as runs: (place in the window, length, source, step).
+    """One axis of a padded window as runs: (start in the window, length, source, step).
 
     The step is 1, 0 or -1. A source of -1 stands for the constant.
     """

@@ -10,8 +10,8 @@ from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Codec
 from gpuload.formats.memory import DeviceArray
 from gpuload.reading.cuda.engine import Engine, StartError, engine_of
-from gpuload.reading.cuda.nvcomp import MAX_STREAM_BYTES
-from gpuload.reading.cuda.waves import CHUNK_SHARE
+from gpuload.reading.cuda.nvcomp import MAX_BITSTREAM_BYTES
+from gpuload.reading.cuda.waves import CHUNK_FRACTION
 from gpuload.runtime.device import Cuda
 
 ROUTES = ("auto", "gds", "staged", "host")
@@ -37,15 +37,8 @@ def possible(
     """
     if wanted == "host":
         return {"host": "it was asked for by name"}
-    if wanted != "auto" and cached:
-        raise RouteError(f"route {wanted!r} cannot run: {_HOST_CACHE}")
     if wanted != "auto":
-        obstacle = "the device is the CPU, and it needs a CUDA device"
-        if gpu is None or (obstacle := _obstacle(arrays, engine_of(gpu), wanted, budget)):
-            raise RouteError(f"route {wanted!r} cannot run: {obstacle}")
-        if wanted == "gds" and engine_of(gpu).in_compatibility_mode(arrays):
-            return {"gds": "it was asked for by name, and runs in kvikio's compatibility mode"}
-        return {wanted: "it was asked for by name"}
+        return {wanted: _check_named(arrays, gpu, wanted, budget, cached)}
     if gpu is None:
         return {"host": "the device is the CPU"}
     if all(isinstance(array, DeviceArray) for array in arrays):
@@ -53,11 +46,30 @@ def possible(
     if cached:
         return {"host": _HOST_CACHE}
     engine = engine_of(gpu)
-    if reason := _unsafe(arrays) or _obstacle(arrays, engine, "staged", budget, warn=True):
+    if reason := _unverifiable(arrays) or _obstacle(arrays, engine, "staged", budget, warn=True):
         return {"host": reason}
-    if reason := _obstacle(arrays, engine, "gds", budget, warn=True) or _indirect(arrays, engine):
+    if reason := _obstacle(arrays, engine, "gds", budget, warn=True) or _gds_obstacle(
+        arrays, engine
+    ):
         return {"staged": f"no GPUDirect Storage: {reason}", "host": ""}
     return {"gds": "GPUDirect Storage serves this file system", "staged": "", "host": ""}
+
+
+def _check_named(
+    arrays: Sequence[Array], gpu: Cuda | None, route: str, budget: int, cached: bool
+) -> str:
+    """Raise if a GPU route that was asked for cannot run. Returns the remark on it."""
+    if cached:
+        obstacle = _HOST_CACHE
+    elif gpu is None:
+        obstacle = "the device is the CPU, and it needs a CUDA device"
+    else:
+        obstacle = _obstacle(arrays, engine_of(gpu), route, budget)
+    if obstacle or gpu is None:
+        raise RouteError(f"route {route!r} cannot run: {obstacle}")
+    if route == "gds" and engine_of(gpu).in_compatibility_mode(arrays):
+        return "it was asked for by name, and runs in kvikio's compatibility mode"
+    return "it was asked for by name"
 
 
 def explained(name: str, *reasons: str) -> Route:
@@ -77,13 +89,13 @@ def _obstacle(
             return f"{array.name} uses {what}, which the GPU does not decode"
         if route == "gds" and array.anchor is None:
             return f"{array.name} is remote, or in a compressed archive"
-        # Blosc blocks and plain rows can be shared among waves; a stream or a checksum cannot.
+        # Blosc blocks and plain rows can be divided among waves. One bitstream or checksum cannot.
         indivisible = layout.checksum or not (layout.blosc or layout.codec == Codec.RAW)
         nbytes = array.chunk_nbytes
-        if indivisible and nbytes > min(budget * CHUNK_SHARE, MAX_STREAM_BYTES):
+        if indivisible and nbytes > min(budget * CHUNK_FRACTION, MAX_BITSTREAM_BYTES):
             return (
                 f"{array.name} has chunks of {nbytes:,} bytes, which must be under 2 GiB and need "
-                f"device_memory={math.ceil(nbytes / CHUNK_SHARE):_}, not {budget:_}"
+                f"device_memory={math.ceil(nbytes / CHUNK_FRACTION):_}, not {budget:_}"
             )
         if failure := engine.failed.get((route, layout)):
             return failure
@@ -93,7 +105,7 @@ def _obstacle(
     return str(error or "")
 
 
-def _unsafe(arrays: Sequence[Array]) -> str:
+def _unverifiable(arrays: Sequence[Array]) -> str:
     for array in arrays:
         layout = array.layout
         if (
@@ -105,5 +117,5 @@ def _unsafe(arrays: Sequence[Array]) -> str:
     return ""
 
 
-def _indirect(arrays: Sequence[Array], engine: Engine) -> str:
+def _gds_obstacle(arrays: Sequence[Array], engine: Engine) -> str:
     return str(next(filter(None, map(engine.gds_obstacle, arrays)), ""))

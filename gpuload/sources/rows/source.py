@@ -103,7 +103,7 @@ class Rows(BuiltinSource):
                     gpu.keep(items)
                     route = _ON_GPU
                 entries[name] = self._fields[name].select(items, files, rows, gpu)
-            reader.tally.add(route)
+            reader.stats.add(route)
         else:
             entries = {name: each.fetch(files, rows, reader) for name, each in self._fields.items()}
         if self._row_lengths is not None:

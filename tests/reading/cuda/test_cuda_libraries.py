@@ -58,7 +58,7 @@ def compiles(code, *flags):
 
 def test_python_reads_each_struct_as_the_compiler_does():
     code = source.text()
-    for struct in ("Report", "Stream", "Span", "Box", "Axis"):
+    for struct in ("Report", "Bitstream", "Span", "Copy", "Axis"):
         code += f"static_assert(sizeof({struct}) == {8 * len(source.fields(struct))});\n"
         for i, field in enumerate(source.fields(struct)):
             code += f"static_assert(offsetof({struct}, {field}) == {8 * i});\n"
@@ -72,17 +72,17 @@ def test_launch_arguments_are_checked(machine):
     engine = engine_of(gpu)
     assert engine.obstacle("staged") is None
     data, table = gpu.empty((8,), torch.uint8), gpu.empty((9,), torch.int64)
-    good = {"streams": table, "parts": 1, "fetched": data, "aligned": data, "decoded": data}
+    good = {"bitstreams": table, "parts": 1, "fetched": data, "aligned": data, "decoded": data}
     on_host = torch.empty(8, dtype=torch.uint8)
     for wrong in (
-        {"streams": data},
+        {"bitstreams": data},
         {"parts": table},
         {"fetched": 0},
         {"fetched": on_host},
         {"extra": 1},
     ):
-        with pytest.raises(TypeError, match="move_streams"):
-            engine.kernels.launch("move_streams", 1, **good | wrong)
+        with pytest.raises(TypeError, match="move_bitstreams"):
+            engine.kernels.launch("move_bitstreams", 1, **good | wrong)
 
 
 STRUCTS = {
@@ -107,7 +107,7 @@ def test_the_binding_matches_nvcomps_headers(tmp_path):
     claims = [
         f"NVCOMP_DECOMPRESS_BACKEND_CUDA == {nvcomp._CUDA_BACKEND}",
         f"nvcompCRC32OnlySegment == {nvcomp._ONLY_SEGMENT}",
-        f"nvcompZstdDecompressionMaxAllowedChunkSize == {nvcomp.MAX_STREAM_BYTES}",
+        f"nvcompZstdDecompressionMaxAllowedChunkSize == {nvcomp.MAX_BITSTREAM_BYTES}",
     ]
     for struct, name in STRUCTS.items():
         claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")

@@ -218,7 +218,7 @@ def test_a_refill_by_the_host_waits_for_a_crop_that_is_being_launched(
     options = {"cache": gl.Cache(NBYTES, "cuda"), "route": "host"}
     read(arrays[0], *WHOLE, **options)
     other = threading.Thread(target=read, args=(arrays[1], *WHOLE), kwargs=options)
-    gather = caching.decode.gather
+    gather = caching.decode.run_copies
 
     def refill_then_gather(*arguments):
         if other.ident is None:
@@ -226,7 +226,7 @@ def test_a_refill_by_the_host_waits_for_a_crop_that_is_being_launched(
             other.join(0.5)
         gather(*arguments)
 
-    monkeypatch.setattr(caching.decode, "gather", refill_then_gather)
+    monkeypatch.setattr(caching.decode, "run_copies", refill_then_gather)
     assert_same_bytes(read(arrays[0], *WHOLE, **options)[0], compressible(0))
     other.join()
 
@@ -234,7 +234,7 @@ def test_a_refill_by_the_host_waits_for_a_crop_that_is_being_launched(
 @simulated
 def test_filling_through_cufile_plans_again_or_falls_back(tmp_path, machine, monkeypatch):
     writable = write(tmp_path, compressible())
-    cut, new = reader.cut_windows, [compressible(1)]
+    cut, new = reader.split_windows, [compressible(1)]
 
     def cut_then_replace(*arguments, **options):
         made = cut(*arguments, **options)
@@ -242,7 +242,7 @@ def test_filling_through_cufile_plans_again_or_falls_back(tmp_path, machine, mon
             writable[...] = new.pop()
         return made
 
-    monkeypatch.setattr(reader, "cut_windows", cut_then_replace)
+    monkeypatch.setattr(reader, "split_windows", cut_then_replace)
     assert_same_bytes(read(tmp_path, *WHOLE, cache=gl.Cache(NBYTES - 1, "cuda"))[0], writable[...])
     machine.kvikio.direct_io = False
     with pytest.warns(gl.FallbackWarning, match="'gds' failed"):

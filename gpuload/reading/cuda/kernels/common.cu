@@ -20,8 +20,8 @@ struct Report {
     i64 fault;
 };
 
-// What the kernels pass on about one compressed stream, beside nvCOMP's own tables.
-struct Stream {
+// What the kernels pass on about one compressed bitstream, beside nvCOMP's own tables.
+struct Bitstream {
     i64 move_from;  // in the fetch buffer
     i64 move_to;    // in the aligned buffer if `realign`, else in the decode buffer
     i64 move_nbytes;

@@ -1,23 +1,23 @@
 // Before decoding: validate framing, and fill nvCOMP's tables.
 //
 // nvCOMP's behaviour on corrupt input is undefined, and the length of its batch is fixed on the
-// host. So a stream that it must not see (damaged, or stored uncompressed) is replaced by a
-// placeholder: a valid stream that decodes to one byte.
+// host. So a bitstream that it must not see (damaged, or stored uncompressed) is replaced by a
+// placeholder: a valid bitstream that decodes to one byte.
 
 struct Span {
     i64 first_block;
-    i64 first_stream;
+    i64 first_bitstream;
     i64 decoded_position;
     i64 decoded_nbytes;
     i64 block_nbytes;
-    i64 splits;  // streams in a whole block; 0 for a span that is not compressed
+    i64 splits;  // bitstreams in a whole block; 0 for a span that is not compressed
     i64 codec;
-    i64 in_blosc;     // each stream has a four-byte length in front
+    i64 in_blosc;     // each bitstream has a four-byte length in front
     i64 placeholder;  // in `placeholders`
     i64 placeholder_nbytes;
 };
 
-// The part of a stream that nvCOMP takes, and the digest that the rest of it gives.
+// The part of a bitstream that nvCOMP takes, and the digest that the rest of it gives.
 struct Payload {
     i64 skip, nbytes, digest, expected;
 };
@@ -86,73 +86,73 @@ extern "C" __global__ void compare_crcs(
 }
 
 // One thread per block. `positions` and `sizes` give each block's place in the fetch buffer.
-extern "C" __global__ void parse_streams(
+extern "C" __global__ void parse_bitstreams(
     const Span* spans, i64 span_count, const i64* positions, const i64* sizes, i64 count,
     const u8* fetched, const u8* aligned, const u8* decoded, const u8* placeholders,
-    Stream* streams, i64* sources, i64* source_nbytes, i64* targets, i64* target_nbytes,
+    Bitstream* bitstreams, i64* sources, i64* source_nbytes, i64* targets, i64* target_nbytes,
     Report* report) {
     const i64 block = thread_number();
     if (block >= count) return;
-    i64 owner = 0;
-    for (i64 high = span_count; high - owner > 1;) {
-        const i64 middle = (owner + high) / 2;
-        if (spans[middle].first_block <= block) owner = middle; else high = middle;
+    i64 array_id = 0;
+    for (i64 high = span_count; high - array_id > 1;) {
+        const i64 middle = (array_id + high) / 2;
+        if (spans[middle].first_block <= block) array_id = middle; else high = middle;
     }
-    const Span span = spans[owner];
+    const Span span = spans[array_id];
     if (span.splits == 0) return;
     // Blosc never splits a short last block.
     const i64 before = block - span.first_block, left = span.decoded_nbytes - before * span.block_nbytes;
     const i64 decoded_nbytes = left < span.block_nbytes ? left : span.block_nbytes;
     const i64 splits = left < span.block_nbytes ? 1 : span.splits;
     const i64 each = decoded_nbytes / splits, end = positions[block] + sizes[block];
-    bool sound = !report->crc_fault && each * splits == decoded_nbytes;
+    bool ok = !report->crc_fault && each * splits == decoded_nbytes;
     i64 at = positions[block];
     for (i64 number = 0; number < splits; ++number) {
-        const i64 i = span.first_stream + before * span.splits + number;
+        const i64 i = span.first_bitstream + before * span.splits + number;
         const i64 to = span.decoded_position + before * span.block_nbytes + number * each;
-        Stream stream = {};
+        Bitstream bitstream = {};
         sources[i] = (i64)(placeholders + span.placeholder);
         source_nbytes[i] = span.placeholder_nbytes;
-        targets[i] = (i64)&streams[i].sink;
+        targets[i] = (i64)&bitstreams[i].sink;
         target_nbytes[i] = 1;
 
         i64 nbytes = sizes[block];
-        if (sound && span.in_blosc) {
+        if (ok && span.in_blosc) {
             nbytes = at + 4 <= end ? (i64)load(fetched + at, 4) : 0;
             at += 4;
-            sound = nbytes > 0 && nbytes <= end - at;
+            ok = nbytes > 0 && nbytes <= end - at;
         }
         Payload payload;
-        if (sound && span.in_blosc && nbytes == each) {  // it did not compress
-            stream = {at, to, nbytes};
-        } else if (sound && (sound = find_payload(span, fetched + at, nbytes, each, payload))) {
+        if (ok && span.in_blosc && nbytes == each) {  // it did not compress
+            bitstream = {at, to, nbytes};
+        } else if (ok && (ok = find_payload(span, fetched + at, nbytes, each, payload))) {
             const i64 from = at + payload.skip;
             sources[i] = (i64)(fetched + from);
             if (span.codec == ZLIB || span.codec == GZIP) {
                 // Deflate wants four-byte alignment. A header and a trailer lie between any two
                 // payloads, so moving each back by up to three bytes makes none overlap.
-                stream = {from, from & ~3LL, payload.nbytes, 1};
-                sources[i] = (i64)(aligned + stream.move_to);
+                bitstream = {from, from & ~3LL, payload.nbytes, 1};
+                sources[i] = (i64)(aligned + bitstream.move_to);
             }
             source_nbytes[i] = payload.nbytes;
             targets[i] = (i64)(decoded + to);
             target_nbytes[i] = each;
-            stream.digest = payload.digest;
-            stream.expected = payload.expected;
+            bitstream.digest = payload.digest;
+            bitstream.expected = payload.expected;
         }
-        streams[i] = stream;
+        bitstreams[i] = bitstream;
         at += nbytes;
     }
-    if (!sound) report->fault = BAD_FRAMING;
+    if (!ok) report->fault = BAD_FRAMING;
 }
 
-// `parts` thread blocks per stream.
-extern "C" __global__ void move_streams(
-    const Stream* streams, i64 parts, const u8* fetched, u8* aligned, u8* decoded) {
-    const Stream& stream = streams[blockIdx.x / parts];
-    const i64 nbytes = stream.move_nbytes, step = parts * blockDim.x;
-    const u8* from = fetched + stream.move_from;
-    u8* to = (stream.realign ? aligned : decoded) + stream.move_to;
+// `parts` thread blocks per bitstream.
+extern "C" __global__ void move_bitstreams(
+    const Bitstream* bitstreams, i64 parts, const u8* fetched, u8* aligned, u8* decoded) {
+    const Bitstream& bitstream = bitstreams[blockIdx.x / parts];
+    const i64 nbytes = bitstream.move_nbytes, step = parts * blockDim.x;
+    const u8* from = fetched + bitstream.move_from;
+    u8* to = (bitstream.realign ? aligned : decoded) + bitstream.move_to;
     for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += step) to[i] = from[i];
 }
 

@@ -29,11 +29,11 @@ __device__ inline u64 xxh64(const u8* data, i64 nbytes) {
 }
 
 // Adler-32 is a plain sum and a sum weighted by distance from the end, so any thread can add any
-// byte. `parts` thread blocks per stream.
+// byte. `parts` thread blocks per bitstream.
 extern "C" __global__ void adler_sums(
-    Stream* streams, i64 parts, const u8* decoded, const i64* targets, const i64* target_nbytes) {
+    Bitstream* bitstreams, i64 parts, const u8* decoded, const i64* targets, const i64* target_nbytes) {
     const i64 number = blockIdx.x / parts, nbytes = target_nbytes[number];
-    if (streams[number].digest != ADLER32) return;
+    if (bitstreams[number].digest != ADLER32) return;
     const u8* data = decoded + (targets[number] - (i64)decoded);
     u64 sum = 0, weighted = 0;
     for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += parts * blockDim.x) {
@@ -41,27 +41,27 @@ extern "C" __global__ void adler_sums(
         weighted += (u64)(nbytes - i) * data[i];
     }
     if (sum == 0) return;
-    atomicAdd((u64*)&streams[number].sum, sum);
-    atomicAdd((u64*)&streams[number].weighted_sum, weighted % ADLER_MODULUS);
+    atomicAdd((u64*)&bitstreams[number].sum, sum);
+    atomicAdd((u64*)&bitstreams[number].weighted_sum, weighted % ADLER_MODULUS);
 }
 
-// One thread per stream.
-extern "C" __global__ void verify_streams(
-    const Stream* streams, i64 count, const u8* decoded, const i64* targets,
+// One thread per bitstream.
+extern "C" __global__ void verify_bitstreams(
+    const Bitstream* bitstreams, i64 count, const u8* decoded, const i64* targets,
     const i64* target_nbytes, const i64* actual_nbytes, const int* statuses, const int* crcs,
     Report* report) {
     const i64 i = thread_number();
     if (i >= count) return;
-    const Stream& stream = streams[i];
+    const Bitstream& bitstream = bitstreams[i];
     const i64 nbytes = target_nbytes[i];
     if (statuses[i] != 0 || actual_nbytes[i] != nbytes) {
         report->fault = statuses[i] != 0 ? BAD_STATUS : BAD_SIZE;
         return;
     }
     u32 digest = 0;
-    if (stream.digest == CRC32) digest = crcs[i];
-    if (stream.digest == XXH64) digest = xxh64(decoded + (targets[i] - (i64)decoded), nbytes);
-    if (stream.digest == ADLER32)
-        digest = (stream.weighted_sum + nbytes) % ADLER_MODULUS << 16 | (stream.sum + 1) % ADLER_MODULUS;
-    if (digest != stream.expected) report->fault = BAD_CONTENT;
+    if (bitstream.digest == CRC32) digest = crcs[i];
+    if (bitstream.digest == XXH64) digest = xxh64(decoded + (targets[i] - (i64)decoded), nbytes);
+    if (bitstream.digest == ADLER32)
+        digest = (bitstream.weighted_sum + nbytes) % ADLER_MODULUS << 16 | (bitstream.sum + 1) % ADLER_MODULUS;
+    if (digest != bitstream.expected) report->fault = BAD_CONTENT;
 }

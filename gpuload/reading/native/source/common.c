@@ -1,8 +1,8 @@
-// Shared by the whole core. The files of this folder are joined and compiled as one library.
+// Shared by the whole C core. The files of this folder are joined and compiled as one library.
 //
 // Python reads the structs from this source and fills them in by name, so every field of a struct
 // that it passes is eight bytes wide. A table is a count and the columns of the Python table of the
-// same name. A function that returns bool gives false on any fault, and Python finds the words.
+// same name. A function that returns bool gives false on any fault, and Python then names it.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -24,15 +24,17 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-enum Kind { PLAIN = 1, BLOCKS = 2, STREAM = 3 };
+enum ChunkKind { PLAIN = 1, BLOCKS = 2, WHOLE = 3 };
+enum Shuffle { NO_SHUFFLE = 0, BYTE_SHUFFLE = 1, BIT_SHUFFLE = 2 };
 enum Codec { ZSTD = 1, LZ4 = 2, ZLIB = 3, GZIP = 4 };
 
 struct Chunks {
     i64 count;
-    const i64 *kind, *file, *offset, *nbytes, *checksum, *codec, *block_nbytes, *blosc_word, *first_block, *swap;
+    const i64 *kind, *file, *offset, *nbytes, *checksum, *codec, *block_nbytes, *swap;
+    const i64 *header_start, *typesize, *shuffle, *splits, *first_block;  // of a blosc frame
 };
 struct Spans { i64 count; const i64 *chunk, *start, *nbytes; };
-struct Boxes { i64 count; const i64 *source, *source_stride, *extent, *target, *stride; };
+struct Copies { i64 count; const i64 *source, *source_stride, *extent, *target, *stride; };
 struct Ranges { i64 count; i64 *wave, *file, *offset, *nbytes, *position; };
 
 // What a thread keeps from one task to the next.

@@ -1,4 +1,4 @@
-// Copy a box out of its span. Blosc's shuffle is undone here, for the wanted elements alone: its own
+// Run one strided copy out of a span. Blosc's shuffle is undone here, for the wanted elements alone: its own
 // library can only unshuffle whole blocks, of which a window often needs a quarter.
 
 enum { MAX_AXES = 40, TILE = 128 };  // elements are unshuffled a tile at a time, and a tile may pass the end
@@ -32,7 +32,7 @@ INLINE void interleave(u8 *restrict tile, const u8 *restrict planes, i64 pitch, 
 // `nbytes` of a shuffled span, from byte `at` on.
 static void unshuffle(u8 *to, const struct Decoded *span, i64 at, i64 nbytes) {
     const u32 typesize = span->typesize;
-    const bool bits = span->shuffle == BLOSC_BITSHUFFLE;
+    const bool bits = span->shuffle == BIT_SHUFFLE;
     u8 planes[TILE * 255], tile[TILE * 255];
     for (i64 count; nbytes > 0; to += count, at += count, nbytes -= count) {
         const u32 inside = (u32)at % (u32)span->block_nbytes, size = least(span->block_nbytes, span->nbytes - at + inside);
@@ -83,20 +83,20 @@ static void copy_axes(u8 *to, const struct Decoded *span, i64 at, const struct A
             for (u8 *a = number, *b = number + swap - 1; a < b; ++a, --b) { const u8 byte = *a; *a = *b, *b = byte; }
 }
 
-// How many bytes of its span a box covers, from its first to its last.
-static i64 source_reach(const struct Boxes *boxes, i64 box, const struct Output *out) {
+// How many bytes of its span a copy covers, from its first to its last.
+static i64 source_reach(const struct Copies *copies, i64 copy, const struct Output *out) {
     i64 reach = out->itemsize;
-    for (i64 i = box * out->ndim; i < (box + 1) * out->ndim; ++i) reach += (boxes->extent[i] - 1) * boxes->source_stride[i];
+    for (i64 i = copy * out->ndim; i < (copy + 1) * out->ndim; ++i) reach += (copies->extent[i] - 1) * copies->source_stride[i];
     return reach;
 }
 
-static bool copy_box(const struct Boxes *boxes, i64 box, struct Decoded span, const struct Output *out, i64 swap, struct Scratch *scratch) {
-    if (!within(box, 1, boxes->count) || out->ndim >= MAX_AXES) return false;
-    const i64 size = out->itemsize, target = boxes->target[box] * size, reach = source_reach(boxes, box, out);
+static bool run_copy(const struct Copies *copies, i64 copy, struct Decoded span, const struct Output *out, i64 swap, struct Scratch *scratch) {
+    if (!within(copy, 1, copies->count) || out->ndim >= MAX_AXES) return false;
+    const i64 size = out->itemsize, target = copies->target[copy] * size, reach = source_reach(copies, copy, out);
     struct Axis axes[MAX_AXES] = {{1, size, size}};
-    i64 ndim = 0, at = boxes->source[box], low = target, high = target + size;
-    for (i64 i = box * out->ndim; i < (box + 1) * out->ndim; ++i) {
-        struct Axis axis = {boxes->extent[i], boxes->source_stride[i], boxes->stride[i] * size};
+    i64 ndim = 0, at = copies->source[copy], low = target, high = target + size;
+    for (i64 i = copy * out->ndim; i < (copy + 1) * out->ndim; ++i) {
+        struct Axis axis = {copies->extent[i], copies->source_stride[i], copies->stride[i] * size};
         if (axis.extent < 1 || axis.from < 0) return false;
         if (axis.extent == 1) continue;
         *(axis.to < 0 ? &low : &high) += (axis.extent - 1) * axis.to;
@@ -107,7 +107,7 @@ static bool copy_box(const struct Boxes *boxes, i64 box, struct Decoded span, co
     if (!within(at, reach, span.nbytes) || !within(low, high - low, out->nbytes)) return false;
 
     // Rows that are long, and contiguous on both sides, are copied whole. Otherwise the inner loop
-    // runs along the longer of the last two axes, and the bytes under the box are unshuffled first.
+    // runs along the longer of the last two axes, and the bytes under the copy are unshuffled first.
     struct Axis *last = axes + (ndim = most(ndim, 1)) - 1;
     if (last->from != size || last->to != size || last->extent < 16) {
         if (ndim > 1 && last[-1].extent > last->extent) { const struct Axis inner = last[-1]; last[-1] = *last, *last = inner; }

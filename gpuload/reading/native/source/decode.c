@@ -1,6 +1,6 @@
-// Decode streams and blosc blocks, through the libraries that numcodecs and google-crc32c bring.
+// Decode bitstreams and blosc blocks, through the libraries that numcodecs and google-crc32c bring.
 
-enum { BLOSC_SHUFFLE = 1, BLOSC_BITSHUFFLE = 4, BLOSC_UNSPLIT = 16, ZSTD_BLOCK_BYTES = 128 << 10 };
+enum { ZSTD_BLOCK_BYTES = 128 << 10 };
 // With this much room after its target, zstd keeps a block's literals there, and decodes faster.
 enum { SPARE_BYTES = 2 * ZSTD_BLOCK_BYTES + 128 };
 
@@ -29,9 +29,9 @@ struct Codecs {
 
 // Compressed bytes, and the target that they must fill exactly. Only its first `needed` bytes are
 // used, and `spare` bytes after it may be overwritten.
-struct Stream { const u8 *source; i64 nbytes; u8 *target; i64 decoded, needed, spare; };
+struct Bitstream { const u8 *source; i64 nbytes; u8 *target; i64 decoded, needed, spare; };
 
-static bool decode_zstd(const struct Codecs *codecs, struct Stream s, struct Scratch *scratch) {
+static bool decode_zstd(const struct Codecs *codecs, struct Bitstream s, struct Scratch *scratch) {
     if (!scratch->zstd && !(scratch->zstd = codecs->ZSTD_createDCtx())) return false;
     // A whole frame of the right size and with no checksum need not be decoded to its end.
     // zstd keeps a window for that, which must stay small.
@@ -48,20 +48,20 @@ static bool decode_zstd(const struct Codecs *codecs, struct Stream s, struct Scr
 }
 
 // A gzip file may hold several members, with zeros between them.
-static bool decode_deflate(const struct Codecs *codecs, struct Stream s, int window_bits) {
+static bool decode_deflate(const struct Codecs *codecs, struct Bitstream s, int window_bits) {
     enum { FINISH = 4, STREAM_END = 1 };
     struct ZlibStream z = {.next_in = s.source, .avail_in = s.nbytes, .next_out = s.target, .avail_out = s.decoded};
     if (codecs->inflateInit2_(&z, window_bits, "1", sizeof z)) return false;
-    bool sound = true;
-    while (sound && z.avail_in) {
-        sound = codecs->inflate(&z, FINISH) == STREAM_END && !codecs->inflateReset(&z);
+    bool ok = true;
+    while (ok && z.avail_in) {
+        ok = codecs->inflate(&z, FINISH) == STREAM_END && !codecs->inflateReset(&z);
         while (z.avail_in && !*z.next_in) ++z.next_in, --z.avail_in;
     }
     codecs->inflateEnd(&z);
-    return sound && z.avail_out == 0;
+    return ok && z.avail_out == 0;
 }
 
-static bool decode_stream(const struct Codecs *codecs, i64 codec, struct Stream s, struct Scratch *scratch) {
+static bool decode_bitstream(const struct Codecs *codecs, i64 codec, struct Bitstream s, struct Scratch *scratch) {
     if (codec == ZSTD) return decode_zstd(codecs, s, scratch);
     if (s.nbytes > INT_MAX || s.decoded > INT_MAX) return false;
     if (codec == ZLIB || codec == GZIP) return decode_deflate(codecs, s, codec == GZIP ? 31 : 15);
@@ -69,15 +69,15 @@ static bool decode_stream(const struct Codecs *codecs, i64 codec, struct Stream 
     return codecs->blosclz_decompress(s.source, s.nbytes, s.target, s.decoded) == s.decoded;
 }
 
-// A block is `splits` streams, each after its length. It stays shuffled.
-static bool decode_block(const struct Codecs *codecs, i64 codec, struct Stream block, i64 splits, struct Scratch *scratch) {
+// A block is `splits` bitstreams, each after its length. It stays shuffled.
+static bool decode_block(const struct Codecs *codecs, i64 codec, struct Bitstream block, i64 splits, struct Scratch *scratch) {
     const i64 each = block.decoded / splits;
     for (i64 i = 0, at = 0; i < splits; ++i) {
         if (!within(at, 4, block.nbytes)) return false;
-        const struct Stream s = {block.source + at + 4, little_u32(block.source + at), block.target + i * each, each, each};
+        const struct Bitstream s = {block.source + at + 4, little_u32(block.source + at), block.target + i * each, each, each};
         if (!within(at + 4, s.nbytes, block.nbytes)) return false;
         if (s.nbytes == each) memcpy(s.target, s.source, each);  // it did not compress
-        else if (!decode_stream(codecs, codec, s, scratch)) return false;
+        else if (!decode_bitstream(codecs, codec, s, scratch)) return false;
         at += 4 + s.nbytes;
     }
     return each * splits == block.decoded;

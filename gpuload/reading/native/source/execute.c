@@ -5,19 +5,19 @@ struct Read {
     struct Fetch *fetch;
     const struct Chunks *chunks;
     const struct Spans *spans;
-    const struct Boxes *boxes;
+    const struct Copies *copies;
     const struct Output *out;
     const i64 *span_bounds, *range_bounds, *fetched_nbytes;  // by wave
-    const i64 *block_bounds, *box_bounds, *chunk_position;   // by span
+    const i64 *block_bounds, *copy_bounds, *chunk_position;   // by span
     const i64 *block_position, *block_nbytes;
 };
 
-// Boxes that take one value each.
-struct Fill { const struct Boxes *boxes; const struct Output *out; const u8 *values; };
+// A fill is a copy from one value.
+struct Fill { const struct Copies *copies; const struct Output *out; const u8 *values; };
 
-bool fill_box(const struct Fill *fill, i64 box, struct Scratch *scratch) {
-    const struct Decoded values = {fill->values, fill->boxes->count * fill->out->itemsize};
-    return copy_box(fill->boxes, box, values, fill->out, 0, scratch);
+bool run_fill(const struct Fill *fill, i64 copy, struct Scratch *scratch) {
+    const struct Decoded values = {fill->values, fill->copies->count * fill->out->itemsize};
+    return run_copy(fill->copies, copy, values, fill->out, 0, scratch);
 }
 
 static bool decode_span(const struct Read *read, i64 span, const u8 *fetched, i64 fetched_nbytes, struct Decoded *result, struct Scratch *scratch) {
@@ -26,31 +26,32 @@ static bool decode_span(const struct Read *read, i64 span, const u8 *fetched, i6
     const i64 codec = chunks->codec[chunk], block_nbytes = chunks->block_nbytes[chunk];
     const i64 first = read->block_bounds[span], end = read->block_bounds[span + 1];
     for (i64 block = first; block < end; ++block)
-        if (!within(read->block_position[block], read->block_nbytes[block], fetched_nbytes)) return false;
-    struct Stream s = {fetched + read->block_position[first], read->block_nbytes[first], NULL, nbytes, 0, kind == STREAM ? SPARE_BYTES : TILE};
+        if (!within(read->block_position[block], read->block_stored_nbytes[block], fetched_nbytes)) return false;
+    struct Bitstream s = {fetched + read->block_position[first], read->block_stored_nbytes[first], NULL, nbytes, 0, kind == WHOLE ? SPARE_BYTES : TILE};
     *result = (struct Decoded){s.source, s.nbytes};
     if (kind == PLAIN) return true;
     if (!(s.target = reserve(&scratch->decoded, nbytes + s.spare))) return false;
     *result = (struct Decoded){s.target, nbytes};
 
-    if (kind == STREAM) {
-        for (i64 box = read->box_bounds[span]; box < read->box_bounds[span + 1]; ++box)
-            s.needed = most(s.needed, read->boxes->source[box] + source_reach(read->boxes, box, read->out));
+    if (kind == WHOLE) {
+        for (i64 copy = read->copy_bounds[span]; copy < read->copy_bounds[span + 1]; ++copy)
+            s.needed = most(s.needed, read->copies->source[copy] + source_reach(read->copies, copy, read->out));
         if (codec == LZ4) {  // numcodecs puts the decoded size first
             if (s.nbytes < 4 || little_u32(s.source) != nbytes) return false;
             s.source += 4, s.nbytes -= 4;
         }
-        return decode_stream(read->codecs, codec, s, scratch);
+        return decode_bitstream(read->codecs, codec, s, scratch);
     }
 
-    const i64 flags = chunks->blosc_word[chunk] >> 16 & 255, typesize = chunks->blosc_word[chunk] >> 24 & 255;
-    if (typesize < 1 || block_nbytes < 1 || end - first != (nbytes + block_nbytes - 1) / block_nbytes) return false;
-    const bool split = !(flags & BLOSC_UNSPLIT) && typesize <= 16 && block_nbytes / typesize >= 128;
+    const i64 typesize = chunks->typesize[chunk], splits = chunks->splits[chunk];
+    if (typesize < 1 || typesize > 255 || splits < 1) return false;
+    if (block_nbytes < 1 || end - first != (nbytes + block_nbytes - 1) / block_nbytes) return false;
     for (i64 block = first, at = 0; block < end; ++block, at += block_nbytes) {
-        const struct Stream b = {fetched + read->block_position[block], read->block_nbytes[block], s.target + at, least(block_nbytes, nbytes - at)};
-        if (!decode_block(read->codecs, codec, b, split && b.decoded == block_nbytes ? typesize : 1, scratch)) return false;
+        const struct Bitstream b = {fetched + read->block_position[block], read->block_stored_nbytes[block], s.target + at, least(block_nbytes, nbytes - at)};
+        // Blosc never splits a short last block.
+        if (!decode_block(read->codecs, codec, b, b.decoded == block_nbytes ? splits : 1, scratch)) return false;
     }
-    result->shuffle = flags & BLOSC_SHUFFLE && typesize > 1 ? BLOSC_SHUFFLE : flags & BLOSC_BITSHUFFLE;
+    result->shuffle = chunks->shuffle[chunk];
     result->typesize = typesize, result->block_nbytes = block_nbytes;
     return true;
 }
@@ -62,8 +63,8 @@ bool run_wave(const struct Read *read, i64 wave, struct Scratch *scratch) {
     if (!fetched || !within(first, end - first, read->spans->count)) return false;
     if (!read_ranges(read->fetch, read->range_bounds[wave], read->range_bounds[wave + 1], (struct Part){fetched, nbytes, 0, nbytes})) return false;
     for (i64 span = first; span < end; ++span) {
-        const i64 chunk = read->spans->chunk[span], boxes = read->box_bounds[span];
-        if (!within(chunk, 1, chunks->count) || !within(boxes, read->box_bounds[span + 1] - boxes, read->boxes->count)) return false;
+        const i64 chunk = read->spans->chunk[span], copies = read->copy_bounds[span];
+        if (!within(chunk, 1, chunks->count) || !within(copies, read->copy_bounds[span + 1] - copies, read->copies->count)) return false;
         if (chunks->checksum[chunk] && (span == first || read->spans->chunk[span - 1] != chunk)) {
             const i64 at = read->chunk_position[span], covered = chunks->nbytes[chunk] - 4;
             if (covered < 0 || !within(at, covered + 4, nbytes)) return false;
@@ -71,8 +72,8 @@ bool run_wave(const struct Read *read, i64 wave, struct Scratch *scratch) {
         }
         struct Decoded decoded;
         if (!decode_span(read, span, fetched, nbytes, &decoded, scratch)) return false;
-        for (i64 box = boxes; box < read->box_bounds[span + 1]; ++box)
-            if (!copy_box(read->boxes, box, decoded, read->out, chunks->swap[chunk], scratch)) return false;
+        for (i64 copy = copies; copy < read->copy_bounds[span + 1]; ++copy)
+            if (!run_copy(read->copies, copy, decoded, read->out, chunks->swap[chunk], scratch)) return false;
     }
     return true;
 }

@@ -50,10 +50,10 @@ bool stamp_file(const struct Files *files, i64 file, struct Scratch *unused) {
     struct stat status;
     ++files->readers[file];
     const bool found = !stat(path, &status);
-    const bool sound = found ? S_ISREG(status.st_mode) : is_absent(path);
+    const bool ok = found ? S_ISREG(status.st_mode) : is_absent(path);
     files->stamps[file] = found ? stamp_of(&status) : (struct Stamp){-1};
     --files->readers[file];
-    return sound;
+    return ok;
 }
 
 // A thread has one request in flight, where a disk can serve dozens.
@@ -85,46 +85,46 @@ static bool read_file(const struct Fetch *fetch, i64 first, i64 end, struct Part
     const int descriptor = local ? open(fetch->files->paths + fetch->files->path[file], flags) : -1;
     struct CuFileDescriptor described = {1, {descriptor}};
     void *handle = NULL;
-    bool sound = local ? descriptor >= 0 : !cufile;
-    if (sound && cufile)
-        sound = !cufile->cuCtxSetCurrent(cufile->context) && !cufile->cuFileHandleRegister(&handle, &described).error;
-    const bool registered = sound && cufile;
+    bool ok = local ? descriptor >= 0 : !cufile;
+    if (ok && cufile)
+        ok = !cufile->cuCtxSetCurrent(cufile->context) && !cufile->cuFileHandleRegister(&handle, &described).error;
+    const bool registered = ok && cufile;
 
-    for (i64 row = first; sound && row < end; ++row) {
+    for (i64 row = first; ok && row < end; ++row) {
         const i64 position = ranges->position[row];
-        sound = within(position, ranges->nbytes[row], part.nbytes);
-        for (i64 at = most(position, part.low), count; sound; at += count) {
+        ok = within(position, ranges->nbytes[row], part.nbytes);
+        for (i64 at = most(position, part.low), count; ok; at += count) {
             const i64 offset = ranges->offset[row] + at - position;
             if ((count = least(position + ranges->nbytes[row], part.high) - at) <= 0) break;
             if (!local) memcpy(part.buffer + at, fetch->memory[row] + (at - position), count);
             else if (cufile) count = cufile->cuFileRead(handle, part.buffer + at, count, offset, 0);
             else count = TEMP_FAILURE_RETRY(pread(descriptor, part.buffer + at, count, offset));
-            sound = count > 0;
+            ok = count > 0;
         }
     }
     if (registered) cufile->cuFileHandleDeregister(handle);
-    if (descriptor < 0) return sound;
+    if (descriptor < 0) return ok;
     struct stat status = {0};
-    sound &= !fstat(descriptor, &status);
+    ok &= !fstat(descriptor, &status);
     close(descriptor);
     const struct Stamp now = stamp_of(&status), planned = fetch->files->stamps[file];
-    return sound && now.size == planned.size && now.inode == planned.inode && now.modified == planned.modified;
+    return ok && now.size == planned.size && now.inode == planned.inode && now.modified == planned.modified;
 }
 
 static bool read_ranges(struct Fetch *fetch, i64 first, i64 end, struct Part part) {
     const struct Files *files = fetch->files;
     const i64 *file = fetch->ranges->file, before = blocks_from_disk();
-    bool sound = within(first, end - first, fetch->ranges->count);
-    for (i64 row = first, next; sound && row < end; row = next) {
+    bool ok = within(first, end - first, fetch->ranges->count);
+    for (i64 row = first, next; ok && row < end; row = next) {
         for (next = row; next < end && file[next] == file[row];) ++next;
         if (!within(file[row], 1, files->count)) return false;
         ++files->readers[file[row]];
-        sound = read_file(fetch, row, next, part);
+        ok = read_file(fetch, row, next, part);
         --files->readers[file[row]];
     }
-    if (sound && end > first && !fetch->cufile && blocks_from_disk() > before && !fetch->announced++)
+    if (ok && end > first && !fetch->cufile && blocks_from_disk() > before && !fetch->announced++)
         announce(files, fetch->ranges, end - 1);
-    return sound;
+    return ok;
 }
 
 // Each task fills an equal part of the buffer, whatever ranges lie there. They ascend by position.

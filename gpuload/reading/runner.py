@@ -23,8 +23,8 @@ from gpuload.reading.plan.schedule import download
 from gpuload.reading.routing import routes
 from gpuload.reading.routing.choosing import Choice
 from gpuload.reading.routing.routes import Route
-from gpuload.reading.routing.speeds import Spent, Work
-from gpuload.reading.tally import Tally
+from gpuload.reading.routing.speeds import Cost, Work
+from gpuload.reading.stats import ReadStats
 from gpuload.runtime import turns
 from gpuload.runtime.device import Cuda
 
@@ -35,12 +35,13 @@ class Runner:
     route: str
     memory: DeviceMemory
     cached_on_host: bool
-    tally: Tally
+    stats: ReadStats
 
     def choose(self, arrays: Sequence[Array]) -> Route:
         """The route that reads of these arrays have last taken, or will take first."""
         possible = self.possible(arrays)
-        name, reason = next(iter(possible)), ""
+        name = next(iter(possible))
+        reason = ""
         if self.gpu is not None and len(possible) > 1:
             chooser = engine_of(self.gpu).chooser
             name, reason = chooser.usual(arrays, list(possible), self.memory.budget)
@@ -62,7 +63,7 @@ class Runner:
         possible = self.possible(plan.arrays)
         if self.gpu is None or len(possible) == 1 or on_gpu or not len(plan.spans):
             name = next(iter(possible))
-            yield Choice(name, possible[name], 0.0, 0.0)
+            yield Choice(name, possible[name])
             return
         chooser, work = engine_of(self.gpu).chooser, _work(plan, shape)
         with chooser.choose(plan.arrays, list(possible), work, self.memory.budget) as choice:
@@ -74,7 +75,7 @@ class Runner:
         plan: Plan,
         shape: tuple[int, ...],
         out: Tensor | None,
-        held: caching.Held | None = None,
+        held: caching.ArenaChunks | None = None,
     ) -> Tensor:
         """`held` gives the chunks that a cache on the GPU has as they are stored."""
         cached = plan if held is None else caching.from_arena(plan, held)
@@ -85,27 +86,27 @@ class Runner:
                 outcome = self._on_gpu(choice.route, plan, cached, shape, out, held)
             else:
                 outcome = self._without_decoder(choice.route, plan, shape, out)
-            choice.spent = outcome and outcome[1]
+            choice.cost = outcome and outcome[1]
         if outcome is None:
             return self.run(plan, shape, out, held)
         route = routes.explained(choice.route, choice.reason, choice.remark)
-        self.tally.add(route, choice.spent, decoded_bytes=plan.decoded_nbytes())
+        self.stats.add(route, choice.cost, decoded_bytes=plan.decoded_nbytes())
         return outcome[0]
 
     def _without_decoder(
         self, route: str, plan: Plan, shape: tuple[int, ...], out: Tensor | None
-    ) -> tuple[Tensor, Spent]:
+    ) -> tuple[Tensor, Cost]:
         turns.await_room()
         result = self.empty(shape, plan.arrays[0]) if out is None else out
         if route == "resident":
             resident.execute(plan, result)
-            return result, Spent()
+            return result, Cost()
         if self.gpu is None:
-            return result, Spent(host.execute(plan, result.numpy().reshape(-1)))
+            return result, Cost(host.execute(plan, result.numpy().reshape(-1)))
         pinned = self.gpu.pinned(shape, result.dtype)
         seconds = host.execute(plan, pinned.numpy().reshape(-1))
         self.gpu.copy(pinned, result)
-        return result, Spent(seconds)
+        return result, Cost(seconds)
 
     def _on_gpu(
         self,
@@ -114,15 +115,16 @@ class Runner:
         cached: Plan,
         shape: tuple[int, ...],
         out: Tensor | None,
-        held: caching.Held | None,
-    ) -> tuple[Tensor, Spent] | None:
+        held: caching.ArenaChunks | None,
+    ) -> tuple[Tensor, Cost] | None:
         """Returns None if the route has failed, and `auto` should take the next one."""
         assert self.gpu is not None
-        engine, lease = engine_of(self.gpu), held and held.lease
+        engine = engine_of(self.gpu)
+        lease = held and held.lease
         try:
-            result, spent = executor.execute(engine, route, cached, self.memory, shape, out, lease)
+            result, cost = executor.execute(engine, route, cached, self.memory, shape, out, lease)
             self_check.verify(engine, route, plan, result)
-            return result, spent
+            return result, cost
         except (ReadError, torch.OutOfMemoryError):
             raise
         except Exception as error:
@@ -136,7 +138,7 @@ class Runner:
     def give_up(
         self, engine: Engine, route: str, arrays: Sequence[Array], failure: Exception
     ) -> None:
-        """The data is sound, and the route is at fault. Only `auto` goes on, without it."""
+        """The data is intact, and the route is at fault. Only `auto` goes on, without it."""
         reason = f"route {route!r} failed on {arrays[0].name}, which the host can read: {failure}"
         if not engine.usable():
             raise RouteError(
@@ -150,11 +152,11 @@ class Runner:
 
 def _work(plan: Plan, shape: tuple[int, ...]) -> Work:
     chunks, spans = plan.chunks, plan.spans
-    stream = chunks.block_nbytes[spans.chunk]
-    slowest = int(stream.argmax())
+    block = chunks.block_nbytes[spans.chunk]
+    slowest = int(block.argmax())
     return Work(
         codec=Codec(chunks.codec[spans.chunk[slowest]]),
-        stream_nbytes=int(stream[slowest]),
+        bitstream_nbytes=int(block[slowest]),
         spans=len(spans),
         stored=float(plan.stored_nbytes().sum()),
         decoded=float(spans.nbytes.sum()),

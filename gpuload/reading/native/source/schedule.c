@@ -1,6 +1,6 @@
-// Expand spans into blocks, and join near blocks into ranges. `schedule.py` does the same in NumPy.
+// Expand spans into blocks, and join near blocks into ranges. `plan/schedule.py` does the same in NumPy.
 
-struct Layout {
+struct Schedule {
     const struct Chunks *chunks;
     const struct Spans *spans;
     const u32 *block_table;  // an offset in the chunk and a size for each blosc block
@@ -15,30 +15,30 @@ static int ascending(const void *a, const void *b) { return (*(u64 *)a > *(u64 *
 // The range that is growing, and the block that joined it last.
 struct Open { i64 row, wave, file, offset, nbytes, position, last_low, last_high; };
 
-static void write_range(const struct Layout *layout, struct Open open) {
-    struct Ranges *ranges = layout->ranges;
+static void write_range(const struct Schedule *schedule, struct Open open) {
+    struct Ranges *ranges = schedule->ranges;
     if (open.row < 0) return;
     ranges->wave[open.row] = open.wave, ranges->file[open.row] = open.file, ranges->offset[open.row] = open.offset;
     ranges->nbytes[open.row] = open.nbytes, ranges->position[open.row] = open.position;
-    layout->fetched_nbytes[open.wave] = open.position + open.nbytes;
+    schedule->fetched_nbytes[open.wave] = open.position + open.nbytes;
 }
 
-bool lay_out(const struct Layout *layout, i64 unused, struct Scratch *scratch) {
-    const struct Chunks chunks = *layout->chunks;
-    const struct Spans spans = *layout->spans;
-    const i64 mask = layout->alignment - 1, gap = layout->gap;
+bool fill_schedule(const struct Schedule *schedule, i64 unused, struct Scratch *scratch) {
+    const struct Chunks chunks = *schedule->chunks;
+    const struct Spans spans = *schedule->spans;
+    const i64 mask = schedule->alignment - 1, gap = schedule->gap;
     struct Open open = {.row = -1, .wave = -1};
     for (i64 span = 0; span < spans.count; ++span) {
-        const i64 chunk = spans.chunk[span], wave = layout->span_wave[span];
-        const i64 first = layout->block_bounds[span], count = layout->block_bounds[span + 1] - first;
-        if (!within(chunk, 1, chunks.count) || !within(first, count, layout->ranges->count)) return false;
+        const i64 chunk = spans.chunk[span], wave = schedule->span_wave[span];
+        const i64 first = schedule->block_bounds[span], count = schedule->block_bounds[span + 1] - first;
+        if (!within(chunk, 1, chunks.count) || !within(first, count, schedule->ranges->count)) return false;
         const i64 kind = chunks.kind[chunk], base = chunks.offset[chunk], file = chunks.file[chunk];
         const i64 entry = kind == BLOCKS ? chunks.first_block[chunk] + spans.start[span] / chunks.block_nbytes[chunk] : 0;
-        if (kind == BLOCKS && !within(entry, count, layout->table_rows)) return false;
-        const u32 *table = layout->block_table + 2 * entry;
+        if (kind == BLOCKS && !within(entry, count, schedule->table_rows)) return false;
+        const u32 *table = schedule->block_table + 2 * entry;
         const i64 whole = chunks.checksum[chunk] ? chunks.nbytes[chunk] : 0;  // a checksum needs all of its chunk
         i64 offset = base, nbytes = chunks.nbytes[chunk] - 4 * chunks.checksum[chunk];
-        if (kind == PLAIN) offset += (chunks.blosc_word[chunk] ? 16 : 0) + spans.start[span], nbytes = spans.nbytes[span];
+        if (kind == PLAIN) offset += (chunks.header_start[chunk] ? 16 : 0) + spans.start[span], nbytes = spans.nbytes[span];
 
         // Blosc's threads write blocks in the order in which they finish.
         u64 *order = NULL;
@@ -56,16 +56,16 @@ bool lay_out(const struct Layout *layout, i64 unused, struct Scratch *scratch) {
             const i64 low = (whole ? base : offset) & ~mask;
             const i64 high = ((whole ? base + whole : offset + nbytes) + mask) & ~mask;
             if (open.wave != wave || open.file != file || low < open.last_low || low > open.last_high + gap) {
-                write_range(layout, open);
+                write_range(schedule, open);
                 open = (struct Open){open.row + 1, wave, file, low, 0, open.wave == wave ? open.position + open.nbytes : 0};
             }
             open.last_low = low, open.last_high = high, open.nbytes = most(open.nbytes, high - open.offset);
-            layout->block_position[first + number] = open.position + offset - open.offset;
-            layout->block_nbytes[first + number] = nbytes;
+            schedule->block_position[first + number] = open.position + offset - open.offset;
+            schedule->block_stored_nbytes[first + number] = nbytes;
         }
-        layout->chunk_position[span] = whole ? open.position + base - open.offset : 0;
+        schedule->chunk_position[span] = whole ? open.position + base - open.offset : 0;
     }
-    write_range(layout, open);
-    layout->ranges->count = open.row + 1;
+    write_range(schedule, open);
+    schedule->ranges->count = open.row + 1;
     return true;
 }

@@ -20,8 +20,8 @@ ABSENT, UNSTORED = -1, -2  # in place of a file: never written, or the array has
 
 
 @dataclass
-class Wanted:
-    """Chunks, grouped by their place in their array's grid of files."""
+class ChunkRequest:
+    """Chunks, grouped by their index in their array's grid of files."""
 
     array: np.ndarray  # for each file
     index: np.ndarray  # (files, ndim)
@@ -30,7 +30,7 @@ class Wanted:
 
 
 @dataclass
-class Found:
+class Locations:
     """A row for each chunk."""
 
     files: Files
@@ -50,84 +50,92 @@ class Found:
         return self.files.names[self.file[chunk]] if self.names is None else self.names[chunk]
 
 
-def find(arrays: Sequence[Array], wanted: Wanted, *, sparing: bool) -> Found:
+def locate(arrays: Sequence[Array], request: ChunkRequest, *, sparing: bool) -> Locations:
     """If `sparing`, looking for a remote chunk does not download it as well."""
-    return _all_at_once(arrays, wanted) or _file_by_file(arrays, wanted, sparing)
+    return _all_at_once(arrays, request) or _file_by_file(arrays, request, sparing)
 
 
-def _file_by_file(arrays: Sequence[Array], wanted: Wanted, sparing: bool) -> Found:
-    """Ask each array's finder. This serves every format and store, and words every error."""
-    owners = [arrays[number] for number in wanted.array.tolist()]
-    distinct = list(dict.fromkeys(owners))
+def _file_by_file(arrays: Sequence[Array], request: ChunkRequest, sparing: bool) -> Locations:
+    """Ask each array's finder. This serves every format and store, and names every fault."""
+    array_ids = [arrays[number] for number in request.array.tolist()]
+    distinct = list(dict.fromkeys(array_ids))
     each_of: Callable[..., list[Any]] = threads.map_lookups
     if any(array.remote for array in distinct):
         each_of = threads.map_requests
     made = each_of(lambda array: array.finder(sparing=sparing), distinct)
     finders = dict(zip(distinct, made, strict=True))
-    indices, bounds, all_slots = wanted.index.tolist(), wanted.bounds.tolist(), wanted.slot.tolist()
+    indices, bounds, all_slots = (
+        request.index.tolist(),
+        request.bounds.tolist(),
+        request.slot.tolist(),
+    )
 
     def in_file(number: int) -> list[Any]:
-        array, slots = owners[number], all_slots[bounds[number] : bounds[number + 1]]
+        array, slots = array_ids[number], all_slots[bounds[number] : bounds[number + 1]]
         if (finder := finders[array]) is None:
             return [(UNSTORED, 0, 0, "")] * len(slots)
-        index = tuple(indices[number][wanted.index.shape[1] - array.ndim :])
-        found = finder(index, slots)
-        if array.missing == "error" and None in found:
-            part = f"chunk {slots[found.index(None)]} of " if array.grid else ""
+        index = tuple(indices[number][request.index.shape[1] - array.ndim :])
+        extents = finder(index, slots)
+        if array.missing == "error" and None in extents:
+            part = f"chunk {slots[extents.index(None)]} of " if array.grid else ""
             raise ReadError(f"{part}{array.file_name(index)} is absent, and missing='error'")
-        return [extent or (ABSENT, 0, 0, "") for extent in found]
+        return [extent or (ABSENT, 0, 0, "") for extent in extents]
 
-    extents = itertools.chain.from_iterable(each_of(in_file, range(len(owners))))
-    homes, offsets, sizes, names = list(zip(*extents, strict=True)) or [()] * 4
-    files = [home for home in dict.fromkeys(homes) if home not in (ABSENT, UNSTORED)]
+    extents = itertools.chain.from_iterable(each_of(in_file, range(len(array_ids))))
+    sources, offsets, sizes, names = list(zip(*extents, strict=True)) or [()] * 4
+    files = [each for each in dict.fromkeys(sources) if each not in (ABSENT, UNSTORED)]
     numbers = {ABSENT: ABSENT, UNSTORED: UNSTORED} | {f: i for i, f in enumerate(files)}
-    file, offset, nbytes = np.array([[numbers[each] for each in homes], offsets, sizes], np.int64)
-    return Found(Files.of(files), file, offset, nbytes, names)
+    file, offset, nbytes = np.array([[numbers[each] for each in sources], offsets, sizes], np.int64)
+    return Locations(Files.of(files), file, offset, nbytes, names)
 
 
-def _all_at_once(arrays: Sequence[Array], wanted: Wanted) -> Found | None:
+def _all_at_once(arrays: Sequence[Array], request: ChunkRequest) -> Locations | None:
     """For zarr in local folders, with no Python call for each file.
 
-    None for anything else, and wherever something is amiss: the other way then says what.
+    None for anything else, and after any fault: `_file_by_file` then names it.
     """
-    owners = wanted.array.tolist()
-    named: dict[int, Any] = {number: arrays[number].chunk_files() for number in set(owners)}
+    array_ids = request.array.tolist()
+    named: dict[int, Any] = {number: arrays[number].chunk_files() for number in set(array_ids)}
     if not named or None in named.values() or library.load() is None:
         return None
     for each in named.values():
         each.check()
-    files = _look_up(arrays, named, wanted)
+    files = _look_up(arrays, named, request)
     if files is None or not files.sizes.all():
         return None
-    file = np.arange(len(files)).repeat(wanted.bounds[1:] - wanted.bounds[:-1])
-    found = Found(files, file, np.zeros(len(file), np.int64), files.sizes[file])
+    file = np.arange(len(files)).repeat(request.bounds[1:] - request.bounds[:-1])
+    locations = Locations(files, file, np.zeros(len(file), np.int64), files.sizes[file])
     for sharding in {each.sharding for each in named.values()} - {None}:
         alike = np.zeros(len(arrays), bool)
         alike[[number for number, each in named.items() if each.sharding == sharding]] = True
-        if not _enter_shards(found, wanted, alike[wanted.array] & (files.sizes > 0), sharding):
+        if not _enter_shards(
+            locations, request, alike[request.array] & (files.sizes > 0), sharding
+        ):
             return None
-    if (absent := found.nbytes < 0).any():
-        for number in set(wanted.array[file[absent]].tolist()):
+    if (absent := locations.nbytes < 0).any():
+        for number in set(request.array[file[absent]].tolist()):
             if arrays[number].missing == "error":
                 return None
             named[number].check()  # absence means the fill value only if the array is still there
-        found.file[absent] = ABSENT
-    return found
+        locations.file[absent] = ABSENT
+    return locations
 
 
-def _look_up(arrays: Sequence[Array], named: dict[int, ChunkFiles], wanted: Wanted) -> Files | None:
+def _look_up(
+    arrays: Sequence[Array], named: dict[int, ChunkFiles], request: ChunkRequest
+) -> Files | None:
     def paths(patterns: dict[int, Any], rows: Any) -> list[str]:
         # "%.0s" swallows the index on an axis that the array lacks.
-        ndim = wanted.index.shape[1]
+        ndim = request.index.shape[1]
         padded = {n: p and "%.0s" * (ndim - arrays[n].ndim) + p for n, p in patterns.items()}
-        indices = zip(*wanted.index[rows].T.tolist(), strict=True)
-        return [padded[n] % i for n, i in zip(wanted.array[rows].tolist(), indices, strict=True)]
+        indices = zip(*request.index[rows].T.tolist(), strict=True)
+        return [padded[n] % i for n, i in zip(request.array[rows].tolist(), indices, strict=True)]
 
     files = Files.look_up(paths({n: each.pattern for n, each in named.items()}, slice(None)))
     others = {n: each.alternative for n, each in named.items() if each.alternative}
     if files is None or not others or files.sizes.min() >= 0:
         return files
-    rows = np.flatnonzero((files.sizes < 0) & np.isin(wanted.array, list(others)))
+    rows = np.flatnonzero((files.sizes < 0) & np.isin(request.array, list(others)))
     if (second := Files.look_up(paths(others, rows))) is None:
         return None
     names, stamps = np.array(files.names, object), files.stamps.copy()
@@ -135,13 +143,17 @@ def _look_up(arrays: Sequence[Array], named: dict[int, ChunkFiles], wanted: Want
     return Files(names.tolist(), stamps)
 
 
-def _enter_shards(found: Found, wanted: Wanted, chosen: np.ndarray, sharding: Sharding) -> bool:
-    """Put in the chunks' places within the chosen files. False if an index is damaged."""
-    files, rows, size = found.files, chosen.nonzero()[0], sharding.index_nbytes
+def _enter_shards(
+    locations: Locations, request: ChunkRequest, chosen: np.ndarray, sharding: Sharding
+) -> bool:
+    """Fill in the chunks' offsets within the chosen files. False if an index is damaged."""
+    files = locations.files
+    rows = chosen.nonzero()[0]
+    size = sharding.index_nbytes
     if not len(rows):
         return True
-    keys = files.keys(rows, hash(sharding))
-    indexes = INDEX_CACHE.get_all(keys)
+    cache_keys = files.cache_keys(rows, hash(sharding))
+    indexes = INDEX_CACHE.get_all(cache_keys)
     if unknown := [i for i, index in enumerate(indexes) if index is None]:
         sizes = files.sizes[rows[unknown]]
         if sizes.min() < size:
@@ -154,11 +166,11 @@ def _enter_shards(found: Found, wanted: Wanted, chosen: np.ndarray, sharding: Sh
             return False
         for i, index in zip(unknown, map(np.ndarray.copy, parsed), strict=True):
             indexes[i] = index
-        fresh = [(keys[i], indexes[i], size) for i in unknown]
+        fresh = [(cache_keys[i], indexes[i], size) for i in unknown]
         INDEX_CACHE.put_all(itertools.compress(fresh, files.settled[rows[unknown]].tolist()))
-    parts = map(slice, wanted.bounds[rows].tolist(), wanted.bounds[rows + 1].tolist())
-    slots = [wanted.slot[part] for part in parts]
-    entries: Iterable[np.ndarray] = map(np.ndarray.take, indexes, slots, itertools.repeat(0))
-    inside = chosen[found.file]
-    found.offset[inside], found.nbytes[inside] = np.concatenate(list(entries)).T
+    parts = map(slice, request.bounds[rows].tolist(), request.bounds[rows + 1].tolist())
+    slots = [request.slot[part] for part in parts]
+    pairs: Iterable[np.ndarray] = map(np.ndarray.take, indexes, slots, itertools.repeat(0))
+    inside = chosen[locations.file]
+    locations.offset[inside], locations.nbytes[inside] = np.concatenate(list(pairs)).T
     return True

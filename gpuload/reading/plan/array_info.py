@@ -14,7 +14,7 @@ _PER_AXIS = 7  # how many columns have a value for each axis
 
 
 @dataclass
-class Described(Columns):
+class ArrayInfo(Columns):
     """A row for each array. One with fewer axes than the read has leading axes of length 1."""
 
     shape: np.ndarray  # (n, ndim), like the next six
@@ -35,7 +35,7 @@ class Described(Columns):
 _ROWS: weakref.WeakKeyDictionary[Array, dict[int, np.ndarray]] = weakref.WeakKeyDictionary()
 
 
-def describe(arrays: Sequence[Array], ndim: int) -> Described:
+def array_info(arrays: Sequence[Array], ndim: int) -> ArrayInfo:
     rows = []
     for array in arrays:
         known = _ROWS.setdefault(array, {})
@@ -44,7 +44,7 @@ def describe(arrays: Sequence[Array], ndim: int) -> Described:
         rows.append(known[ndim])
     table = np.array(rows)
     per_axis = table[:, : _PER_AXIS * ndim].reshape(-1, _PER_AXIS, ndim).swapaxes(0, 1).copy()
-    return Described(*per_axis, *table[:, _PER_AXIS * ndim :].T)
+    return ArrayInfo(*per_axis, *table[:, _PER_AXIS * ndim :].T)
 
 
 def _row(array: Array, ndim: int) -> np.ndarray:
@@ -52,7 +52,9 @@ def _row(array: Array, ndim: int) -> np.ndarray:
         np.array((1,) * (ndim - len(lengths)) + lengths, np.int64)
         for lengths in (array.shape, array.chunks, array.grid)
     )
-    layout, order, itemsize = array.layout, np.arange(ndim), array.dtype.itemsize
+    layout = array.layout
+    order = np.arange(ndim)
+    itemsize = array.dtype.itemsize
     encoding = [False, Codec.OTHER, False, False, 0]
     if layout is not None:
         if array.ndim > 1:

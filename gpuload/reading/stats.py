@@ -5,10 +5,10 @@ import threading
 from typing import Any
 
 from gpuload.reading.routing.routes import Route
-from gpuload.reading.routing.speeds import Spent
+from gpuload.reading.routing.speeds import Cost
 
 
-class Tally:
+class ReadStats:
     """The threads of several batches add to it at once. Its names are those of `Report`."""
 
     def __init__(self) -> None:
@@ -18,16 +18,16 @@ class Tally:
         self._one_wave_nbytes = 0
         self.sums: dict[str, Any] = collections.Counter()
 
-    def add(self, route: Route | None = None, spent: Spent | None = None, **amounts: float) -> None:
+    def add(self, route: Route | None = None, cost: Cost | None = None, **amounts: float) -> None:
         with self._lock:
             for name, amount in amounts.items():
                 self.sums[name] += amount
             if route is not None:
                 self._routes[route.name] = route
                 self._reads[route.name] += 1
-            if spent is not None:
-                self.sums.update(gpu_seconds=spent.card, gpu_waves=spent.waves)
-                self._one_wave_nbytes = max(self._one_wave_nbytes, spent.one_wave_nbytes)
+            if cost is not None:
+                self.sums.update(gpu_seconds=cost.gpu_seconds, gpu_waves=cost.waves)
+                self._one_wave_nbytes = max(self._one_wave_nbytes, cost.one_wave_nbytes)
 
     def totals(self) -> dict[str, Any]:
         with self._lock:
