@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from gpuload.transforms.compiling.common import Input
-from gpuload.transforms.compiling.program import Program
+from gpuload.transforms.compiling.store import Program
 
 CARD = {
     "name": "H100",

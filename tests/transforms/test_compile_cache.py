@@ -20,7 +20,7 @@ import gpuload as gl
 from gpuload import transforms as T
 from gpuload.transforms.compiling import direct, fingerprint, generating, store
 from gpuload.transforms.compiling.common import Input
-from gpuload.transforms.compiling.program import Program
+from gpuload.transforms.compiling.store import Program
 from gpuload.transforms.engine import transform
 from gpuload.transforms.engine.factory import single
 from gpuload.transforms.engine.step import Step
@@ -208,7 +208,7 @@ def test_the_key_changes_with_the_source_files(file, tmp_path, monkeypatch):
 def test_steps_import_nothing_of_ours_that_the_key_misses():
     package = Path(gl.__file__).parent
     files = [*package.glob("transforms/**/*.py"), package / "random.py"]
-    files.append(package / "common/inductor.py")
+    files += [package / "common/inductor.py", package / "common/dtypes.py"]
     imported = {
         f"{node.module}.{alias.name}."
         for file in files
@@ -267,7 +267,7 @@ def test_damage_to_inductors_own_cache_compiles_again(cache, monkeypatch, capsys
     clear_caches()
     for name in [name for name in sys.modules if re.fullmatch(r"c\w{51}\.kernel", name)]:
         monkeypatch.delitem(sys.modules, name)  # torch 2.11 would find the library there
-    with pytest.warns(gl.FallbackWarning, match="is damaged"):
+    with pytest.warns(gl.FallbackWarning, match="is corrupted"):
         check()
 
 

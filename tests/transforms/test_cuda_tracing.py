@@ -49,7 +49,7 @@ def test_dynamo_traces_each_step_whole(name):
 @pytest.mark.parametrize("name", [name for name in STEPS if name not in WITH_FUNCTIONS])
 def test_without_dynamo_each_step_traces_for_any_batch_size(name, monkeypatch):
     def no_code(graph, *_):
-        assert not any(generating._works_in_place(node.target) for node in graph.graph.nodes)
+        assert not any(generating._is_in_place(node.target) for node in graph.graph.nodes)
         return "", {}
 
     monkeypatch.setattr(generating, "_write_code", no_code)

@@ -23,8 +23,8 @@ def toolchain() -> Iterator[None]:
     """Generate and build code inside this block, which saves two long waits for the compiler."""
     # Inductor would compile a trial program for each vector extension of the CPU, at four seconds
     # or more each. Every compiler that it supports has those of x86, and a build is a trial too.
-    trusting = platform.machine() == "x86_64" and config.cpp.vec_isa_ok is None
-    options = {"cpp.vec_isa_ok": True} if trusting else {}
+    skips_trials = platform.machine() == "x86_64" and config.cpp.vec_isa_ok is None
+    options = {"cpp.vec_isa_ok": True} if skips_trials else {}
     with config.patch(options):
         try:
             cpu_vec_isa.pick_vec_isa()
@@ -33,7 +33,7 @@ def toolchain() -> Iterator[None]:
                 background.submit(_precompile_header, options)
                 yield
         except exc.CppCompileError:
-            _forget_vector_extensions()
+            _reset_vector_extensions()
             raise
 
 
@@ -44,12 +44,12 @@ def _precompile_header(options: dict[str, bool]) -> None:
         CppPythonBindingsCodeCache.load_pybinding_async([], empty, extra_flags=_FLAGS)
 
 
-def _forget_vector_extensions() -> None:
+def _reset_vector_extensions() -> None:
     """Make Inductor try them after all, when it next compiles."""
     cpu_vec_isa.valid_vec_isa_list.cache_clear()
     for extension in cpu_vec_isa.supported_vec_isa_list:
-        if forget := getattr(type(extension).__bool__, "cache_clear", None):
-            forget()
+        if clear := getattr(type(extension).__bool__, "cache_clear", None):
+            clear()
 
 
 def build(source: str) -> list[bytes]:
@@ -63,13 +63,13 @@ def build(source: str) -> list[bytes]:
     ]
     try:
         return _build(kernels)
-    except exc.CppCompileError:  # the precompiled header may be damaged
+    except exc.CppCompileError:  # the precompiled header may be corrupted
         with config.patch(cpp_cache_precompile_headers=False):
             return _build(kernels)
 
 
 def _build(kernels: list[Kernel]) -> list[bytes]:
-    # Inductor loads the libraries in its cache unchecked, and a truncated one ends the process.
+    # Inductor loads the libraries in its cache unchecked, and a truncated one crashes Python.
     # A comment that is new each time keeps it from finding any.
     comment = f"\n// {uuid.uuid4()}\n"
     with ThreadPoolExecutor(cores.thread_count()) as pool:

@@ -17,6 +17,7 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
     "realize_acc_reads_threshold": 1000,
 }
 _NO_COMPILER = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton")
+Tensors = dict[Hashable, torch.Tensor]  # a batch's tensors; a bare one has the name None
 
 
 class Input(NamedTuple):
@@ -29,12 +30,12 @@ class Input(NamedTuple):
     device: torch.device
 
 
+Inputs = tuple[Input, ...]
+
+
 def announce(device: torch.device) -> None:
-    print(
-        f"gpuload: compiling a transform for {device}, which can take a minute",
-        file=sys.stderr,
-        flush=True,
-    )
+    notice = f"gpuload: compiling a transform for {device}, which can take a minute"
+    print(notice, file=sys.stderr, flush=True)
 
 
 def lacks_compiler(error: BaseException | None, device: torch.device) -> bool:
@@ -49,20 +50,20 @@ def lacks_compiler(error: BaseException | None, device: torch.device) -> bool:
     return False
 
 
-def neutral_modes() -> contextlib.AbstractContextManager[Any]:
+def default_modes() -> contextlib.AbstractContextManager[Any]:
     """No gradients, no inference mode and no autocast, whatever the caller has set."""
-    untouched = (
+    are_default = (
         not torch.is_inference_mode_enabled()
         and not torch._C._is_any_autocast_enabled()
         and torch.is_autocast_cache_enabled()
         and torch.get_autocast_dtype("cpu") is torch.bfloat16
         and torch.get_autocast_dtype("cuda") is torch.float16
     )
-    return torch.no_grad() if untouched else _all_modes_reset()  # the second is much slower
+    return torch.no_grad() if are_default else _reset_all_modes()  # the second is much slower
 
 
 @contextlib.contextmanager
-def _all_modes_reset() -> Iterator[None]:
+def _reset_all_modes() -> Iterator[None]:
     with (
         torch.inference_mode(False),
         torch.no_grad(),

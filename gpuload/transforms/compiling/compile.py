@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gpuload.errors import FallbackWarning
 from gpuload.transforms.compiling import direct, dynamo, fingerprint
-from gpuload.transforms.compiling.common import Input, lacks_compiler, neutral_modes
+from gpuload.transforms.compiling.common import Input, Tensors, default_modes, lacks_compiler
 from gpuload.transforms.engine.repeat import Repeated
 from gpuload.transforms.engine.transform import Identity, checked_keys, leading_tensor
 
 Graph = direct.DirectGraph | dynamo.DynamoGraph
-_MOST_GRAPHS = 256
+_MAX_GRAPHS = 256
 _eager_devices: set[str] = set()
 
 
@@ -34,80 +34,79 @@ class Compiled:
 
     @functools.cached_property
     def _graphs(self) -> dict[Hashable, Graph]:
-        """A shortcut: finding a graph by the pipeline's structure takes longer than calling it."""
+        """A cache: finding a graph by the pipeline's structure takes longer than calling it."""
         return {}
 
     def __call__(self, batch: Any, keys: Tensor | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it becomes part of the caller's graph
             return self.uncompiled(batch, keys)
         lead = leading_tensor(batch, self.uncompiled)
-        entries = {None: batch} if isinstance(batch, Tensor) else batch
-        # Anything else would become a constant of the graph, and each new value a recompilation.
-        tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+        tensors = _tensors(batch)
         if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()]):
             return self.uncompiled(batch, keys)
-        keys, size = checked_keys(keys, lead), lead.shape[0]
-        if not size or (_eager_devices and lead.device.type in _eager_devices):
+        keys = checked_keys(keys, lead)
+        if not lead.shape[0] or (_eager_devices and lead.device.type in _eager_devices):
             return self._run_eagerly(batch, keys)
-
-        graph, given, given_keys = self._graph(tensors, size, lead.device), tensors, keys
-        if size == 1:  # torch gives a length of one its own graph
-            given, given_keys = {name: _doubled(t) for name, t in tensors.items()}, _doubled(keys)
+        graph = self._find_graph(tensors, lead.shape[0], lead.device)
         try:
-            result = graph(self.uncompiled, given, given_keys)
-        except Exception as error:
-            if not _is_from_compiling(error):
-                raise
+            return self._run_graph(graph, batch, tensors, keys)
+        except (direct.CompileError, torch._dynamo.exc.TorchDynamoException) as error:
             failure = error
-        else:
-            return _restored(result, entries, given, size)
+        return self._fall_back(failure, graph, batch, keys)
 
-        # A mistake in the batch or in a step shows here in its own words, not the compiler's.
+    def _run_graph(self, graph: Any, batch: Any, tensors: Tensors, keys: Tensor) -> Any:
+        size = keys.shape[0]
+        if size == 1:  # torch would compile a batch of one separately
+            tensors = {name: _doubled(tensor) for name, tensor in tensors.items()}
+            keys = _doubled(keys)
+        return _restore(graph(self.uncompiled, tensors, keys), batch, tensors, size)
+
+    def _fall_back(self, failure: Exception, graph: Graph, batch: Any, keys: Tensor) -> Any:
+        # A mistake in the batch or in a step raises its own error here, not the compiler's.
         result = self._run_eagerly(batch, keys)
-        if lacks_compiler(failure, lead.device):
-            _eager_devices.add(lead.device.type)
-            _warn(
-                f"transforms on {lead.device.type} run eagerly, several times slower, because "
-                "Inductor has no compiler",
-                failure,
-            )
+        if lacks_compiler(failure, keys.device):
+            _eager_devices.add(keys.device.type)
+            slower = f"transforms on {keys.device.type} run eagerly, several times slower"
+            _warn(f"{slower}, because Inductor has no compiler", failure)
             return result
         if isinstance(graph, direct.DirectGraph):
             graph.failed = True
             _warn("a transform goes through torch.compile, which starts more slowly", failure)
             return self(batch, keys)
         if graph.uses_inductor and isinstance(failure, torch._dynamo.exc.BackendCompilerFailed):
-            result = graph.retry_without_cache(self.uncompiled, given, given_keys)
-            return _restored(result, entries, given, size)
+            return self._run_graph(graph.retry_without_cache, batch, _tensors(batch), keys)
         raise failure
 
     def _run_eagerly(self, batch: Any, keys: Tensor) -> Any:
-        with neutral_modes():
+        with default_modes():
             return self.uncompiled(batch, keys)
 
-    def _graph(self, tensors: dict[Hashable, Tensor], size: int, device: torch.device) -> Graph:
-        inputs = tuple([_described(name, tensor, size) for name, tensor in tensors.items()])
+    def _find_graph(self, tensors: Tensors, size: int, device: torch.device) -> Graph:
+        inputs = tuple([_describe_input(name, tensor, size) for name, tensor in tensors.items()])
         # A subclass of Tensor can redefine any operation, and only Dynamo follows that.
-        ordinary = all([type(tensor) is Tensor for tensor in tensors.values()])
-        may_be_direct = ordinary and self._backend == "inductor" and not dynamo.is_overruled()
+        no_subclass = all([type(tensor) is Tensor for tensor in tensors.values()])
+        may_be_direct = no_subclass and self._backend == "inductor" and not dynamo.is_overridden()
         settings = fingerprint.torch_settings(device)
-        situation = Identity(self.uncompiled), inputs, may_be_direct, settings
-        graph = self._graphs.get(situation)
-        if graph is None or _has_failed(graph):
+        lookup = Identity(self.uncompiled), inputs, may_be_direct, settings
+        graph = self._graphs.get(lookup)
+        if graph is None or graph.failed:
             graph = direct.graph_for(self.uncompiled, inputs, device) if may_be_direct else None
-            if graph is None or _has_failed(graph):
+            if graph is None or graph.failed:
                 graph = dynamo.graph_for(self.uncompiled, inputs, self._backend)
-            if len(self._graphs) >= _MOST_GRAPHS:
+            if len(self._graphs) >= _MAX_GRAPHS:
                 self._graphs.clear()
-            self._graphs[situation] = graph
+            self._graphs[lookup] = graph
         return graph
 
 
-def _has_failed(graph: Graph) -> bool:
-    return isinstance(graph, direct.DirectGraph) and graph.failed
+def _tensors(batch: Any) -> Tensors:
+    """The graph's inputs. Any other entry would be a constant, and recompile at each new value."""
+    if isinstance(batch, Tensor):
+        return {None: batch}
+    return {name: value for name, value in batch.items() if isinstance(value, Tensor)}
 
 
-def _described(name: Hashable, tensor: Tensor, size: int) -> Input:
+def _describe_input(name: Hashable, tensor: Tensor, size: int) -> Input:
     shape = tuple(tensor.shape)
     per_sample = shape[:1] == (size,)
     return Input(name, per_sample, shape[1:] if per_sample else shape, tensor.dtype, tensor.device)
@@ -118,10 +117,9 @@ def _doubled(tensor: Tensor) -> Tensor:
     return torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else tensor
 
 
-def _restored(
-    result: Any, entries: Mapping[Any, Any], given: dict[Hashable, Tensor], size: int
-) -> Any:
-    """A graph's result, at the batch's own size and with the entries that went around the graph."""
+def _restore(result: Any, batch: Any, given: Tensors, size: int) -> Any:
+    """A graph's result, at the batch's own size and with the entries that bypassed the graph."""
+    entries = {None: batch} if isinstance(batch, Tensor) else batch
 
     def restore(name: Hashable, value: Any) -> Any:
         if name in given and value is given[name]:
@@ -135,13 +133,9 @@ def _restored(
     return kept | {name: restore(name, value) for name, value in result.items()}
 
 
-def _is_from_compiling(error: Exception) -> bool:
-    return isinstance(error, direct.CompileError | torch._dynamo.exc.TorchDynamoException)
-
-
 def _warn(consequence: str, failure: Exception) -> None:
     reason = str(failure).partition("\n")[0]
-    warnings.warn(f"{consequence}: {reason}", FallbackWarning, stacklevel=3)
+    warnings.warn(f"{consequence}: {reason}", FallbackWarning, stacklevel=4)
 
 
 def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Compiled | Repeated:
@@ -150,7 +144,7 @@ def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Comp
     It compiles at the first call, once for each structure and each set of entry shapes and dtypes.
     The batch size, the steps' numbers, and the caller's grad mode and autocast do not matter: the
     graph runs without gradients and without autocast, and a batch that requires a gradient runs
-    eagerly instead. Entries that are not tensors pass around the graph, so steps cannot see them.
+    eagerly instead. Entries that are not tensors bypass the graph, so steps cannot see them.
     With no compiler for Inductor, it warns once and runs eagerly.
     """
     if not callable(transform):

@@ -1,97 +1,93 @@
-"""Run a pipeline of our own steps as Inductor's code, with nothing in between."""
+"""Run a pipeline of built-in steps as Inductor's code, with nothing in between."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Hashable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpuload.transforms.compiling import fingerprint, loading, store
-from gpuload.transforms.compiling.common import Input, announce, neutral_modes
-from gpuload.transforms.compiling.program import Program
+from gpuload.transforms.compiling.common import Inputs, Tensors, announce, default_modes
+from gpuload.transforms.compiling.store import Program
 from gpuload.transforms.engine.transform import Transform
 
 _ALIGNMENT = 16  # Inductor's GPU kernels assume that each input starts at a multiple of it
+Loaded = tuple[Program, loading.Call]
 
 
 class CompileError(Exception):
     """No working program could be made. Its cause says why."""
 
 
+@contextlib.contextmanager
+def _as_compile_error() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {error}") from error
+
+
 class DirectGraph:
     """The programs for one structure and one set of inputs. Nearly always one serves all sizes."""
 
-    def __init__(self, inputs: tuple[Input, ...], device: torch.device) -> None:
+    def __init__(self, inputs: Inputs, device: torch.device) -> None:
         self.failed = False  # then `torch.compile` takes over
-        self._inputs, self._device = inputs, device
-        self._loaded: list[tuple[Program, loading.Call]] = []
-        self._by_size: dict[int, tuple[Program, loading.Call]] = {}
+        self._inputs = inputs
+        self._device = device
+        self._by_size: dict[int, Loaded] = {}
 
-    def __call__(self, transform: Any, tensors: dict[Hashable, Tensor], keys: Tensor) -> Any:
+    def __call__(self, transform: Any, tensors: Tensors, keys: Tensor) -> Any:
         """The batch size is at least 2."""
-        with neutral_modes():
-            if ready := self._by_size.get(keys.shape[0]):
-                return self._run(*ready, transform, tensors, keys)
-            return self._first_call(transform, tensors, keys)
+        with default_modes():
+            if loaded := self._by_size.get(keys.shape[0]):
+                return self._run(loaded, transform, tensors, keys)
+            from torch._dynamo.convert_frame import compile_lock  # compiling is not thread-safe
 
-    def _run(
-        self,
-        program: Program,
-        call: loading.Call,
-        transform: Transform,
-        tensors: dict[Hashable, Tensor],
-        keys: Tensor,
-    ) -> Any:
+            with compile_lock:
+                return self._run_new_size(transform, tensors, keys)
+
+    def _run(self, loaded: Loaded, transform: Transform, tensors: Tensors, keys: Tensor) -> Any:
+        program, call = loaded
         given = [keys, transform.numbers_on(self._device), *[tensors[n] for n in program.reads]]
-        outputs = call([keys.shape[0], *map(_plain_memory, given)])
+        outputs = call([keys.shape[0], *map(_contiguous_and_aligned, given)])
         origins: dict[str, Any] = {"input": tensors, "output": outputs}
         result = {name: origins[origin][at] for name, (origin, at) in program.results}
         return result.get(None, result)
 
-    def _first_call(
-        self, transform: Transform, tensors: dict[Hashable, Tensor], keys: Tensor
-    ) -> Any:
-        """The first call at this batch size."""
-        from torch._dynamo.convert_frame import compile_lock  # compiling is not thread-safe
+    def _run_new_size(self, transform: Transform, tensors: Tensors, keys: Tensor) -> Any:
+        """Use a program that is in memory, or else one from disk, or else compile one."""
+        size = keys.shape[0]
+        for program, call in list(self._by_size.values()):
+            if program.accepts(size):
+                self._by_size[size] = program, call
+                return self._run((program, call), transform, tensors, keys)
+        with _as_compile_error():
+            caching = not torch.compiler.config.force_disable_caches
+            key = fingerprint.key(transform, self._inputs, self._device)
+            if caching and (saved := store.find(key, size)):
+                # It may no longer fit the system's libraries, for example.
+                with contextlib.suppress(CompileError), _as_compile_error():
+                    return self._load_and_run(saved, transform, tensors, keys)
+            program = self._compile(transform, size)
+            result = self._load_and_run(program, transform, tensors, keys)
+        if caching:
+            store.save(key, program)
+        return result
+
+    def _load_and_run(self, program: Program, step: Any, tensors: Tensors, keys: Tensor) -> Any:
+        """Triton builds and tunes at the first launch, so only a run shows that a program works."""
         from torch._dynamo.utils import counters
 
-        size = keys.shape[0]
-
-        def adopt(program: Program) -> Any:
-            # Triton builds and tunes at the first launch, so only a run shows that a program works.
-            call = loading.load(program, self._device)
-            result = self._run(program, call, transform, tensors, keys)
-            self._loaded.append((program, call))
-            self._by_size[size] = program, call
-            counters["stats"]["unique_graphs"] += 1  # where torch and `Loader.explain` count graphs
-            return result
-
-        with compile_lock:
-            for program, call in self._loaded:
-                if program.accepts(size):
-                    self._by_size[size] = program, call
-                    return self._run(program, call, transform, tensors, keys)
-            try:
-                caching = not torch.compiler.config.force_disable_caches
-                key = fingerprint.key(transform, self._inputs, self._device)
-                if caching and (saved := store.find(key, size)):
-                    try:
-                        return adopt(saved)
-                    except torch.OutOfMemoryError:
-                        raise
-                    except Exception:  # it no longer fits the system's libraries, say
-                        pass
-                program = self._compile(transform, size)
-                result = adopt(program)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                raise CompileError(f"{type(error).__name__}: {error}") from error
-            if caching:
-                store.save(key, program)
-            return result
+        loaded = program, loading.load(program, self._device)
+        result = self._run(loaded, step, tensors, keys)
+        self._by_size[keys.shape[0]] = loaded
+        counters["stats"]["unique_graphs"] += 1  # where torch and `Loader.explain` count graphs
+        return result
 
     def _compile(self, transform: Transform, size: int) -> Program:
         announce(self._device)
@@ -108,31 +104,27 @@ class DirectGraph:
             return program._replace(libraries=building.build(program.source))
 
 
-def _plain_memory(tensor: Tensor) -> Tensor:
+def _contiguous_and_aligned(tensor: Tensor) -> Tensor:
     """The tensor as generated code expects it, copied only if it is not."""
     tensor = tensor.contiguous()
     misaligned = tensor.is_cuda and tensor.data_ptr() % _ALIGNMENT
     return tensor.clone() if misaligned else tensor
 
 
-def graph_for(
-    transform: Any, inputs: tuple[Input, ...], device: torch.device
-) -> DirectGraph | None:
+def graph_for(transform: Any, inputs: Inputs, device: torch.device) -> DirectGraph | None:
     """None if the transform or the batch needs `torch.compile`."""
     if type(transform) is not Transform or sys.platform != "linux":
         return None
     if device.type not in ("cpu", "cuda") or any(each.device != device for each in inputs):
         return None
     try:
-        described = fingerprint.describe((transform.structure, len(transform.numbers), inputs))
-    except fingerprint.UnknownPart:
+        description = fingerprint.describe((transform.structure, len(transform.numbers), inputs))
+    except fingerprint.Uncacheable:
         return None
-    return _shared_graph(described, inputs, device, fingerprint.torch_settings(device))
+    return _shared_graph(description, inputs, device, fingerprint.torch_settings(device))
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_graph(
-    described: str, inputs: tuple[Input, ...], device: torch.device, settings: Hashable
-) -> DirectGraph:
+def _shared_graph(text: str, inputs: Inputs, device: torch.device, settings: Any) -> DirectGraph:
     """A pipeline that is built again, with other numbers, finds its graph here."""
     return DirectGraph(inputs, device)

@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from gpuload.errors import FallbackWarning
-from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input, announce, neutral_modes
+from gpuload.transforms.compiling import common
+from gpuload.transforms.compiling.common import Inputs, Tensors
 from gpuload.transforms.engine.transform import Identity, Transform, private_copy
 
-_OFF_SWITCHES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
-_SWITCHED_OFF = any(os.environ.get(name) == "1" for name in _OFF_SWITCHES)
+_DISABLING_VARIABLES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
+_DISABLED = any(os.environ.get(name) == "1" for name in _DISABLING_VARIABLES)
 
 
-def is_overruled() -> bool:
+def is_overridden() -> bool:
     """Whether the user has changed when torch compiles, as with `torch.compiler.set_stance`."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
-    return _SWITCHED_OFF or (stance is not None and stance.stance != "default")
+    return _DISABLED or (stance is not None and stance.stance != "default")
 
 
 def _enter(transform: Any, batch: Any, keys: Tensor, numbers: Tensor | None) -> Any:
@@ -31,11 +32,13 @@ def _enter(transform: Any, batch: Any, keys: Tensor, numbers: Tensor | None) -> 
 class DynamoGraph:
     """The graph for one structure and one set of inputs."""
 
-    def __init__(self, backend: Any, structure: Hashable, inputs: tuple[Input, ...]) -> None:
+    def __init__(self, backend: Any, structure: Hashable, inputs: Inputs) -> None:
         self.uses_inductor = backend == "inductor"
-        self._backend, self._inputs = backend, inputs
+        self.failed = False  # unlike a `DirectGraph`, it has no fallback
+        self._backend = backend
+        self._inputs = inputs
         self._entry = private_copy(_enter, (backend, structure, inputs))
-        self._function = self._wrap(INDUCTOR_OPTIONS if self.uses_inductor else None)
+        self._function = self._wrap(common.INDUCTOR_OPTIONS if self.uses_inductor else None)
         self._has_run = False
 
     def _wrap(self, options: dict[str, Any] | None) -> Callable[..., Any]:
@@ -43,17 +46,14 @@ class DynamoGraph:
             self._entry, fullgraph=True, dynamic=False, backend=self._backend, options=options
         )
 
-    def __call__(self, transform: Any, tensors: dict[Hashable, Tensor], keys: Tensor) -> Any:
+    def __call__(self, transform: Any, tensors: Tensors, keys: Tensor) -> Any:
         """The batch size is at least 2. An entry that no step changes is returned as it came."""
-        if self.uses_inductor and not self._has_run and not is_overruled():
-            announce(keys.device)
-        with neutral_modes():
-            aliases = {
-                each.name: _alias(tensors[each.name], each.per_sample) for each in self._inputs
-            }
-            numbers = (
-                transform.numbers_on(keys.device) if isinstance(transform, Transform) else None
-            )
+        if self.uses_inductor and not self._has_run and not is_overridden():
+            common.announce(keys.device)
+        with common.default_modes():
+            aliases = {i.name: _alias(tensors[i.name], i.per_sample) for i in self._inputs}
+            has_numbers = isinstance(transform, Transform)
+            numbers = transform.numbers_on(keys.device) if has_numbers else None
             result = self._function(transform, aliases.get(None, aliases), _alias(keys), numbers)
         self._has_run = True
         originals = {id(alias): tensors[name] for name, alias in aliases.items()}
@@ -61,24 +61,19 @@ class DynamoGraph:
             return {name: originals.get(id(value), value) for name, value in result.items()}
         return originals.get(id(result), result)
 
-    def retry_without_cache(
-        self, transform: Any, tensors: dict[Hashable, Tensor], keys: Tensor
-    ) -> Any:
-        """Inductor does not check the files in its cache, so a damaged one makes it fail."""
+    def retry_without_cache(self, transform: Any, tensors: Tensors, keys: Tensor) -> Any:
+        """Inductor does not check the files in its cache, so a corrupted one makes it fail."""
         from torch._dynamo.convert_frame import compile_lock
         from torch._inductor.runtime.cache_dir_utils import cache_dir
         from torch._inductor.utils import fresh_cache
 
         # The precompiled header is not in the folder that `fresh_cache` replaces.
-        self._function = self._wrap(INDUCTOR_OPTIONS | {"cpp_cache_precompile_headers": False})
+        options = common.INDUCTOR_OPTIONS | {"cpp_cache_precompile_headers": False}
+        self._function = self._wrap(options)
         with compile_lock, fresh_cache(delete=False):
             result = self(transform, tensors, keys)
-        warnings.warn(
-            f"a transform compiled only without Inductor's cache, so a file there is damaged: "
-            f"delete {cache_dir()}",
-            FallbackWarning,
-            stacklevel=2,
-        )
+        cause = f"a file in Inductor's cache is corrupted: delete {cache_dir()}"
+        warnings.warn(f"a transform compiled again, because {cause}", FallbackWarning, stacklevel=2)
         return result
 
 
@@ -95,7 +90,7 @@ def _alias(tensor: Tensor, per_sample: bool = True) -> Tensor:
     return tensor
 
 
-def graph_for(transform: Any, inputs: tuple[Input, ...], backend: Any) -> DynamoGraph:
+def graph_for(transform: Any, inputs: Inputs, backend: Any) -> DynamoGraph:
     structure = transform.structure if isinstance(transform, Transform) else Identity(transform)
     return _shared_graph(backend, structure, inputs)
 

@@ -1,4 +1,4 @@
-"""The key of a saved program. It covers everything that decides the program's code."""
+"""The cache key of a saved program. It covers everything that decides the program's code."""
 
 import dataclasses
 import functools
@@ -21,39 +21,40 @@ from gpuload.transforms.compiling.common import Input
 from gpuload.transforms.engine.transform import Transform
 
 # The modules that run while a pipeline is traced, with all modules below them.
-TRACED_MODULES = ("gpuload.transforms", "gpuload.random", "gpuload.common.inductor")
+_TRACED = ("transforms", "random", "common.dtypes", "common.inductor")
+TRACED_MODULES = tuple(f"gpuload.{name}" for name in _TRACED)
 # It is imported only on some occasions, and a graph merely calls it.
 _NEVER_TRACED = "gpuload.transforms.functional.bracket_kernels"
 _IMPORTED_LATE = tuple(f"{__package__}.{name}" for name in ("building", "generating"))
 _PACKAGES = ("kornia", "numpy", "sympy", "triton")
-_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part", "cpu", "isa")
 # Inductor sets these itself as it goes, and none of them changes the code.
-_IRRELEVANT = ("TORCHINDUCTOR_CACHE_DIR", "compile_threads", "worker_", "aot_inductor.")
+_IGNORED_SETTINGS = ("TORCHINDUCTOR_CACHE_DIR", "compile_threads", "worker_", "aot_inductor.")
 
 
-class UnknownPart(Exception):
+class Uncacheable(Exception):
     """Something in a pipeline, such as a user's function, whose behaviour no key can capture."""
 
 
 def describe(value: Any) -> str:
     """Text that is the same in every process for equal structures, and differs for others."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in _SCALARS:
         return repr(value)
     if isinstance(value, np.number):
         return f"{kind.__name__}({value.item()!r})"
-    if kind is tuple or (isinstance(value, tuple) and _is_ours(kind)):
+    if kind is tuple or (isinstance(value, tuple) and _is_builtin(kind)):
         return f"{kind.__name__}({', '.join(map(describe, value))})"
-    if dataclasses.is_dataclass(kind) and _is_ours(kind):
+    if dataclasses.is_dataclass(kind) and _is_builtin(kind):
         fields = tuple(getattr(value, field.name) for field in dataclasses.fields(kind))
         return f"{kind.__module__}.{kind.__qualname__}:{describe(fields)}"
-    if kind is types.FunctionType and _is_ours(value):
+    if kind is types.FunctionType and _is_builtin(value):
         return f"{value.__module__}.{value.__qualname__}"
-    raise UnknownPart(value)
+    raise Uncacheable(value)
 
 
-def _is_ours(definition: Any) -> bool:
+def _is_builtin(definition: Any) -> bool:
     """Whether its name identifies a class or function. That of a closure or lambda does not."""
     module = definition.__module__
     return _is_traced(module) and (
@@ -87,12 +88,10 @@ def torch_settings(device: torch.device) -> tuple[Any, ...]:
 
 
 def _source_digest() -> str:
-    package, digest = Path(__file__).parents[2], hashlib.sha256()
-    for name in TRACED_MODULES:
-        stem = package / name.removeprefix("gpuload.").replace(".", "/")
-        for path in (
-            sorted(stem.rglob("*.py")) if stem.is_dir() else stem.parent.glob(f"{stem.name}.py")
-        ):
+    package = Path(__file__).parents[2]
+    digest = hashlib.sha256()
+    for stem in [package / name.replace(".", "/") for name in _TRACED]:
+        for path in sorted([*stem.rglob("*.py"), *stem.parent.glob(f"{stem.name}.py")]):
             digest.update(f"{path.relative_to(package)}\n".encode() + path.read_bytes())
     return digest.hexdigest()
 
@@ -122,7 +121,7 @@ def _definitions(owner: Any) -> Iterator[bytes]:
         elif isinstance(owner, types.ModuleType):
             if isinstance(value, type) and value.__module__ == owner.__name__:
                 yield from _definitions(value)
-            elif name.isupper() and isinstance(value, (*_PLAIN, tuple, list, dict, np.ndarray)):
+            elif name.isupper() and isinstance(value, (*_SCALARS, tuple, list, dict, np.ndarray)):
                 yield f"{name}={value!r}".encode()
 
 
@@ -141,8 +140,8 @@ def _versions() -> str:
 def _processor() -> str:
     """Libraries are built for exactly this CPU, and the nodes of a cluster may share a cache."""
     lines = Path("/proc/cpuinfo").read_text().splitlines()
-    lasting = {line for line in lines if line.partition(":")[0].strip() in _CPU_FIELDS}
-    return " ".join([platform.machine(), *platform.libc_ver(), *sorted(lasting)])
+    stable = {line for line in lines if line.partition(":")[0].strip() in _CPU_FIELDS}
+    return " ".join([platform.machine(), *platform.libc_ver(), *sorted(stable)])
 
 
 def _inductor_settings() -> list[str]:
@@ -155,5 +154,5 @@ def _inductor_settings() -> list[str]:
         # A custom pass is a user's function, so nothing that was compiled with one is found again.
         f"{name}={uuid.uuid4() if callable(value) else value!r}"
         for name, value in settings.items()
-        if not any(word in name for word in _IRRELEVANT)
+        if not any(word in name for word in _IGNORED_SETTINGS)
     )

@@ -1,7 +1,7 @@
 """Trace a pipeline and have Inductor write its code, with neither Dynamo nor AOTAutograd.
 
 `torch.compile` runs through a pipeline four times, to find what it depends on, what it changes and
-how to differentiate it. Our own steps are pure and need no gradient, so once is enough.
+how to differentiate it. Built-in steps are pure and need no gradient, so once is enough.
 
 This follows `torch._inductor.compile_fx`, whose parts are private. If a release of torch changes
 them, the error makes `T.compile` warn and use `torch.compile`.
@@ -31,7 +31,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.transforms.compiling import fingerprint
 from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input
-from gpuload.transforms.compiling.program import Program
+from gpuload.transforms.compiling.store import Program
 from gpuload.transforms.engine.transform import Transform
 from gpuload.transforms.intensity import color
 
@@ -55,29 +55,22 @@ def generate(
     shapes = ShapeEnv()
     fake_mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     symbol = shapes.create_symbol(size, ConstantSource("batch_size"), DimDynamic.DYNAMIC)
-    any_size: Any = shapes.create_symintnode(symbol, hint=size)
+    symbolic_size: Any = shapes.create_symintnode(symbol, hint=size)
     with _inductor_context(fake_mode):
         with fake_mode:
             arguments = [
-                any_size,
-                torch.empty(any_size, dtype=torch.int64, device=device),
+                symbolic_size,
+                torch.empty(symbolic_size, dtype=torch.int64, device=device),
                 torch.empty(transform.numbers.shape, dtype=torch.float64, device=device),
-                *[_example(each, any_size) for each in inputs],
+                *[_example(each, symbolic_size) for each in inputs],
             ]
             graph, results = _trace(transform, [each.name for each in inputs], arguments)
         used = _drop_unused_entries(graph)
-        arguments = arguments[:_LEADING_ARGUMENTS] + [
-            arguments[_LEADING_ARGUMENTS + i] for i in used
-        ]
+        arguments[_LEADING_ARGUMENTS:] = [arguments[_LEADING_ARGUMENTS + i] for i in used]
         source, constants = _write_code(graph, arguments, shapes, device)
-    return Program(
-        source=source,
-        constants=constants,
-        libraries=[],
-        reads=[inputs[i].name for i in used],
-        results=results,
-        condition=shapes.produce_guards_expression([any_size]) or "True",
-    )
+    reads = [inputs[i].name for i in used]
+    condition = shapes.produce_guards_expression([symbolic_size]) or "True"
+    return Program(source, constants, [], reads, results, condition)
 
 
 @contextlib.contextmanager
@@ -95,9 +88,9 @@ def _inductor_context(fake_mode: FakeTensorMode) -> Iterator[None]:
         yield
 
 
-def _example(described: Input, size: int) -> Tensor:
-    shape = (size, *described.shape) if described.per_sample else described.shape
-    return torch.empty(shape, dtype=described.dtype, device=described.device)
+def _example(entry: Input, size: int) -> Tensor:
+    shape = (size, *entry.shape) if entry.per_sample else entry.shape
+    return torch.empty(shape, dtype=entry.dtype, device=entry.device)
 
 
 def _trace(
@@ -121,13 +114,13 @@ def _trace(
         return outputs
 
     graph = make_fx(run, select_decomp_table())(*arguments)
-    if any(_works_in_place(node.target) for node in graph.graph.nodes):  # as parts of kornia do
+    if any(_is_in_place(node.target) for node in graph.graph.nodes):  # as parts of kornia do
         graph = make_fx(torch.func.functionalize(run), select_decomp_table())(*arguments)
     graph.graph.eliminate_dead_code()
     return graph, results
 
 
-def _works_in_place(operation: Any) -> bool:
+def _is_in_place(operation: Any) -> bool:
     return isinstance(operation, torch._ops.OpOverload) and operation._schema.is_mutable
 
 

@@ -11,19 +11,18 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms.compiling import store
-from gpuload.transforms.compiling.program import Program
 
 Call = Callable[[list[Any]], Sequence[Tensor]]
 
 
-def load(program: Program, device: torch.device) -> Call:
+def load(program: store.Program, device: torch.device) -> Call:
     """The program's `call`. On a GPU, Triton builds the kernels or finds them in its own cache."""
     module = ast.parse(program.source)
     names: dict[str, Any] = {"__name__": "gpuload_program"}
     names |= {name: constant.to(device) for name, constant in program.constants.items()}
     if device.type == "cpu":
         module.body = [node for node in module.body if not _assigns(node, "async_compile")]
-        names["async_compile"] = _BuiltKernels(program.libraries)
+        names["async_compile"] = _PrebuiltKernels(program.libraries)
     _drop_unused_imports(module)
     exec(compile(module, "<a compiled gpuload transform>", "exec"), names)
     return names["call"]
@@ -44,7 +43,7 @@ def _drop_unused_imports(module: ast.Module) -> None:
     ]
 
 
-class _BuiltKernels:
+class _PrebuiltKernels:
     """Stands in for Inductor's `AsyncCompile`, and hands out libraries that are built already."""
 
     def __init__(self, libraries: list[bytes]) -> None:

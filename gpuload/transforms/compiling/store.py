@@ -1,25 +1,48 @@
-"""Keep programs on disk, in a folder of Inductor's cache.
+"""A program is a compiled pipeline as plain data. It is kept on disk, inside Inductor's cache.
 
 A file is a SHA-256 checksum and then a program. The checksum also covers the key, so a file that
-is damaged, or that has another program's name, counts as absent.
+is corrupted, or that has another program's name, counts as absent.
 """
 
 import contextlib
 import getpass
 import hashlib
 import io
+import math
 import os
 import tempfile
 import uuid
 import warnings
+from collections.abc import Hashable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from gpuload.errors import FallbackWarning
-from gpuload.transforms.compiling.program import Program
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+class Program(NamedTuple):
+    """Inductor's code for a pipeline.
+
+    The source defines `call([batch_size, keys, numbers, *entries])`, which returns tensors.
+    """
+
+    source: str
+    constants: dict[str, torch.Tensor]  # global variables that the source expects
+    libraries: list[bytes]  # on a CPU, the machine code of each of the source's C++ kernels
+    reads: list[Hashable]  # the names of the entries that `call` takes
+    # For each entry of the result, its name and where it comes from: ("output", a position in what
+    # `call` returns) or ("input", an entry's name). The name None stands for a bare tensor.
+    results: list[tuple[Hashable, tuple[str, Hashable]]]
+    # What the code assumes of the batch size, as an expression. On a GPU it has 32-bit indices
+    # wherever they suffice for the first batch, and a far larger batch then needs other code.
+    condition: str
+
+    def accepts(self, size: int) -> bool:
+        return bool(eval(self.condition, {"L": {"t0": size}, "math": math, "torch": torch}))
 
 
 def inductor_folder() -> Path:
@@ -34,7 +57,7 @@ def inductor_folder() -> Path:
     return folder
 
 
-def _own_folder() -> Path:
+def _private_folder() -> Path:
     """Programs are code that will be run, so nobody else may be able to put one here."""
     folder = inductor_folder() / f"gpuload-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -51,7 +74,7 @@ def _checksum(key: str, content: bytes) -> bytes:
 def find(key: str, size: int) -> Program | None:
     """An intact program under this key that accepts the batch size."""
     with contextlib.suppress(OSError):  # `save` will report it
-        for path in sorted(_own_folder().glob(f"{key}-*.program")):
+        for path in sorted(_private_folder().glob(f"{key}-*.program")):
             data = path.read_bytes()
             checksum, content = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
             if checksum == _checksum(key, content):
@@ -68,17 +91,14 @@ def save(key: str, program: Program) -> None:
     content = buffer.getvalue()
     variant = hashlib.sha256(program.condition.encode()).hexdigest()[:16]
     try:
-        path = _own_folder() / f"{key}-{variant}.program"
-        draft = path.with_name(f"{uuid.uuid4().hex}.draft")
+        path = _private_folder() / f"{key}-{variant}.program"
+        temporary = path.with_name(f"{uuid.uuid4().hex}.temporary")
         try:
-            draft.write_bytes(_checksum(key, content) + content)
-            draft.replace(path)
+            temporary.write_bytes(_checksum(key, content) + content)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
-        warnings.warn(
-            f"the compiled transform cannot be saved, so the next process will compile it again: "
-            f"{error}. Set TORCHINDUCTOR_CACHE_DIR to a folder of your own",
-            FallbackWarning,
-            stacklevel=2,
-        )
+        problem = "the compiled transform cannot be saved, so the next process compiles it again"
+        remedy = "Set TORCHINDUCTOR_CACHE_DIR to a folder of your own"
+        warnings.warn(f"{problem}: {error}. {remedy}", FallbackWarning, stacklevel=2)

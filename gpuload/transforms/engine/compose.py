@@ -49,8 +49,8 @@ def _as_transform(step: Any) -> Transform:
     label = getattr(step, "__name__", None) or repr(step)
     if not callable(step):
         raise TypeError(f"steps are given one by one, as compose(*steps), but got {label}")
-    is_ours = (getattr(step, "__module__", None) or "").startswith("gpuload.transforms.")
-    if is_ours or hasattr(step, "makes_step"):
+    is_builtin = (getattr(step, "__module__", None) or "").startswith("gpuload.transforms.")
+    if is_builtin or hasattr(step, "makes_step"):
         raise TypeError(f"{label} makes a step but is not one: call it, as {label}(...)")
     try:
         inspect.signature(step.forward if isinstance(step, torch.nn.Module) else step).bind(0, 0)
@@ -137,7 +137,8 @@ class _Views(Step):
         # A source's views have inputs of their own, which the other views do not see.
         prefixes = tuple([f"{view}_" for view, _, _ in self.views])
         shared = {name: value for name, value in batch.items() if not name.startswith(prefixes)}
-        made, replaced = {}, set()
+        made = {}
+        replaced = set()
         for view, view_roles, stages in self.views:
             prefix = f"{view}_"
             own = {name[len(prefix) :]: batch[name] for name in batch if name.startswith(prefix)}

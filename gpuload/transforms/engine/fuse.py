@@ -57,7 +57,7 @@ class _Edge(NamedTuple):
 
 def apply_moves(batch: Batch, moves: Sequence[Move]) -> Batch:
     """Apply steps that all have the same `on` and roles."""
-    first, roles = moves[0].step, moves[0].roles
+    first, roles, _, _ = moves[0]
     images, masks, points, valid = [names or () for names in roles]
     named = first.on if first.on is not None else (*images, *masks, *points, *valid)
     valid = tuple([name for name in valid if name in named])
@@ -173,7 +173,7 @@ def _move_image(image: Tensor, coords: Coords, edges: Sequence[_Edge]) -> Tensor
     for edge in edges:
         if edge.padding.mode == "constant":
             fill = edge.move.step.fill(edge.move.draws)
-            result = resampling.fade(result, edge.coords, edge.shape, fill)
+            result = resampling.fade_to_fill(result, edge.coords, edge.shape, fill)
     return result
 
 

@@ -12,8 +12,6 @@ from gpuload.transforms.engine.options import Names
 from gpuload.transforms.engine.run import Gate, Log, Stage, flat_log
 from gpuload.transforms.engine.transform import Transform, checked_keys, leading_tensor
 
-_RESHAPING = ("views", "project_z")
-
 
 def _unwrap(transform: Any) -> Transform:
     transform = getattr(transform, "uncompiled", transform)
@@ -24,7 +22,7 @@ def _unwrap(transform: Any) -> Transform:
 
 def _geometry(transform: Transform, purpose: str) -> list[tuple[Stage, Geometric]]:
     for stage in transform.stages:
-        if stage.step.name in _RESHAPING:
+        if stage.step.name in ("views", "project_z"):
             raise ValueError(f"{purpose} cannot follow {stage.step.name}: give the steps before it")
     return [(stage, stage.step) for stage in transform.stages if isinstance(stage.step, Geometric)]
 

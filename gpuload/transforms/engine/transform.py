@@ -68,9 +68,7 @@ class Transform(torch.nn.Module):
         images = self.roles.within(DEFAULT_ROLES).images or ()
         if isinstance(batch, Tensor):
             if len(images) != 1:
-                raise TypeError(
-                    f"a bare tensor is one image, but images={list(images)}: pass a dict"
-                )
+                raise TypeError(f"a bare tensor is one image, not {list(images)}: pass a dict")
             result = self.run({images[0]: batch}, keys, numbers, log)
             return result.get(images[0], result)  # `views` leaves no single image
         result = run_stages(self.stages, dict(batch), DEFAULT_ROLES, keys, numbers, log)

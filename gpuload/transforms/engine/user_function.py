@@ -53,7 +53,12 @@ class UserFunction:
             return self.held.function(first, **arguments)
         try:
             return self.held.function(first, **arguments)
-        except (TypeError, RuntimeError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
+            if isinstance(first, tuple):
+                error.add_note(
+                    f"{self.name} gets the coordinates of {len(first)} axes, as tensors whose "
+                    "shapes broadcast. To warp only Y and X, pass axes=(-2, -1)"
+                )
             if self.drawn:
                 error.add_note(
                     f"{self.name} gets {list(self.drawn)} as tensors with a value for each sample. "

@@ -5,7 +5,7 @@
 2. `_split_row` reads the whole row once. It counts the values below the bracket and on its ends,
    and copies out those strictly inside. So ties, which are common in images, cost nothing.
 3. `_find_value` bisects among the copied values. If the bracket has missed the rank, or held more
-   values than there was room for, it bisects the whole row instead: slow, but still exact.
+   values than its capacity, it bisects the whole row instead: slow, but still exact.
 
 Values are compared as *codes*: int32 numbers in the same order as the float32 values.
 Importing this module imports Triton, so only `bracketing.py` does, at the first call on a GPU.
@@ -121,7 +121,7 @@ def _split_row(
     tallies: tl.tensor,
     copied: tl.tensor,
     length: tl.tensor,
-    room: tl.tensor,
+    capacity: tl.tensor,
     FRACTIONS: tl.constexpr,
     TILE: tl.constexpr,
     MASKED: tl.constexpr,
@@ -148,7 +148,7 @@ def _split_row(
         inside = valid & (codes > low) & (codes < high)
         so_far = tl.cumsum(inside.to(tl.int32), 0)
         place = _add(tally + _INSIDE, tl.max(so_far)) + so_far - 1
-        tl.store(copied + bracket * room + place, codes, inside & (place < room))
+        tl.store(copied + bracket * capacity + place, codes, inside & (place < capacity))
 
 
 @triton.jit
@@ -161,7 +161,7 @@ def _find_value(
     copied: tl.tensor,
     pairs: tl.tensor,
     length: tl.tensor,
-    room: tl.tensor,
+    capacity: tl.tensor,
     FRACTIONS: tl.constexpr,
     TILE: tl.constexpr,
     MASKED: tl.constexpr,
@@ -180,7 +180,7 @@ def _find_value(
     position = tl.load(fractions + which) * last_rank.to(tl.float64)
     rank = tl.minimum(tl.floor(position).to(tl.int64) + side, last_rank)
     rank_inside = rank - below - on_low
-    was_copied = (rank_inside >= 0) & (rank_inside < inside) & (inside <= room)
+    was_copied = (rank_inside >= 0) & (rank_inside < inside) & (inside <= capacity)
 
     if (total == 0) | ((rank >= below) & (rank_inside < 0)):
         high = low  # it is the low end, or there is nothing to find
@@ -195,7 +195,8 @@ def _find_value(
         if was_copied:
             for first_place in range(0, inside, TILE):
                 place = first_place + tl.arange(0, TILE)
-                copies = tl.load(copied + bracket * room + place, place < inside, other=_HIGHEST)
+                address = copied + bracket * capacity + place
+                copies = tl.load(address, place < inside, other=_HIGHEST)
                 at_most_middle += (copies <= middle).to(tl.int32)
         else:
             for start in range(0, length, TILE):
@@ -210,7 +211,7 @@ def _find_value(
     tl.store(pairs + bracket * 2 + side, value)
 
 
-def room_for(length: int) -> int:
+def _capacity(length: int) -> int:
     """How many values a bracket can hold. The widest, the median's, takes about 8% of a row."""
     return length // 8 + 64
 
@@ -218,19 +219,20 @@ def room_for(length: int) -> int:
 def select(rows: Tensor, fractions: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
     """Launch the kernels on the current device and stream. See `bracketing.py` for the shapes."""
     *leading, length = rows.shape
-    row_count, wanted, room = math.prod(leading), len(fractions), room_for(length)
+    row_count = math.prod(leading)
+    wanted = len(fractions)
+    capacity = _capacity(length)
     rows, fractions = rows.contiguous(), fractions.contiguous()
-    masked = counted is not None
     mask = rows if counted is None else counted.expand_as(rows).contiguous()  # `rows` is not read
 
     ends = rows.new_empty((row_count, wanted, 2), dtype=torch.int32)
     tallies = rows.new_zeros((*leading, wanted, _TALLY_SIZE.value), dtype=torch.int64)
-    copied = rows.new_empty((row_count, wanted, room), dtype=torch.int32)
+    copied = rows.new_empty((row_count, wanted, capacity), dtype=torch.int32)
     pairs = rows.new_empty((*leading, wanted, 2), dtype=torch.float32)
 
     each_side = (row_count, wanted, 2)
     each_tile = (row_count * math.ceil(length / SPLIT_TILE),)
-    shared = {"FRACTIONS": wanted, "MASKED": masked}
+    shared = {"FRACTIONS": wanted, "MASKED": counted is not None}
     _choose_bracket[each_side](
         *(rows, mask, fractions, ends, length),
         SIGMAS=MARGIN_SIGMAS,
@@ -239,13 +241,13 @@ def select(rows: Tensor, fractions: Tensor, counted: Tensor | None) -> tuple[Ten
         **shared,
     )
     _split_row[each_tile](
-        *(rows, mask, ends, tallies, copied, length, room),
+        *(rows, mask, ends, tallies, copied, length, capacity),
         TILE=SPLIT_TILE,
         num_warps=SPLIT_WARPS,
         **shared,
     )
     _find_value[each_side](
-        *(rows, mask, fractions, ends, tallies, copied, pairs, length, room),
+        *(rows, mask, fractions, ends, tallies, copied, pairs, length, capacity),
         TILE=FIND_TILE,
         num_warps=FIND_WARPS,
         **shared,

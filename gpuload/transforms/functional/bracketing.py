@@ -9,7 +9,7 @@ from gpuload.errors import FallbackWarning
 from gpuload.transforms.functional import selection
 
 # Each fraction takes scratch memory of an eighth of the row, and a copy of a kernel's code.
-_MOST_FRACTIONS = 8
+_MAX_FRACTIONS = 8
 _devices_without_triton: set[torch.device] = set()
 
 
@@ -33,12 +33,9 @@ def _bracket_select(
             raise
         except Exception as error:  # Triton is absent, finds no C compiler, or rejects an old card
             _devices_without_triton.add(rows.device)
-            warnings.warn(
-                f"percentiles on {rows.device} come from histograms, several times slower, because "
-                f"Triton does not run there: {error!r}",
-                FallbackWarning,
-                stacklevel=2,
-            )
+            problem = f"percentiles on {rows.device} come from histograms, several times slower"
+            cause = f"Triton does not run there: {error!r}"
+            warnings.warn(f"{problem}, because {cause}", FallbackWarning, stacklevel=2)
     return selection.fractions_by_histogram(rows, fractions, counted)
 
 
@@ -46,15 +43,11 @@ def _with_triton(rows: Tensor, fractions: Tensor, counted: Tensor | None) -> tup
     from gpuload.transforms.functional.bracket_kernels import select
 
     with torch.cuda.device_of(rows):
-        if len(fractions) <= _MOST_FRACTIONS:
+        if len(fractions) <= _MAX_FRACTIONS:
             return select(rows, fractions, counted)
-        parts = [select(rows, some, counted) for some in fractions.split(_MOST_FRACTIONS)]
+        parts = [select(rows, some, counted) for some in fractions.split(_MAX_FRACTIONS)]
     return torch.cat([pairs for pairs, _ in parts], -2), parts[0][1]
 
 
-# The CPU is listed for Triton's interpreter.
-selection.define_operator(
-    "bracket_select(Tensor rows, Tensor fractions, Tensor? counted) -> (Tensor, Tensor)",
-    _bracket_select,
-    ["cuda", "cpu"],
-)
+_SCHEMA = "bracket_select(Tensor rows, Tensor fractions, Tensor? counted) -> (Tensor, Tensor)"
+selection.define_operator(_SCHEMA, _bracket_select, ["cuda", "cpu"])  # Triton interprets on the CPU

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
-from gpuload.transforms.functional.intensity import gain
+from gpuload.transforms.functional.intensity import gain, offset
 from gpuload.transforms.functional.statistics import mean
 from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
@@ -35,7 +35,7 @@ def _gray(image: Tensor) -> Tensor:
 def adjust_hsv(
     image: Tensor, hue: Tensor, saturation: Tensor, value: Tensor, white: Tensor
 ) -> Tensor:
-    """Turn the hue by a fraction of a full turn, and multiply saturation and value."""
+    """Rotate the hue by a fraction of 360°, and multiply saturation and value."""
     from kornia.color import hsv_to_rgb, rgb_to_hsv
 
     h, s, v = rgb_to_hsv(image.float().clamp(min=0).flatten(2, -2)).unbind(1)
@@ -58,20 +58,20 @@ def adjust_color(
     image = _clip(level + gain(image - level, contrast), white)
     gray = _gray(image)
     image = _clip(gray + gain(image - gray, saturation), white)
-    return _turn_hue(image, hue)
+    return _rotate_hue(image, hue)
 
 
-def _turn_hue(image: Tensor, turns: Tensor) -> Tensor:
+def _rotate_hue(image: Tensor, fraction: Tensor) -> Tensor:
     """What `adjust_hsv` does to the hue, as one pointwise kernel with no HSV image in between."""
     red, green, blue = [plane.expand_as(image) for plane in image.split(1, 1)]
-    top = torch.maximum(torch.maximum(red, green), blue)
-    chroma = top - torch.minimum(torch.minimum(red, green), blue)
-    rest = torch.where(top == green, blue - red + 2 * chroma, red - green + 4 * chroma)
-    sextant = torch.where(top == red, green - blue, rest) / chroma.clamp(min=1e-30)
+    value = torch.maximum(torch.maximum(red, green), blue)
+    chroma = value - torch.minimum(torch.minimum(red, green), blue)
+    rest = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sextant = torch.where(value == red, green - blue, rest) / chroma.clamp(min=1e-30)
     # A channel is full within one sextant of its own hue, and fades out over the next.
-    away = sextant + 6 * append_axes(turns, image.ndim) - 2 * axis_indices(image, 1)
-    away = (away - 6 * torch.floor(away * (1 / 6) + 0.5)).abs()
-    return top - chroma * (away - 1).clamp(0, 1)
+    distance = sextant + 6 * append_axes(fraction, image.ndim) - 2 * axis_indices(image, 1)
+    distance = (distance - 6 * torch.floor(distance * (1 / 6) + 0.5)).abs()
+    return value - chroma * (distance - 1).clamp(0, 1)
 
 
 def adjust_stains(image: Tensor, factor: Tensor, amount: Tensor, white: Tensor) -> Tensor:
@@ -81,13 +81,10 @@ def adjust_stains(image: Tensor, factor: Tensor, amount: Tensor, white: Tensor) 
     neutral parameters return the image.
     """
     density = (-torch.log((image.float() / white).clamp(min=_DARKEST))).split(1, 1)
-    channel, mixed = axis_indices(image, 1), []
+    channel = axis_indices(image, 1)
+    mixed = []
     for i, (red, green, blue) in enumerate(_STAINS):
-        stain = (
-            density[0] * _UNMIXING[0][i]
-            + density[1] * _UNMIXING[1][i]
-            + density[2] * _UNMIXING[2][i]
-        )
-        stain = gain(stain, factor[:, i]) + append_axes(amount[:, i], image.ndim)
+        terms = [density[c] * _UNMIXING[c][i] for c in range(3)]
+        stain = offset(gain(terms[0] + terms[1] + terms[2], factor[:, i]), amount[:, i])
         mixed.append(stain * torch.where(channel == 0, red, torch.where(channel == 1, green, blue)))
     return _clip(white * torch.exp(-(mixed[0] + mixed[1] + mixed[2])), white)

@@ -41,7 +41,7 @@ def waves(coords: Sequence[Tensor], wave_vectors: Tensor, phases: Tensor) -> Ten
 
 
 def draw_voxel(weights: Tensor, uniforms: Tensor) -> list[Tensor]:
-    """A voxel of each sample, with a chance in proportion to its weight: int32, (B,) per axis.
+    """A voxel per sample, with a probability proportional to its weight: int32, (B,) per axis.
 
     Args:
         weights: (B, *spatial). NaN and negative weights count as 0, and if all do, as equal.
@@ -49,15 +49,13 @@ def draw_voxel(weights: Tensor, uniforms: Tensor) -> list[Tensor]:
     """
     weights = weights.float().nan_to_num(0.0).clamp(min=0)
     weights = torch.where(append_axes(weights.flatten(1).amax(1) > 0, weights.ndim), weights, 1.0)
-    sample, result = torch.arange(weights.shape[0], device=weights.device), []
+    sample = torch.arange(weights.shape[0], device=weights.device)
+    result = []
     for axis in range(uniforms.shape[1]):
         marginal = weights.reshape(*weights.shape[:2], -1).sum(2, dtype=torch.float64)
         totals = marginal.cumsum(1)
-        index = (
-            (totals <= uniforms[:, axis, None] * totals[:, -1:])
-            .sum(1)
-            .clamp(max=totals.shape[1] - 1)
-        )
+        is_below = totals <= uniforms[:, axis, None] * totals[:, -1:]
+        index = is_below.sum(1).clamp(max=totals.shape[1] - 1)
         result.append(index.to(torch.int32))
         weights = weights[sample, index]
     return result

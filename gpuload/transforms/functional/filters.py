@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
-from gpuload.transforms.functional.resampling import Tap, grid, linear_taps, weigh
+from gpuload.transforms.functional.resampling import Tap, grid, linear_taps, weighted_sum
 from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
 TRUNCATE = 4.0  # a Gaussian ends this many sigmas out, as in SciPy
@@ -20,7 +20,8 @@ def blur(image: Tensor, sigma: Tensor, radius: int | Sequence[int]) -> Tensor:
         radius: For all of those axes or for each, at least `round(4 * sigma)`. It decides only
             the cost, and 0 skips the axis.
     """
-    result, count = image.float(), sigma.shape[1]
+    result = image.float()
+    count = sigma.shape[1]
     for axis, reach in enumerate([radius] * count if isinstance(radius, int) else radius):
         if reach:
             result = _convolve(result, axis - count, _gaussian(sigma[:, axis], reach))
@@ -35,7 +36,8 @@ def _gaussian(sigma: Tensor, radius: int) -> Tensor:
 
 
 def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
-    size, radius = image.shape[axis], weights.shape[1] // 2
+    size = image.shape[axis]
+    radius = weights.shape[1] // 2
     wrapped = torch.arange(-radius, size + radius, device=image.device) % (2 * size)
     padded = materialize(image.index_select(axis, torch.minimum(wrapped, 2 * size - 1 - wrapped)))
     terms = []
@@ -63,16 +65,14 @@ def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
             continue
         length = append_axes(lengths[:, column].to(torch.int32), index.ndim)
         coarse = torch.minimum((index + 0.5) * length / size - 0.5, length - 1)
-        sources = [
-            (materialize(((2 * i + 1) * size // (2 * length)).clamp(0, size - 1)), weight)
-            for i, weight in linear_taps(materialize(coarse), size)
-        ]
-        taps.append(sources)
-    return weigh(image, taps)
+        coarse_taps = linear_taps(materialize(coarse), size)
+        nearest = [((2 * i + 1) * size // (2 * length), weight) for i, weight in coarse_taps]
+        taps.append([(materialize(i.clamp(0, size - 1)), weight) for i, weight in nearest])
+    return weighted_sum(image, taps)
 
 
 def shift_channels(image: Tensor, shifts: Tensor) -> Tensor:
-    """Move each channel by whole voxels, (B, C, n) for the last n axes. Borders are repeated."""
+    """Move each channel by integer shifts, (B, C, n) for the last n axes. Borders repeat."""
     indices = [axis_indices(image, axis) for axis in range(image.ndim)]
     for axis in range(-shifts.shape[2], 0):
         moved = indices[axis] - append_axes(shifts[..., axis].to(torch.int32), image.ndim)

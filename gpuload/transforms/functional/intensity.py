@@ -11,7 +11,8 @@ from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.statistics import extremes, mean
 from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
-_EXACT_RATE, _EXACT_TERMS = 6.0, 24  # at that rate, a count above 24 has a chance under 1e-8
+_EXACT_RATE = 6.0
+_EXACT_TERMS = 24  # at that rate, a count above 24 has a probability under 1e-8
 
 
 def rescale(image: Tensor, center: Tensor, width: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ def contrast(image: Tensor, factor: Tensor) -> Tensor:
 
 
 def remap(image: Tensor, levels: Tensor) -> Tensor:
-    """A piecewise linear curve over each channel's range, from its least to its greatest value.
+    """A piecewise linear curve over each channel's range, from its minimum to its maximum.
 
     Args:
         levels: (B, K): where K evenly spaced points of the range go, as fractions of it.
@@ -76,10 +77,8 @@ def poisson(rate: Tensor, normal: Tensor) -> Tensor:
     Small rates sum the distribution exactly. Larger ones use its Cornish-Fisher expansion, whose
     cumulative distribution is off by less than 0.001.
     """
-    small, quantile = (
-        materialize(rate.clamp(max=_EXACT_RATE)),
-        materialize(torch.special.ndtr(normal)),
-    )
+    small = materialize(rate.clamp(max=_EXACT_RATE))
+    quantile = materialize(torch.special.ndtr(normal))
     term = total = torch.exp(-small)
     count = torch.zeros_like(small)
     for k in range(1, _EXACT_TERMS + 1):
@@ -87,6 +86,7 @@ def poisson(rate: Tensor, normal: Tensor) -> Tensor:
         count = count + ((quantile > total) & ((term > 3e-8) | (k <= small)))
         term = term * small * (1 / k)
         total = total + term
-    root, square = rate.clamp(min=_EXACT_RATE).sqrt(), normal * normal
+    root = rate.clamp(min=_EXACT_RATE).sqrt()
+    square = normal * normal
     large = rate + root * normal + (square + 2) / 6 - normal * (square + 2) / (72 * root)
     return torch.where(rate < _EXACT_RATE, count, large.floor().clamp(min=0))

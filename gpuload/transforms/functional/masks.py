@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gpuload.common.dtypes import as_signed
 from gpuload.common.inductor import materialize
-from gpuload.transforms.functional.tensors import append_axes, as_signed, axis_indices
+from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
 
 def orderable(mask: Tensor) -> Tensor:
@@ -25,7 +26,8 @@ def dilate(mask: Tensor, radius: Sequence[int]) -> Tensor:
     """The largest label within a box that reaches `radius` voxels along each of the last axes."""
     result = orderable(mask)
     for axis in range(-len(radius), 0):
-        source, index = materialize(result), axis_indices(mask, axis).flatten()
+        source = materialize(result)
+        index = axis_indices(mask, axis).flatten()
         for shift in range(1, radius[axis] + 1):
             for moved in (index - shift, index + shift):
                 neighbour = source.index_select(axis, moved.clamp(0, mask.shape[axis] - 1))

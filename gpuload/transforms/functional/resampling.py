@@ -6,24 +6,27 @@ and crops are exact, and a warp within the plane reads four voxels instead of ei
 shape (B, *out, ndim) is accepted too.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gpuload.transforms.functional.tensors import append_axes, as_signed
+from gpuload.common.dtypes import as_signed
+from gpuload.common.options import check_choice
+from gpuload.transforms.functional.tensors import append_axes
 
 PADDINGS = ("constant", "border", "reflection")
 Coords = Sequence[Tensor]
+Fill = Tensor | float
 Tap = tuple[Tensor, Tensor | None]  # an index along one axis, and its weight unless that is 1
 
 
 def grid(shape: Sequence[int], device: torch.device | None = None) -> list[Tensor]:
     """The position of every voxel of `shape`, as int32."""
+    axes = range(-1, len(shape))  # the batch axis comes first
     ranges = [torch.arange(n, dtype=torch.int32, device=device) for n in shape]
-    return [
-        append_axes(r, len(shape) - axis)[(None,) * (axis + 1)] for axis, r in enumerate(ranges)
-    ]
+    return [r.view([-1 if a == axis else 1 for a in axes]) for axis, r in enumerate(ranges)]
 
 
 def resample(
@@ -36,22 +39,25 @@ def resample(
         coords: Positions in the image; see the module.
         padding: What surrounds the image: the "constant" `fill`, its "border", or its "reflection".
 
-    Returns:
+    Reperiods:
         float32, (B, C, *out).
     """
-    _check_padding(padding)
-    coords, shape = _per_axis(coords), image.shape[2:]
+    check_choice("padding", padding, PADDINGS)
+    coords = coords.unbind(-1) if isinstance(coords, Tensor) else coords
+    shape = image.shape[2:]
     kept = mirror(coords, shape) if padding == "reflection" else coords
-    result = weigh(image, [linear_taps(c, size) for c, size in zip(kept, shape, strict=True)])
-    return fade(result, coords, shape, fill) if padding == "constant" else result
+    taps = [linear_taps(c, size) for c, size in zip(kept, shape, strict=True)]
+    result = weighted_sum(image, taps)
+    return fade_to_fill(result, coords, shape, fill) if padding == "constant" else result
 
 
 def resample_nearest(
     mask: Tensor, coords: Coords | Tensor, padding: str = "constant", fill: float = 0
 ) -> Tensor:
     """Take the nearest voxel. `mask` keeps its dtype; the rest is as in `resample`."""
-    _check_padding(padding)
-    coords, shape = _per_axis(coords), mask.shape[2:]
+    check_choice("padding", padding, PADDINGS)
+    coords = coords.unbind(-1) if isinstance(coords, Tensor) else coords
+    shape = mask.shape[2:]
     kept = confine(coords, shape, padding)
     indices = [
         torch.floor(c + 0.5).to(torch.int32).clamp(min=0) if c.is_floating_point() else c
@@ -66,8 +72,8 @@ def mirror(coords: Coords, shape: Sequence[int]) -> list[Tensor]:
     result = []
     for c, size in zip(coords, shape, strict=True):
         period = max(2 * size - 2, 1)
-        turns = torch.floor(c / period + 0.5).to(c.dtype)
-        result.append((c - period * turns).abs().clamp(max=size - 1))
+        periods = torch.floor(c / period + 0.5).to(c.dtype)
+        result.append((c - period * periods).abs().clamp(max=size - 1))
     return result
 
 
@@ -80,23 +86,19 @@ def confine(coords: Coords, shape: Sequence[int], padding: str) -> list[Tensor]:
 
 def inside(coords: Coords, shape: Sequence[int]) -> Tensor:
     """Whether each position's nearest voxel lies within `shape`: bool, (B, 1, *out)."""
-    result = None
-    for c, size in zip(coords, shape, strict=True):
-        within = (c >= -0.5) & (c < size - 0.5)
-        result = within if result is None else result & within
-    assert result is not None
-    return result.unsqueeze(1)
+    within = [(c >= -0.5) & (c < size - 0.5) for c, size in zip(coords, shape, strict=True)]
+    return functools.reduce(torch.bitwise_and, within).unsqueeze(1)
 
 
-def fade(values: Tensor, coords: Coords, shape: Sequence[int], fill: Tensor | float) -> Tensor:
+def fade_to_fill(values: Tensor, coords: Coords, shape: Sequence[int], fill: Fill) -> Tensor:
     """Turn values that were read with border padding into those with constant padding."""
-    share: Tensor | float = 1.0
+    weight: Tensor | float = 1.0
     for c, size in zip(coords, shape, strict=True):
         # Expanded, the product has the shape of the result, and so is computed in its kernel.
         along_axis = torch.minimum(c + 1, size - c).clamp(0, 1).float().unsqueeze(1)
-        share = share * along_axis.expand_as(values)
-    assert isinstance(share, Tensor)
-    return _weighted(share, values) + _weighted(1 - share, fill)
+        weight = weight * along_axis.expand_as(values)
+    assert isinstance(weight, Tensor)
+    return _weighted(weight, values) + _weighted(1 - weight, fill)
 
 
 def fill_outside(mask: Tensor, within: Tensor, fill: float) -> Tensor:
@@ -110,22 +112,14 @@ def linear_taps(position: Tensor, size: int) -> list[Tap]:
     if not position.is_floating_point():
         return [(position, None)]
     floor = torch.floor(position)
-    low, weight = floor.to(torch.int32), position - floor  # from NaN, `low` is hugely negative
+    low = floor.to(torch.int32)  # from NaN, it is hugely negative
+    weight = position - floor
     return [(low.clamp(min=0), 1 - weight), ((low + 1).clamp(0, size - 1), weight)]
 
 
-def weigh(image: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
+def weighted_sum(image: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
     """The weighted sum of voxels over every combination of one tap per axis."""
     return _blend(image.float(), taps, [])  # CUDA cannot index uint16; Inductor fuses the cast
-
-
-def _check_padding(padding: str) -> None:
-    if padding not in PADDINGS:
-        raise ValueError(f"padding={padding!r} must be one of {list(PADDINGS)}")
-
-
-def _per_axis(coords: Coords | Tensor) -> list[Tensor]:
-    return list(coords.unbind(-1) if isinstance(coords, Tensor) else coords)
 
 
 def _weighted(weight: Tensor, values: Tensor | float) -> Tensor:

@@ -1,6 +1,6 @@
 """Exact order statistics without sorting: one method for CPUs, and one for any device.
 
-NVIDIA GPUs have a third, in `bracketing.py`. All take rows (B, C, n) of a dtype in `KEY_BITS`,
+NVIDIA GPUs have a third, in `bracketing.py`. All take rows (B, C, n) of a dtype in `CODE_BITS`,
 percentiles (K,) as float64, and optionally which elements count; NaN never does. All return the
 two values around each percentile as float32, (B, C, K, 2), and how many elements counted, (B, C).
 """
@@ -14,15 +14,17 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 
-KEY_BITS = {torch.uint8: 8, torch.int8: 8, torch.uint16: 16, torch.int16: 16, torch.float32: 32}
+CODE_BITS = {torch.uint8: 8, torch.int8: 8, torch.uint16: 16, torch.int16: 16, torch.float32: 32}
+_CODE_OFFSETS = {torch.uint8: 128, torch.uint16: 32768}  # they make the codes signed
 # From this length on, a row repays a histogram of 65,536 bins.
 _LONG_ROW = 1 << 19
-# For keys of so many bits, the bits that each pass fixes.
+# For codes of so many bits, the bits that each pass fixes.
 _SHORT_ROW_DIGITS = {8: (8,), 16: (8, 8), 32: (12, 10, 10)}
 _LONG_ROW_DIGITS = {8: (8,), 16: (16,), 32: (16, 16)}
 _THREADED_ELEMENTS = 1 << 20
 _SAMPLE_STEP = 97  # a prime, which seldom falls in step with an image's rows
-_FEWEST_SAMPLED, _TAIL = 512, 0.06
+_MIN_SAMPLED = 512
+_TAIL = 0.06  # the fraction of a row that counts as near an end
 
 
 def position(q: Tensor, count: Tensor) -> Tensor:
@@ -60,14 +62,15 @@ def fractions_by_histogram(
     rows: Tensor, fractions: Tensor, counted: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """`by_histogram`, for percentiles that are given from 0 to 1."""
-    length, bits = rows.shape[-1], KEY_BITS[rows.dtype]
-    keys = _to_keys(rows)
+    length = rows.shape[-1]
+    bits = CODE_BITS[rows.dtype]
+    codes = _to_codes(rows)
     if counted is None:
         counted = ~rows.float().isnan()
     first, *others = _LONG_ROW_DIGITS[bits] if length >= _LONG_ROW else _SHORT_ROW_DIGITS[bits]
     bits -= first
     half = 1 << (first - 1)  # the first digit holds the sign
-    totals = _running_totals((keys >> bits) + half, counted, 1, 2 * half)
+    totals = _running_totals((codes >> bits) + half, counted, 1, 2 * half)
     count = totals[..., 0, -1].long()
     below = (fractions * _last_rank(count)).floor().long()
     above = torch.minimum(below + 1, _last_rank(count))
@@ -77,20 +80,22 @@ def fractions_by_histogram(
     wanted = prefix.shape[-1]
     for width in others:
         bins = 1 << width
-        leading, bits = keys >> bits, bits - width
-        digit = (keys >> bits) & (bins - 1)
+        leading = codes >> bits
+        bits -= width
+        digit = (codes >> bits) & (bins - 1)
         # An element that matches no prefix adds 0. Spread out, those additions do not contend.
         index = torch.arange(length, dtype=torch.int32, device=rows.device) % (wanted * bins)
         matches = torch.zeros_like(counted)
         owner = torch.zeros_like(prefix)  # values with equal prefixes share the last one's bins
         for slot in range(wanted):
-            mine = leading == prefix[..., slot, None]
-            index, matches = torch.where(mine, slot * bins + digit, index), matches | mine
+            has_prefix = leading == prefix[..., slot, None]
+            index = torch.where(has_prefix, slot * bins + digit, index)
+            matches = matches | has_prefix
             owner = torch.where(prefix == prefix[..., slot, None], slot, owner)
         totals = _running_totals(index, matches & counted, wanted, bins)
         found, rank = _descend(totals, owner, rank)
         prefix = prefix * bins + found
-    return _from_keys(prefix, rows.dtype).unflatten(-1, (-1, 2)), count
+    return _from_codes(prefix, rows.dtype).unflatten(-1, (-1, 2)), count
 
 
 def _running_totals(index: Tensor, counted: Tensor, histograms: int, bins: int) -> Tensor:
@@ -103,34 +108,31 @@ def _running_totals(index: Tensor, counted: Tensor, histograms: int, bins: int) 
 
 def _descend(totals: Tensor, histogram: Tensor, rank: Tensor) -> tuple[Tensor, Tensor]:
     """The bin of its histogram that holds each rank, and the rank within that bin."""
-    bins, flat = totals.shape[-1], totals.flatten(-2)
-    at, passed = histogram.long() * bins, torch.zeros_like(rank)
+    bins = totals.shape[-1]
+    at = histogram.long() * bins
+    passed = torch.zeros_like(rank)
     for bit in reversed(range(bins.bit_length() - 1)):  # a binary search, which is one kernel
-        total = flat.gather(-1, at + ((1 << bit) - 1))
+        total = totals.flatten(-2).gather(-1, at + ((1 << bit) - 1))
         at = materialize(torch.where(total <= rank, at + (1 << bit), at))
         passed = torch.where(total <= rank, total, passed)
     return materialize((at % bins).to(torch.int32)), rank - passed
 
 
-def _to_keys(rows: Tensor) -> Tensor:
+def _to_codes(rows: Tensor) -> Tensor:
     """Signed int32 in the same order as the values."""
     if rows.dtype == torch.float32:
         return _mirror_negatives(rows.view(torch.int32))
-    return rows.to(torch.int32) - _offset(rows.dtype)
+    return rows.to(torch.int32) - _CODE_OFFSETS.get(rows.dtype, 0)
 
 
-def _from_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
+def _from_codes(codes: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float32:
-        return _mirror_negatives(keys).view(torch.float32)
-    return (keys + _offset(dtype)).float()
+        return _mirror_negatives(codes).view(torch.float32)
+    return (codes + _CODE_OFFSETS.get(dtype, 0)).float()
 
 
 def _mirror_negatives(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-def _offset(dtype: torch.dtype) -> int:
-    return {torch.uint8: 128, torch.uint16: 32768}.get(dtype, 0)
 
 
 def by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -139,39 +141,37 @@ def by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tenso
 
 
 def _by_partition(rows: Tensor, q: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor]:
-    values, fractions = rows.numpy(), q.numpy() / 100
+    values = rows.numpy()
+    fractions = q.numpy() / 100
     masks = None if counted is None else counted.numpy()
     pairs = np.zeros((*rows.shape[:2], len(q), 2), np.float32)
     counts = np.zeros(rows.shape[:2], np.int64)
 
-    def select(share: list[tuple[int, ...]]) -> None:
-        spare = np.empty(rows.shape[-1], np.float32)
-        for at in share:
+    def select(indices: list[tuple[int, ...]]) -> None:
+        scratch = np.empty(rows.shape[-1], np.float32)
+        for at in indices:
             row = values[at] if masks is None else values[at][masks[at]]
             if row.dtype.kind == "f" and np.isnan(row.min(initial=0)):
                 row = row[~np.isnan(row)]
             counts[at] = len(row)
             ranks = (fractions * (len(row) - 1)).astype(int)
             if len(row) and (found := _in_tails(row, ranks)) is None:
-                spare[: len(row)] = row
-                found = _neighbours(spare[: len(row)], ranks)
+                scratch[: len(row)] = row
+                found = _neighbours(scratch[: len(row)], ranks)
             pairs[at] = found if len(row) else 0
 
-    places = list(np.ndindex(counts.shape))
-    threads = min(torch.get_num_threads(), len(places), rows.numel() // _THREADED_ELEMENTS)
+    all_indices = list(np.ndindex(counts.shape))
+    threads = min(torch.get_num_threads(), len(all_indices), rows.numel() // _THREADED_ELEMENTS)
     if threads > 1:
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(select, [places[i::threads] for i in range(threads)]))
+            list(pool.map(select, [all_indices[i::threads] for i in range(threads)]))
     else:
-        select(places)
+        select(all_indices)
     return torch.from_numpy(pairs), torch.from_numpy(counts)
 
 
-define_operator(
-    "by_partition(Tensor rows, Tensor q, Tensor? counted) -> (Tensor, Tensor)",
-    _by_partition,
-    ["cpu"],
-)
+_SCHEMA = "by_partition(Tensor rows, Tensor q, Tensor? counted) -> (Tensor, Tensor)"
+define_operator(_SCHEMA, _by_partition, ["cpu"])
 
 
 def _in_tails(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]] | None:
@@ -182,9 +182,10 @@ def _in_tails(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]] |
     """
     length = len(row)
     nearest = np.minimum(ranks + 2, length - ranks)  # how many values each needs, from its end
-    if length < _SAMPLE_STEP * _FEWEST_SAMPLED or nearest.max() > length * _TAIL:
+    if length < _SAMPLE_STEP * _MIN_SAMPLED or nearest.max() > length * _TAIL:
         return None
-    sample, found = np.sort(row[::_SAMPLE_STEP]), []
+    sample = np.sort(row[::_SAMPLE_STEP])
+    found = []
     for rank, needed in zip(ranks.tolist(), nearest.tolist(), strict=True):
         expected = needed / _SAMPLE_STEP
         reach = int(expected + 5 * expected**0.5 + 5)
@@ -192,15 +193,15 @@ def _in_tails(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]] |
         tail = row.compress(row <= sample[reach] if low else row >= sample[-reach])
         if len(tail) < needed:
             return None
-        found += _neighbours(
-            tail.astype(np.float32), np.array([rank - (length - len(tail)) * (not low)])
-        )
+        dropped_below = 0 if low else length - len(tail)
+        found += _neighbours(tail.astype(np.float32), np.array([rank - dropped_below]))
     return found
 
 
 def _neighbours(row: np.ndarray, ranks: np.ndarray) -> list[tuple[float, float]]:
     """For each rank, the value there and the next. Reorders `row`."""
-    found, start = {}, 0
+    found = {}
+    start = 0
     for rank in sorted(set(ranks.tolist())):  # one at a time: only that form is vectorized
         row[start:].partition(rank - start)
         start = rank + 1

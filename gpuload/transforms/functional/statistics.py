@@ -19,7 +19,7 @@ def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor
         float32, (B, C, K). NaN where a whole channel is NaN.
     """
     rows = image.flatten(2)
-    if rows.dtype not in selection.KEY_BITS:
+    if rows.dtype not in selection.CODE_BITS:
         rows = rows.float()
     if rows.device.type == "cpu":
         select = selection.by_partition
@@ -27,9 +27,8 @@ def percentiles(image: Tensor, q: Tensor, where: Tensor | None = None) -> Tensor
         select = bracketing.by_bracket
     else:
         select = selection.by_histogram
-    pairs, count = select(
-        rows.detach(), q.double(), None if where is None else _counted(rows, where)
-    )
+    counted = None if where is None else _counted(rows, where)
+    pairs, count = select(rows.detach(), q.double(), counted)
     low, high = pairs.double().unbind(-1)
     position = selection.position(q.double(), count)
     weight = position - position.floor()
@@ -53,7 +52,7 @@ def mean_and_std(image: Tensor, where: Tensor | None = None) -> tuple[Tensor, Te
 
 
 def extremes(image: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the greatest value: float32, (B, C)."""
+    """The minimum and the maximum: float32, (B, C)."""
     rows = image.flatten(2).float()
     low = torch.where(rows.isnan(), torch.inf, rows).amin(-1)
     return low, torch.where(rows.isnan(), -torch.inf, rows).amax(-1)
@@ -65,6 +64,6 @@ def _mean(rows: Tensor, counted: Tensor) -> Tensor:
 
 
 def _counted(rows: Tensor, where: Tensor) -> Tensor:
-    known = ~rows.float().isnan()
-    chosen = known & where.flatten(2).bool()
-    return torch.where(chosen.any(-1, keepdim=True), chosen, known)
+    not_nan = ~rows.float().isnan()
+    chosen = not_nan & where.flatten(2).bool()
+    return torch.where(chosen.any(-1, keepdim=True), chosen, not_nan)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from gpuload.common.dtypes import as_signed
+
 
 def append_axes(values: Tensor, ndim: int) -> Tensor:
     """Append axes of length 1, so that (B,) or (B, C) broadcasts against `ndim` axes."""
@@ -19,9 +21,3 @@ def select_samples(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` with one condition per sample, for any dtype."""
     picked = torch.where(append_axes(condition, chosen.ndim), as_signed(chosen), as_signed(other))
     return picked if picked.dtype == chosen.dtype else picked.view(chosen.dtype)
-
-
-def as_signed(values: Tensor) -> Tensor:
-    """The same bits in a dtype for which torch has every kernel."""
-    signed = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-    return values.view(signed[values.dtype]) if values.dtype in signed else values

@@ -14,7 +14,7 @@ from gpuload.transforms import functional as F
 from gpuload.transforms.engine import options
 from gpuload.transforms.engine.factory import Spec, factory
 from gpuload.transforms.engine.geometric import Coords, Geometric, Shrinking, Values
-from gpuload.transforms.engine.options import Interval, Names, Padding, Ranges
+from gpuload.transforms.engine.options import Interval, Names, Ranges
 from gpuload.transforms.engine.step import Draws, Shape, axis_name
 from gpuload.transforms.functional.tensors import append_axes
 
@@ -127,12 +127,10 @@ def _ranges(option: str, value: Ranges | None) -> dict[str, Interval]:
     return ranges
 
 
-def _affine_step(scales: dict[str, Interval], antialias: bool, padding: Padding) -> _Affine:
-    if not (antialias and scales):
-        return _Affine(None, padding=padding)
+def _shrink_bound(scales: dict[str, Interval]) -> float:
+    """A power of two, so that most edits of the range share a graph."""
     smallest = min(low for low, _ in scales.values())
-    # A power of two, so that most edits of the range share a graph.
-    return _Affine(2.0 ** max(math.ceil(-math.log2(smallest)), 1), padding=padding)
+    return 2.0 ** max(math.ceil(-math.log2(smallest)), 1)
 
 
 @factory
@@ -168,7 +166,8 @@ def random_affine(
         fill, mask_fill: The constant, for images and for masks.
     """
     scales = _ranges("scale", scale)
-    return _affine_step(scales, antialias, options.padding(padding, mask_fill)), {
+    bound = _shrink_bound(scales) if antialias and scales else None
+    return _Affine(bound, padding=options.padding(padding, mask_fill)), {
         **options.spacing(spacing),
         **scales,
         **_ranges("shear", shear),
@@ -191,5 +190,6 @@ def random_zoom(
 ) -> Spec:
     """`random_affine` with only `scale`, and anti-aliased. The shape stays."""
     scales = _ranges("scale", scale)
-    step = _affine_step(scales, antialias, options.padding(padding, mask_fill))
+    bound = _shrink_bound(scales) if antialias and scales else None
+    step = _Affine(bound, padding=options.padding(padding, mask_fill))
     return step, {**options.spacing(None), **scales, "fill": options.real("fill", fill)}

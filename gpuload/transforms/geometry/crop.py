@@ -16,8 +16,8 @@ from gpuload.transforms.functional.tensors import append_axes
 
 
 @dataclass(frozen=True)
-class _Window(Geometric):
-    """Its output is a window of its input. For `pad`, the window is the larger of the two."""
+class _Offset(Geometric):
+    """It moves the origin by an integer and changes the shape: a crop, or padding."""
 
     size: int | tuple[int, ...]
 
@@ -35,7 +35,7 @@ class _Window(Geometric):
 
 
 @dataclass(frozen=True)
-class _CenterCrop(_Window):
+class _CenterCrop(_Offset):
     def output_shape(self, shape: Shape) -> Shape:
         result = self.per_axis("size", self.size, shape, shape)
         if any([kept > length for kept, length in zip(result, shape, strict=True)]):
@@ -53,7 +53,7 @@ class _RandomCrop(_CenterCrop):
 
     def starts(self, shape: Shape, draws: Draws) -> list[Tensor | int]:
         size = self.output_shape(shape)
-        result = _Window.starts(self, shape, draws)
+        result = _Offset.starts(self, shape, draws)
         for axis, start in enumerate(self.draw_starts(shape, size, draws)):
             if size[axis] < shape[axis]:
                 chosen = torch.where(draws.chosen(), start, result[axis])
@@ -104,13 +104,13 @@ def center_crop(size: Lengths, *, on: Names = None) -> Spec:
 
 @factory
 def random_crop(size: Lengths, *, p: float = 1.0, on: Names = None) -> Spec:
-    """Keep a window at a uniformly drawn place. Samples that are not chosen get `center_crop`."""
+    """Crop at a uniformly drawn position. Samples that are not chosen get `center_crop`."""
     return _RandomCrop(options.lengths("size", size)), {}
 
 
 @factory
 def random_weighted_crop(size: Lengths, weights: str, *, p: float = 1.0, on: Names = None) -> Spec:
-    """Keep a window around a voxel that is drawn by weight, moved inward at the borders.
+    """Crop around a voxel that is drawn by weight, moved inward at the borders.
 
     It reads the weights as the steps before it leave them, so those steps resample separately.
 
@@ -124,7 +124,7 @@ def random_weighted_crop(size: Lengths, weights: str, *, p: float = 1.0, on: Nam
 
 
 @dataclass(frozen=True)
-class _Pad(_Window):
+class _Pad(_Offset):
     by: int | tuple[int, ...]
     multiple: int | tuple[int, ...]
 

@@ -41,7 +41,7 @@ class _Projection(Step):
                 raise ValueError(f"project_z needs a volume, but {name!r} is {shape}")
             centre = volume.narrow(2, volume.shape[2] // 2, 1)
             if not is_mask:
-                plane, centre = self._project_image(volume, name), centre.float()
+                plane = self._project_image(volume, name)
             elif set(self.modes) == {"center"}:
                 plane = centre
             else:
@@ -49,19 +49,17 @@ class _Projection(Step):
                 plane = reduce(orderable(volume), 2, keepdim=True).to(volume.dtype)
             if self.center_where is not None:
                 takes_centre = entries.entry(batch, self.center_where, self.name).bool()
-                plane = select_samples(takes_centre, centre, plane)
+                plane = select_samples(takes_centre, centre.to(plane.dtype), plane)
             plane = plane if self.keepdim else plane.squeeze(2)
             result[name] = entries.restore_axes(plane, volume, batch[name])
         return result
 
     def _project_image(self, volume: Tensor, name: str) -> Tensor:
-        if len(self.modes) == 1:
+        count, channels = len(self.modes), volume.shape[1]
+        if count == 1:
             return F.project(volume, self.modes[0])
-        if len(self.modes) != volume.shape[1]:
-            raise ValueError(
-                f"project_z has {len(self.modes)} modes, but {name!r} has "
-                f"{volume.shape[1]} channels"
-            )
+        if count != channels:
+            raise ValueError(f"project_z has {count} modes, but {name!r} has {channels} channels")
         planes = [F.project(volume[:, c : c + 1], mode) for c, mode in enumerate(self.modes)]
         return torch.cat(planes, 1)
 

@@ -17,7 +17,7 @@ from gpuload.transforms.engine.step import Draws
 from gpuload.transforms.functional.filters import TRUNCATE
 from gpuload.transforms.intensity.base import Target, intensity_step
 
-_LEAST_RADIUS = 4
+_MIN_RADIUS = 4
 
 
 def _draw_per_axis(target: Target, draws: Draws, option: str) -> list[Tensor]:
@@ -27,7 +27,7 @@ def _draw_per_axis(target: Target, draws: Draws, option: str) -> list[Tensor]:
 
 def _radius(sigmas: dict[str, Interval]) -> int | tuple[int, ...]:
     """The kernel's radius is structure. It is a power of two, so that most edits share a graph."""
-    needed = [max(int(TRUNCATE * high + 0.5), _LEAST_RADIUS) for _, high in sigmas.values()]
+    needed = [max(int(TRUNCATE * high + 0.5), _MIN_RADIUS) for _, high in sigmas.values()]
     radii = tuple(2 ** math.ceil(math.log2(radius)) for radius in needed)
     return radii[0] if "sigma" in sigmas else radii
 

@@ -20,10 +20,8 @@ def _fit_channels(values: Tensor, target: Target, step: str, what: str) -> Tenso
     if count == target.channel_count:
         return take_channels(values, target.channels)
     if count not in (1, len(target.channels)):
-        raise ValueError(
-            f"{step} needs {what} for 1 channel or for each of {len(target.channels)}, not for "
-            f"{count}"
-        )
+        wanted = f"for 1 channel or for each of {len(target.channels)}"
+        raise ValueError(f"{step} needs {what} {wanted}, not for {count}")
     return values
 
 
