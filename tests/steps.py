@@ -125,6 +125,27 @@ STEPS = FIXED | RANDOM
 VOLUMES_ONLY = ("project_z", "random_affine full")
 # They hold a user's function, so only Dynamo compiles them.
 WITH_FUNCTIONS = ("apply", "views", "solarize", "warp")
+# Every step, in a few pipelines. Tracing one of them takes far less time than its steps alone.
+CHAINS = {
+    "geometry": (
+        *("random_affine", "random_affine full", "random_zoom", "random_elastic", "random_flip"),
+        *("random_quarter_turn", "random_transpose", "one_of", "pad", "zoom", "random_crop"),
+        *("center_crop", "resize"),
+    ),
+    "colour": ("random_color_jitter", "random_hsv", "random_stain_jitter"),
+    "intensity": (
+        *("random_poisson_noise", "random_gamma", "random_gain", "random_offset", "random_invert"),
+        *("random_contrast", "random_histogram_shift", "random_channel_shift", "random_blur"),
+        *("random_sharpen", "random_low_resolution", "random_multiplicative_noise"),
+        *("random_cutout", "random_channel_dropout", "random_noise", "compose"),
+    ),
+    "statistics": (
+        *("normalize_range", "percentile_normalize masked", "percentile_normalize"),
+        *("standardize", "normalize"),
+    ),
+    "masks": ("random_weighted_crop", "dilate", "project_z", "mask_pyramid", "one_hot", "cast"),
+    "functions": WITH_FUNCTIONS,
+}
 SPATIAL = {2: (12, 15), 3: (5, 12, 15)}
 
 
@@ -133,6 +154,10 @@ def make(name, renumbered=False, **options):
     return T.compose(
         factory(**arguments | (others if renumbered else {}) | options), masks=["mask"]
     )
+
+
+def make_chain(name, renumbered=False):
+    return T.compose(*[make(step, renumbered) for step in CHAINS[name]])
 
 
 def make_batch(ndim=3, size=4, dtype=torch.float32, device="cpu"):

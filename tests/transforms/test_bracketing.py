@@ -17,20 +17,14 @@ pytest.importorskip("triton")
 KERNELS = "gpuload.transforms.functional.bracket_kernels"
 
 
-@pytest.fixture(scope="module")
-def interpreter():
-    if importlib.metadata.version("triton").startswith("3.6."):
-        pytest.skip("Triton 3.6 cannot interpret a loop with a variable bound under NumPy 2.4")
-    with interpreted.process() as call:
-        yield call
-
-
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def run(request):
     """Calls a function of `interpreted.py`, with the kernels interpreted or on the GPU."""
-    if request.param == "interpreter":
-        return request.getfixturevalue("interpreter")
-    return lambda function, *args, **options: function(*args, device="cuda", **options)
+    if request.param == "cuda":
+        return lambda function, *args, **options: function(*args, device="cuda", **options)
+    if importlib.metadata.version("triton").startswith("3.6."):
+        pytest.skip("Triton 3.6 cannot interpret a loop with a variable bound under NumPy 2.4")
+    return request.getfixturevalue("interpreter")
 
 
 def assert_exact(run, rows, q, counted=None, **constants):

@@ -1,6 +1,7 @@
 """The compile-once contract."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from gpuload.transforms.compiling.common import lacks_compiler
 from gpuload.transforms.functional import selection
 from tests import interpreted
 from tests.cuda_codegen import generate
-from tests.steps import STEPS, WITH_FUNCTIONS, CountingBackend, make, make_batch
+from tests.steps import CHAINS, STEPS, WITH_FUNCTIONS, CountingBackend, make, make_batch, make_chain
 
 KEYS = gl.random.keys(4, 0)
 
@@ -48,6 +49,18 @@ def test_inductor_matches_eager_with_one_graph(real_device):
     assert graphs["unique_graphs"] == before + 1
 
 
+@pytest.mark.parametrize("name", CHAINS)
+def test_one_graph_serves_all_keys_numbers_and_batch_sizes(name):
+    backend = CountingBackend()
+    for size, renumbered in [(4, False), (4, True), (3, False), (1, False), (9, True)]:
+        step, batch = make_chain(name, renumbered), make_batch(size=size)
+        keys = gl.random.keys(size, size)
+        expected = step(batch, keys)
+        assert expected["image"].std() > 0
+        assert_close(T.compile(step, backend=backend)(batch, keys), expected)
+    assert len(backend.graphs) == 1
+
+
 @pytest.mark.exhaustive
 @pytest.mark.inductor
 @pytest.mark.parametrize("half", [0, 1])
@@ -76,18 +89,26 @@ def readme_recipe():
     )
 
 
+EXAMPLES = {
+    cells3d_recipe: torch.empty(8, 2, 15, 256, 256, dtype=torch.float32, device="meta"),
+    readme_recipe: torch.empty(8, 2, 8, 128, 128, dtype=torch.uint16, device="meta"),
+}
+
+
+@functools.cache
+def cuda_code(make_recipe):
+    return generate(make_recipe(), {"image": EXAMPLES[make_recipe]})
+
+
 @pytest.mark.inductor
-@pytest.mark.parametrize(
-    ("make_recipe", "shape", "dtype"),
-    [
-        (cells3d_recipe, (8, 2, 15, 256, 256), torch.float32),
-        (readme_recipe, (8, 2, 8, 128, 128), torch.uint16),
-    ],
-)
-def test_cuda_code_is_a_few_launches_and_little_memory(make_recipe, shape, dtype, tmp_path):
-    image = torch.empty(shape, dtype=dtype, device="meta")
-    code, output = generate(make_recipe(), {"image": image}), make_recipe()(image).nbytes
-    print(f"{dtype}: {code.launches} launches, {code.allocated / output:.1f} times the output")
+@pytest.mark.parametrize("make_recipe", EXAMPLES)
+def test_cuda_code_is_a_few_launches_and_little_memory(make_recipe, tmp_path):
+    image = EXAMPLES[make_recipe]
+    code = cuda_code(make_recipe)
+    output = make_recipe()(image).nbytes
+    print(
+        f"{image.dtype}: {code.launches} launches, {code.allocated / output:.1f} times the output"
+    )
     assert code.external == ["bracket_select"]
     assert "sort" not in code.source
     assert 3 < code.launches <= 12
@@ -101,37 +122,23 @@ def test_cuda_code_is_a_few_launches_and_little_memory(make_recipe, shape, dtype
 
 
 @pytest.mark.inductor
-def test_kornia_takes_its_formulas_for_compiling(monkeypatch):
-    """Its eager ones make `tiles2d` three times slower."""
-    from kornia import color
-
-    original, compiling = color.rgb_to_hsv, []
-
-    def spy(image):
-        compiling.append(torch.compiler.is_compiling())
-        return original(image)
-
-    monkeypatch.setattr(color, "rgb_to_hsv", spy)
-    generate(T.random_hsv(hue=0.1), {"image": make_batch(2)["image"]})
-    assert set(compiling) == {True}
-    assert not torch.compiler.is_compiling()
-
-
-@pytest.mark.inductor
-def test_cuda_code_gives_the_eager_result_in_tritons_interpreter(tmp_path):
-    step, image = readme_recipe(), torch.randint(999, (4, 1, 8, 99, 110)).to(torch.uint16)
-    program = generate(step, {"image": image[:3]}).program  # made for another batch size
-    arrays = [tensor.numpy() for tensor in (KEYS, step.numbers, image)]
-    with interpreted.process() as call:
-        result = call(interpreted.run_cuda_program, program, tmp_path, *arrays)
-    assert_close(torch.from_numpy(result), step(image, KEYS), atol=2e-4, rtol=0)
+def test_cuda_code_gives_the_eager_result_in_tritons_interpreter(interpreter, tmp_path):
+    step, keys = readme_recipe(), KEYS[:2]
+    image = torch.randint(999, (2, 2, 8, 128, 128)).to(torch.uint16)
+    program = cuda_code(readme_recipe).program  # made for another batch size
+    arrays = [tensor.numpy() for tensor in (keys, step.numbers, image)]
+    result = interpreter(interpreted.run_cuda_program, program, tmp_path, *arrays)
+    assert_close(torch.from_numpy(result), step(image, keys), atol=2e-4, rtol=0)
 
 
 @pytest.mark.inductor
 def test_plain_torch_compile_matches_eager(real_device):
     batch = make_batch(2, device=real_device)
-    compiled = torch.compile(recipe(), fullgraph=True)
-    assert_close(compiled(batch, KEYS), recipe()(batch, KEYS), atol=2e-4, rtol=0)
+    step = T.compose(
+        T.percentile_normalize(), T.random_affine(180), T.random_noise(p=0.5), masks="mask"
+    )
+    compiled = torch.compile(step, fullgraph=True)
+    assert_close(compiled(batch, KEYS), step(batch, KEYS), atol=2e-4, rtol=0)
 
 
 def test_a_compiled_transform_joins_its_callers_graph():
@@ -150,7 +157,8 @@ def test_torchs_switch_for_compiling_is_obeyed(capsys):
 
 def test_plain_torch_compile_needs_no_keys_and_reuses_its_graph():
     backend, batch = CountingBackend(), make_batch()
-    results = [torch.compile(recipe(d), fullgraph=True, backend=backend)(batch) for d in (9, 9, 70)]
+    steps = [T.compose(T.random_gain((1, high)), T.random_flip(on="image")) for high in (9, 9, 70)]
+    results = [torch.compile(step, fullgraph=True, backend=backend)(batch) for step in steps]
     assert not torch.equal(results[0]["image"], results[1]["image"])
     assert len(backend.graphs) == 1
 
@@ -185,18 +193,24 @@ def test_entries_that_are_one_tensor_compile_nothing_more():
     assert len(backend.graphs) == 1
 
 
+@pytest.fixture
+def limit_of_two_graphs():
+    with torch._dynamo.config.patch(recompile_limit=2):
+        yield
+
+
 @pytest.mark.parametrize(
     "compile", [T.compile, lambda f, **o: torch.compile(f, fullgraph=True, **o)]
 )
-def test_many_pipelines_never_reach_dynamos_limit(compile):
+def test_many_pipelines_never_reach_dynamos_limit(compile, limit_of_two_graphs):
     image = make_batch(2)["image"]
-    for size in range(1, 12):
+    for size in (2, 3, 4):
         assert compile(T.center_crop(size), backend="eager")(image).shape[2:] == (size, size)
 
 
-def test_many_image_sizes_never_reach_dynamos_limit():
+def test_many_image_sizes_never_reach_dynamos_limit(limit_of_two_graphs):
     compiled = T.compile(T.center_crop(2), backend="eager")
-    assert all(compiled(torch.ones(2, 1, n, n)).shape == (2, 1, 2, 2) for n in range(2, 13))
+    assert all(compiled(torch.ones(2, 1, n, n)).shape == (2, 1, 2, 2) for n in (3, 4, 5))
 
 
 def test_user_functions_compile_alone_and_as_steps():

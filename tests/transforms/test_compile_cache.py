@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from gpuload.transforms.compiling import direct, fingerprint, generating, store
+from gpuload.transforms.compiling import direct, dynamo, fingerprint, generating, store
 from gpuload.transforms.compiling.common import Input
 from gpuload.transforms.compiling.store import Program
 from gpuload.transforms.engine import transform
@@ -78,16 +78,6 @@ assert "torch._inductor.lowering" not in sys.modules
 
 
 @pytest.mark.inductor
-def test_it_says_once_that_it_compiles_and_only_when_it_does(saved, capsys):
-    crop_and_check()
-    assert NOTICE not in capsys.readouterr().err
-    compiled = T.compile(T.center_crop(3))
-    for size in (3, 1, 2):
-        assert_close(compiled(IMAGE[:size].byte()), IMAGE[:size, :, 1:4, 2:5])
-    assert capsys.readouterr().err.count(NOTICE) == 1
-
-
-@pytest.mark.inductor
 def test_a_saved_program_serves_any_mode_and_layout(saved, capsys):
     crop_and_check(IMAGE.transpose(2, 3).contiguous().transpose(2, 3))
     crop_and_check(IMAGE[1:])
@@ -100,15 +90,18 @@ def test_a_saved_program_serves_any_mode_and_layout(saved, capsys):
 
 @pytest.mark.inductor
 @pytest.mark.parametrize("damage", ["truncated", "unloadable"])
-def test_a_bad_program_is_compiled_again_and_replaced(damage, saved, capsys):
+def test_a_bad_program_is_compiled_again_with_one_notice_and_replaced(damage, saved, capsys):
     if damage == "truncated":
         saved.write_bytes(saved.read_bytes()[:-9000])
     else:  # the file is intact, but its library does not fit this system
         key = saved.name.partition("-")[0]
         store.save(key, store.find(key, 3)._replace(libraries=[b"not a library"]))
     crop_and_check()
-    crop_and_check()
+    for size in (1, 2):
+        assert_close(T.compile(T.center_crop(3))(IMAGE[:size]), IMAGE[:size, :, 1:4, 2:5])
     assert capsys.readouterr().err.count(NOTICE) == 1
+    crop_and_check()
+    assert NOTICE not in capsys.readouterr().err
 
 
 def test_the_store_gives_only_intact_programs_that_accept_the_size(cache):
@@ -246,6 +239,8 @@ def test_a_users_code_is_left_to_dynamo(step):
 @pytest.mark.inductor
 def test_if_inductors_private_parts_change_dynamo_takes_over(monkeypatch):
     monkeypatch.delattr(generating, "GraphLowering")
+    graph_for = dynamo.graph_for  # with the eager backend, no C++ has to be built
+    monkeypatch.setattr(dynamo, "graph_for", lambda *given: graph_for(*given[:2], "eager"))
     with pytest.warns(gl.FallbackWarning, match="goes through torch.compile"):
         assert_close(T.compile(T.center_crop(1))(IMAGE), IMAGE[..., 2:3, 3:4])
     assert_close(T.compile(T.center_crop(1))(IMAGE), IMAGE[..., 2:3, 3:4])  # no second warning

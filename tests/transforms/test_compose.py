@@ -115,7 +115,6 @@ def test_wrong_options_raise_when_the_step_is_made(make, message):
 IMAGE = torch.zeros(2, 1, 8, 8)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     ("step", "batch", "message"),
     [
@@ -151,9 +150,23 @@ IMAGE = torch.zeros(2, 1, 8, 8)
         (T.random_gain(), IMAGE.numpy(), "ndarray"),
     ],
 )
-def test_wrong_batches_raise_in_plain_words(step, batch, message, compiled):
+def test_wrong_batches_raise_in_plain_words(step, batch, message):
     with pytest.raises((KeyError, TypeError, ValueError), match=message):
-        (T.compile(step, backend="eager") if compiled else step)(batch)
+        step(batch)
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.inductor)])
+@pytest.mark.parametrize(
+    ("batch", "error", "message"),
+    [
+        ({"phase": IMAGE}, KeyError, r"'image'.*\['phase'\]"),
+        ({"image": IMAGE, "mask": IMAGE[:, 0]}, ValueError, "'mask'.*masks="),
+        (IMAGE.numpy(), TypeError, "ndarray"),
+    ],
+)
+def test_compiled_steps_raise_the_same_errors(batch, error, message, backend):
+    with pytest.raises(error, match=message):
+        T.compile(T.random_flip(), backend=backend)(batch)
 
 
 def test_wrong_keys_are_refused():

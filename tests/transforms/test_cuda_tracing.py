@@ -15,7 +15,7 @@ from gpuload import transforms as T
 from gpuload.transforms.compiling import generating
 from gpuload.transforms.functional import bracketing, selection
 from tests.cuda_codegen import generate
-from tests.steps import STEPS, WITH_FUNCTIONS, make, make_batch
+from tests.steps import CHAINS, make_batch, make_chain
 
 pytestmark = pytest.mark.skipif(not torch.version.cuda, reason="it needs a CUDA build of torch")
 
@@ -38,26 +38,53 @@ def through_dynamo(step, batch):
     return graphs[0].code, image.shape[1:]
 
 
-@pytest.mark.parametrize("name", STEPS)
-def test_dynamo_traces_each_step_whole(name):
+@pytest.mark.parametrize("name", ["statistics", "functions"])
+def test_dynamo_traces_percentiles_and_users_functions(name):
+    """No other step has a branch for CUDA, and `test_compile.py` traces them all on the CPU."""
     batch = make_batch(dtype=torch.uint16)
-    code, shape = through_dynamo(make(name), batch)
-    assert shape == make(name)(batch)["image"].shape[1:]
-    assert ("bracket_select" in code) == name.startswith("percentile")
+    code, shape = through_dynamo(make_chain(name), batch)
+    assert shape == make_chain(name)(batch)["image"].shape[1:]
+    assert ("bracket_select" in code) == (name == "statistics")
 
 
-@pytest.mark.parametrize("name", [name for name in STEPS if name not in WITH_FUNCTIONS])
-def test_without_dynamo_each_step_traces_for_any_batch_size(name, monkeypatch):
+@pytest.fixture
+def traced(monkeypatch):
+    """Makes `generate` stop after tracing, and lists the operations that it has traced."""
+    operations = []
+
     def no_code(graph, *_):
-        assert not any(generating._is_in_place(node.target) for node in graph.graph.nodes)
+        operations.extend(node.target for node in graph.graph.nodes)
         return "", {}
 
     monkeypatch.setattr(generating, "_write_code", no_code)
+    return operations
+
+
+@pytest.mark.parametrize("name", [name for name in CHAINS if name != "functions"])
+def test_without_dynamo_each_step_traces_for_any_batch_size(name, traced):
     batch = make_batch(dtype=torch.uint16)
-    program = generate(make(name), batch).program
-    assert [name for name, _ in program.results] == list(make(name)(batch))
+    program = generate(make_chain(name), batch).program
+    assert not any(map(generating._is_in_place, traced))
+    assert (torch.ops.gpuload.bracket_select.default in traced) == (name == "statistics")
+    assert [name for name, _ in program.results] == list(make_chain(name)(batch))
     assert ("index", ("input", "index")) in program.results
     assert all(map(program.accepts, [2, 3, 4, 5, 1000]))
+
+
+def test_kornia_takes_its_formulas_for_compiling(traced, monkeypatch):
+    """Its eager ones make `tiles2d` three times slower."""
+    from kornia import color
+
+    original, compiling = color.rgb_to_hsv, []
+
+    def spy(image):
+        compiling.append(torch.compiler.is_compiling())
+        return original(image)
+
+    monkeypatch.setattr(color, "rgb_to_hsv", spy)
+    generate(T.random_hsv(hue=0.1), {"image": make_batch(2)["image"]})
+    assert set(compiling) == {True}
+    assert not torch.compiler.is_compiling()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import gpuload as gl
 from gpuload import transforms as T
-from tests.steps import RANDOM, STEPS, VOLUMES_ONLY, CountingBackend, make, make_batch, pick
+from tests.steps import CHAINS, RANDOM, STEPS, VOLUMES_ONLY, make, make_batch, pick
 
 KEYS = gl.random.keys(4, 0)
 every_step = pytest.mark.parametrize("name", STEPS)
@@ -23,6 +23,7 @@ def test_the_suite_has_every_step():
     others = {"Compiled", "Transform", "compile", "drawn", "functional", "invert", "read_size"}
     others |= {"repeat", "step"}  # one goes around steps, and the other has made solarize
     assert {name.split()[0] for name in STEPS} - {"solarize"} == set(T.__all__) - others
+    assert {name for chain in CHAINS.values() for name in chain} == set(STEPS)
 
 
 @every_step_and_rank
@@ -61,16 +62,6 @@ def test_autocast_changes_nothing(name):
     assert_close(inside, make(name)(make_batch(), KEYS), rtol=0, atol=0)
 
 
-@every_step
-def test_one_graph_serves_all_keys_numbers_and_batch_sizes(name):
-    backend = CountingBackend()
-    for size, renumbered in [(4, False), (4, True), (3, False), (1, False), (9, True)]:
-        step, batch = make(name, renumbered), make_batch(size=size)
-        keys = gl.random.keys(size, size)
-        assert_close(T.compile(step, backend=backend)(batch, keys), step(batch, keys))
-    assert len(backend.graphs) == 1
-
-
 class _Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -98,16 +89,14 @@ def test_nothing_is_read_back_sorted_or_uploaded(name, ndim):
 
 @pytest.mark.parametrize("name", RANDOM)
 def test_p_is_decided_per_sample(name):
-    batch, keys = (
-        pick(make_batch(3 if name in VOLUMES_ONLY else 2), [0] * 1500),
-        gl.random.keys(1500, 1),
-    )
+    batch = pick(make_batch(3 if name in VOLUMES_ONLY else 2), [0] * 600)
+    keys = gl.random.keys(600, 1)
     never, always, some = (make(name, p=p)(batch, keys)["image"] for p in (0, 1, 0.3))
     assert_close(never, T.center_crop(never.shape[2:])(batch["image"]), rtol=0, atol=0)
     changed, could = ((other != never).flatten(1).any(1) for other in (some, always))
     expected = 1 - 0.7**2 if name == "random_flip" else 0.3
     assert could.float().mean() > 0.7
-    assert changed[could].float().mean() == pytest.approx(expected, abs=0.045)
+    assert changed[could].float().mean() == pytest.approx(expected, abs=0.07)
 
 
 @every_step

@@ -1,5 +1,7 @@
 """Statistics and pointwise steps against NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -36,8 +38,13 @@ def awkward(dtype, length):
     return data
 
 
-@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "i4", "f2", "f4", "f8"])
-@pytest.mark.parametrize("length", [1, 2, 1000, 2**19 + 3])
+@pytest.mark.parametrize(
+    ("dtype", "length"),
+    [
+        *itertools.product(["u1", "i1", "u2", "i2", "i4", "f2", "f4", "f8"], [1, 2, 1000]),
+        *itertools.product(["u1", "i2", "f4"], [2**19 + 3]),  # long rows, with codes of each width
+    ],
+)
 def test_percentiles_match_numpy(method, dtype, length, real_device):
     data = awkward(dtype, length)
     expected = np.nanpercentile(data.astype("f4").astype("f8"), Q, axis=(2, 3)).transpose(1, 2, 0)

@@ -170,6 +170,23 @@ def test_compiled_steps_follow_changes_to_a_users_code(monkeypatch):
     assert (compiled(IMAGE + 1) == 5).all()
 
 
+def test_an_edited_notebook_cell_compiles_anew():
+    """The functions have the same name, module and line, and the old ones are garbage."""
+    cell = """
+def shift(coords):
+    return coords[0], coords[1] + {0}
+
+@T.step
+def scale(image):
+    return image * {0}
+"""
+    image, names = positions((2, 5)), {"T": T, "__name__": "__main__"}
+    for number in (1, 2):
+        exec(cell.format(number), names)
+        step = T.compose(T.warp(names["shift"]), names["scale"]())
+        assert T.compile(step, backend="eager")(image)[0, 1, 0, 0] == number * number
+
+
 def _undecorated(image, amount=(1, 2)):
     return image + amount
 
@@ -224,7 +241,13 @@ def test_mistakes_in_making_a_step_are_named(make, message):
         (T.compose(T.warp(swirl, strength=1), points="at"), "points without to_output="),
     ],
 )
-def test_mistakes_in_a_function_are_named_also_when_compiled(step, message):
+def test_mistakes_in_a_function_are_named(step, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        step({"image": IMAGE, "at": torch.ones(2, 2)})
+
+
+def test_a_2d_map_on_a_volume_suggests_axes_also_when_compiled():
+    step = T.warp(swirl, strength=1)
     for run in (step, T.compile(step, backend="eager")):
-        with pytest.raises((TypeError, ValueError), match=message):
-            run({"image": IMAGE, "at": torch.ones(2, 2)})
+        with pytest.raises(ValueError, match=r"3 axes.*axes=\(-2, -1\)"):
+            run(IMAGE[:, :, None])
