@@ -337,7 +337,7 @@ def test_python_calls_do_not_grow_with_ranges_chunks_or_files(
     monkeypatch.setattr(files, "SETTLING_NS", -(10**9))
     monkeypatch.setattr(jobs, "_SLICE_MS", 10**6)  # or the count would depend on the time
     monkeypatch.setattr(jobs, "_PATIENCE_MS", 10**6)
-    monkeypatch.setattr(threads, "_PATIENCE_SECONDS", 10**3)
+    monkeypatch.setattr(threads, "_GRACE_SECONDS", 10**3)
     options = {"device": "cpu"}
     if route != "host":
         request.getfixturevalue("machine")

@@ -327,7 +327,7 @@ def images(
             STORE.stats.json. What the file lacks comes from the store's `normalization` attributes.
         missing, storage_options: As in `open_array`.
     """
-    chosen = None
+    chosen: Any = None
     if channels is not None:
         several = isinstance(channels, Iterable) and not isinstance(channels, str)
         chosen = tuple(channels) if several else (channels,)  # type: ignore[arg-type]

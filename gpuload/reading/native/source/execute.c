@@ -9,7 +9,7 @@ struct Read {
     const struct Output *out;
     const i64 *span_bounds, *range_bounds, *fetched_nbytes;  // by wave
     const i64 *block_bounds, *copy_bounds, *chunk_position;   // by span
-    const i64 *block_position, *block_nbytes;
+    const i64 *block_position, *block_stored_nbytes;
 };
 
 // A fill is a copy from one value.

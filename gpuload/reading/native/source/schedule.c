@@ -7,7 +7,7 @@ struct Schedule {
     i64 table_rows, alignment, gap;
     const i64 *span_wave, *block_bounds;
     struct Ranges *ranges;  // it comes with room for one range a block
-    i64 *block_position, *block_nbytes, *chunk_position, *fetched_nbytes;
+    i64 *block_position, *block_stored_nbytes, *chunk_position, *fetched_nbytes;
 };
 
 static int ascending(const void *a, const void *b) { return (*(u64 *)a > *(u64 *)b) - (*(u64 *)a < *(u64 *)b); }
