@@ -24,8 +24,8 @@ import gpuload as gl
 from gpuload.common.segments import c_strides
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading import reader
+from gpuload.reading.host import buffers, reference
 from gpuload.reading.host import executor as host
-from gpuload.reading.host import reference
 from gpuload.reading.native import jobs, library
 from gpuload.reading.plan.chunks import ChunkKind
 from gpuload.reading.plan.frames import Shuffle
@@ -348,6 +348,7 @@ def test_python_calls_do_not_grow_with_ranges_chunks_or_files(
     def calls(name, shape):
         STORES[store](tmp_path / name, data[tuple(map(slice, shape))], (1, 16, 32))
         array = gl.open_array(tmp_path / name)
+        buffers.OUTPUTS.reset()  # or the count would depend on what earlier tests left there
         with cProfile.Profile() as profile:
             result = gl.read(array, [(0, 0, 0)], shape, **options)
         assert_same_bytes(result.cpu().numpy()[0], data[tuple(map(slice, shape))])

@@ -112,7 +112,7 @@ def test_npy_is_read_by_range(tmp_path, way, dtype, order):
 
 
 def test_long_chains_of_overlapping_windows_are_cut(tmp_path, way, monkeypatch):
-    monkeypatch.setattr(planner, "_BOX_BYTES", 700)
+    monkeypatch.setattr(planner, "_COPY_BYTES", 700)
     monkeypatch.setattr(planner, "_SPAN_BYTES", 2000)
     array = write(tmp_path, chunks=SHAPE, compressors=stores.blosc())
     origins = random_origins(SHAPE, (8, 36, 53), 3)
