@@ -1,12 +1,15 @@
 """Worker processes that each call one function. A thread borrows one for each call."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import pickle
 import queue
 import signal
 import sys
+import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -16,20 +19,36 @@ import torch
 
 from gpuload.runtime import threads
 
+_PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+
 
 class WorkerError(RuntimeError):
     """A worker has died, or its error cannot be pickled."""
 
 
-def _serve(function: Callable[..., Any], connection: Any, parent: int) -> None:
+def _watch(parent: int) -> None:
+    """End this process once the parent is gone, even in the middle of a call."""
+    if os.name == "nt":  # there, a dead parent keeps its number
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+    os._exit(1)
+
+
+def _serve(function: Callable[..., Any], connection: Any, parent: int, from_main: bool) -> None:
+    # The kernel can also end a call that never releases the GIL. It does so when the thread that
+    # forked ends, so that must be the main one.
+    if from_main and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     threads.stop_with(None)
     os.environ["GPULOAD_THREADS"] = "1"
     with contextlib.suppress(EOFError, OSError):
-        while os.name == "nt" or os.getppid() == parent:
-            if connection.poll(1):
-                connection.send_bytes(_reply(function, connection.recv_bytes()))
+        while True:
+            connection.send_bytes(_reply(function, connection.recv_bytes()))
 
 
 def _reply(function: Callable[..., Any], request: bytes) -> bytes:
@@ -51,7 +70,8 @@ class _Worker:
         # Fork pickles nothing, so a function from a notebook works. It is safe only on Linux.
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         self._connection, child_end = context.Pipe()
-        arguments = (function, child_end, os.getpid())
+        from_main = threading.current_thread() is threading.main_thread()
+        arguments = (function, child_end, os.getpid(), from_main)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
         child_end.close()

@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -157,7 +158,8 @@ def stats(
     dataset = {name: summaries[c, ()] for c, name in enumerate(names)}
     entries = {name: _image_entry(found, i, summaries) for i, name in enumerate(found.endings())}
     content = {"version": FILE_VERSION, "dataset": dataset, "images": entries}
-    with open(partial := f"{path}.{os.getpid()}.partial", "x", encoding="utf-8") as file:
-        json.dump(content, file, allow_nan=False)
-    os.replace(partial, path)
+    with tempfile.TemporaryDirectory(".partial", dir=os.path.dirname(path)) as scratch:
+        with open(partial := os.path.join(scratch, "stats"), "w", encoding="utf-8") as file:
+            json.dump(content, file, allow_nan=False)
+        os.replace(partial, path)
     return {"file": path, **content}

@@ -34,6 +34,12 @@ class Indexed:
                     self._ended = True
                 except Exception as error:
                     self._error = error
+                except BaseException:
+                    self._error = RuntimeError(
+                        f"the iterator was interrupted after {len(self._items):,} items, and may "
+                        "have lost the rest: call gl.indexed again, with a new one"
+                    )
+                    raise
 
     def __len__(self) -> int:
         if self._length is None:
