@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from gpuload.common.options import check_int
-from gpuload.loader import dataloader_options
+from gpuload.loader import dataloader_options, lightning
 from gpuload.loader.epoch import EpochIterator, HeadStart
 from gpuload.loader.report import Report
 from gpuload.loader.stages import Stages, takes_keys
@@ -164,10 +164,10 @@ class Loader:
     def sampler(self) -> Sampler:
         """A loader made before `torch.distributed` was set up, as for Lightning, joins it here."""
         if self._may_join and (found := ranks.resolve(None, None)) != (0, 1):
-            self._may_join = False
             self._head_start.close()
             self._attach_device()
             self._sampler.reorder(*self._make_order(*found))
+            self._may_join = False  # only now, or after an error each rank would take all samples
         return self._sampler
 
     @property
@@ -193,7 +193,12 @@ class Loader:
         return self.sampler.order.steps()
 
     def __iter__(self) -> Iterator[Any]:
+        lightning.reopen_epoch(self)
+        return self._epoch()
+
+    def _epoch(self) -> Iterator[Any]:
         # As a generator, it starts at the first `next`. Frameworks call `set_epoch` after `iter`.
+        lightning.count_epoch_as_started(self)
         sampler = self.sampler
         order, start = sampler.order, sampler.upcoming
         if order.steps(start.position) == 0:  # resumed within a tail that is dropped

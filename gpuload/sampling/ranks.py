@@ -29,7 +29,8 @@ def agreed_seed(world_size: int, needed: bool, gpu: Cuda | None) -> int:
     """Rank 0's draw from torch's generator. `needed` says that the order depends on it."""
     seed = [int(torch.randint(2**53, (), device="cpu"))]  # exact in any JSON reader
     if world_size > 1 and _distributed() and dist.get_world_size() == world_size:
-        device = gpu.device if gpu and dist.get_backend() == "nccl" else None
+        # The configuration reads like "cpu:gloo,cuda:nccl", even if no backend was named.
+        device = gpu.device if gpu and "cpu:" not in dist.get_backend_config() else None
         dist.broadcast_object_list(seed, device=device)
     elif world_size > 1 and needed:
         raise ValueError("ranks that shuffle must agree on the order: pass the same seed= to each")

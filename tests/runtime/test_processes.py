@@ -25,7 +25,7 @@ import json, torch, torch.distributed as dist, gpuload as gl
 torch.seed()
 source = gl.patches(torch.arange(900.0).view(30, 30), (2, 2), gl.anywhere(25))
 early = gl.Loader(source, 5, shuffle=True)
-dist.init_process_group("gloo")
+dist.init_process_group()
 loaders = {"early": early, "train": gl.Loader(source, 5, shuffle=True)}
 seen = {}
 for name, loader in (loaders | {"validation": gl.Loader(range(10), 2)}).items():
@@ -40,6 +40,24 @@ for name, loader in (loaders | {"validation": gl.Loader(range(10), 2)}).items():
 with open(f"{dist.get_rank()}.json", "w") as file:
     json.dump(seen, file)
 dist.destroy_process_group()
+"""
+ACCELERATE = """
+import accelerate, json, gpuload as gl
+accelerator = accelerate.Accelerator(cpu=True)
+loader = gl.Loader(range(11), 2, shuffle=True, device=accelerator.device)
+assert accelerator.prepare(loader) is loader
+accelerator.register_for_checkpointing(loader)
+whole = []
+for batch in loader:
+    whole.append(accelerator.gather_for_metrics(batch.tolist()))
+    if len(whole) == 1:
+        accelerator.save_state("saved")
+accelerator.wait_for_everyone()
+accelerator.load_state("saved")
+rest = [accelerator.gather_for_metrics(batch.tolist()) for batch in loader]
+with open(f"{accelerator.process_index}.json", "w") as file:
+    json.dump([whole, rest], file)
+accelerator.end_training()
 """
 KILLED = """
 import os, pathlib, signal, sys, ddp
@@ -94,6 +112,37 @@ def test_ranks_share_uneven_data(tmp_path, world):
         source = gl.patches(torch.arange(900.0).view(30, 30), (2, 2), gl.anywhere(25))
         alone = gl.Loader(source, 25, shuffle=True, seed=each[0]["states"][0]["seed"]).peek()
         assert seen == torch.column_stack([alone["index"], alone["origin"]]).tolist()
+
+
+def test_accelerate_gathers_each_sample_once_and_resumes(tmp_path):
+    torchrun(2, ACCELERATE, tmp_path, f"import accelerate; {ONE_RUN}")
+    for rank in range(2):
+        whole, rest = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert [len(step) for step in whole] == [4, 4, 3]
+        assert sorted(sample for step in whole for sample in step) == list(range(11))
+        assert rest == whole[1:]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on fork, and on Linux's prctl")
+def test_busy_workers_end_with_a_killed_parent():
+    program = """
+import ctypes, os, threading, time
+from gpuload.runtime.processes import Workers
+def stall(holding_the_gil):
+    os.write(1, b"%d\\n" % os.getpid())
+    ctypes.PyDLL(None).sleep(99) if holding_the_gil else time.sleep(99)
+threading.Thread(target=Workers(stall), args=[False]).start()
+Workers(stall)(True)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
+        workers = [int(parent.stdout.readline()) for _ in range(2)]
+        parent.kill()
+        try:
+            assert parent.communicate(timeout=30)[0] == b""  # the pipe closes once they have ended
+        except subprocess.TimeoutExpired:
+            for worker in workers:
+                os.kill(worker, signal.SIGKILL)
+            raise
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGKILL")
@@ -153,7 +202,7 @@ def test_lightning_fits_and_resumes(tmp_path, monkeypatch):
 
     whole, broken = Watch(), Watch()
     expected = fit("whole", whole)
-    for stop in (5, 13, 19):  # an epoch has 13 steps
+    for stop in (5, 13, 19, 26):  # an epoch has 13 steps
         broken.stop = stop
         with pytest.raises(InterruptedError):
             fit("broken", broken)
@@ -161,3 +210,34 @@ def test_lightning_fits_and_resumes(tmp_path, monkeypatch):
     actual = fit("broken", broken)
     assert broken.seen == whole.seen
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning:lightning")
+@pytest.mark.parametrize("last_limit", [{"max_epochs": 3}, {"max_steps": 12}])
+def test_lightning_finishes_an_epoch_that_max_steps_cut_short(tmp_path, last_limit):
+    import lightning
+
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            seen.append((self.current_epoch, batch.tolist()))
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def loader():
+        return gl.Loader(range(12), 3, shuffle=True, seed=0, device="cpu")
+
+    path = tmp_path / "last.ckpt"
+    for limit in [*({"max_steps": step} for step in (2, 3, 6)), last_limit]:
+        trainer = lightning.Trainer(accelerator="cpu", barebones=True, **limit)
+        trainer.fit(Model(), loader(), ckpt_path=path if path.exists() else None)
+        trainer.save_checkpoint(path)
+    unbroken = loader()
+    assert seen == [(epoch, batch.tolist()) for epoch in range(3) for batch in unbroken]
