@@ -36,6 +36,14 @@ def _upgrade_concat(state: dict) -> dict:
     return state
 
 
+def _upgrade_mask(state: dict) -> dict:
+    if "_scene" in state:
+        from gpuload.runtime.lru import Lru
+
+        state |= {"_aligned": state.pop("_scene"), "_wholes": Lru(1 << 30)}
+    return state
+
+
 STATES: dict = {
     "sources.combine.concat:Concat": _upgrade_concat,
     "sources.combine.map:Map": {"_count": "_worker_count"},
@@ -45,9 +53,11 @@ STATES: dict = {
         "_span": "_stride",
     },
     "sources.combine.views:Views": {"_anchors": "indices", "entangled": "shares_data"},
+    "sources.combine.wrapper:Subset": lambda old: {"dealt_images": frozenset()} | old,
+    "sources.patches.aligned:AlignedImages": lambda old: {"_overlaid": {}} | old,
     "sources.core.adapters:DatasetSource": lambda old: {"_collate": None, "_thread_count": 1} | old,
     "sources.patches.anywhere:RandomPlaces": {"share": "fraction"},
-    "sources.patches.foreground_mask:ForegroundMask": {"_scene": "_aligned"},
+    "sources.patches.foreground_mask:ForegroundMask": _upgrade_mask,
     "sources.patches.placement:Places": {"scene": "aligned"},
     "sources.patches.source:Patches": {"scene": "aligned", "_others": "_other_axes"},
     "sources.rows.fields:Field": {

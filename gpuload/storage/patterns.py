@@ -1,9 +1,8 @@
-"""Globs and path templates, such as "slides/{ID}.zarr", and how their matches pair up."""
+"""Globs and path templates, such as "slides/{ID}.zarr"."""
 
 import glob
 import os
 import re
-from collections.abc import Sequence
 from typing import NamedTuple
 
 _PLACEHOLDER = r"\{[A-Za-z_]\w*\}"
@@ -53,28 +52,3 @@ def expand(pattern: str | os.PathLike[str]) -> list[Match]:
         Match(os.path.abspath(m[0]), "/".join(m.groupdict().values() or m.groups()), m.groupdict())
         for m in filter(None, map(matcher(text).fullmatch, paths))
     ]
-
-
-def pair(
-    lead: str, lead_keys: Sequence[str | None], name: str, keys: Sequence[str | None], what: str
-) -> Sequence[int]:
-    """For each item of the field `lead`, the position of its partner in the field `name`.
-
-    Items with the same keys pair by them, since "1" and "10" sort differently before "." and "_".
-    Items whose keys have nothing in common pair in order.
-    """
-    ours, theirs = set(lead_keys), set(keys)
-    keyed = None not in ours | theirs and len(ours) == len(lead_keys) and len(theirs) == len(keys)
-    if keyed and ours == theirs:
-        positions = {key: i for i, key in enumerate(keys)}
-        return [positions[key] for key in lead_keys]
-    example = ""
-    if keyed and ours & theirs:
-        unpaired = min(ours ^ theirs, key=str)
-        example = f", and only {lead if unpaired in ours else name!r} has {unpaired!r}"
-    if len(keys) != len(lead_keys) or example:
-        raise ValueError(
-            f"{lead!r} has {len(lead_keys)} {what} and {name!r} has {len(keys)}{example}: each "
-            "field needs one for each of the others. To pair other names in order, give lists"
-        )
-    return range(len(keys))

@@ -37,7 +37,8 @@ def _sweep(found: Images, channels: range, doing: str) -> Iterator[tuple[Key, np
                 f"has {first.channel_keys}: choose some that all have"
             )
         for block in _blocks(image, channels, t):
-            yield from (((c, (number, t)), v) for c, v in zip(channels, block, strict=True))
+            values = block.astype(found.dtype, copy=False)
+            yield from (((c, (number, t)), v) for c, v in zip(channels, values, strict=True))
         yield from (((c, (number, t)), None) for c in channels)
         if t + 1 == times[number]:
             yield from (((c, (number,)), None) for c in channels)
@@ -66,7 +67,7 @@ def _count(found: Images, channels: range) -> tuple[dict[Key, Moments], dict[Key
             continue
         channel, scope = key
         histogram = histograms.pop(key)
-        coarse[key] = Quantiles(histogram, found[0].array.dtype)
+        coarse[key] = Quantiles(histogram, found.dtype)
         if scope:
             moments[channel, scope[:-1]].merge(moments[key])
             histograms[channel, scope[:-1]] += histogram
@@ -90,7 +91,7 @@ def _refine(found: Images, channels: range, coarse: dict[Key, Quantiles]) -> Ite
 
 def _measure(found: Images, channels: range) -> dict[Key, Summary]:
     moments, coarse = _count(found, channels)
-    if quantiles.is_short(found[0].array.dtype):
+    if quantiles.is_short(found.dtype):
         return {key: _summary(moments[key], each.finish()) for key, each in coarse.items()}
     return {key: _summary(moments[key], p) for key, p in _refine(found, channels, coarse)}
 

@@ -1,14 +1,15 @@
-"""OME-Zarr metadata, versions 0.1 to 0.5: which images a group holds, and their levels."""
+"""OME-Zarr metadata, versions 0.1 to 0.6: which images a group holds, and their levels."""
 
+import json
 import math
 from typing import Any, NamedTuple
 
 from gpuload.errors import ReadError
+from gpuload.formats.space import Space
 from gpuload.formats.zarr.nodes import members, read_node
 from gpuload.runtime import threads
 from gpuload.storage.location import NAMES_SHOWN, Location
 
-_OLDEST_AXES = ("t", "c", "z", "y", "x")  # before 0.3, these were implied
 _MAX_SERIES = 10_000
 _SCALE_TOLERANCE = 0.02  # writers round, and derive scales from lengths that do not halve evenly
 
@@ -16,16 +17,17 @@ _SCALE_TOLERANCE = 0.02  # writers round, and derive scales from lengths that do
 class Level(NamedTuple):
     name: str
     path: Location
-    scale: dict[str, float]  # by axis; empty before 0.4
+    space: Space  # empty before 0.4
 
 
 class Multiscale(NamedTuple):
     """An image or a label image, with its pyramid."""
 
     path: Location
-    axes: tuple[str, ...]
+    axes: tuple[str, ...]  # empty before 0.3
     levels: list[Level]
     channel_names: tuple[str, ...]
+    is_label: bool
 
 
 def attributes(path: Location) -> dict[str, Any]:
@@ -78,6 +80,8 @@ def _images_in(path: Location, found: dict[str, Any]) -> list[str]:
         return [""]
     if "well" in found:
         return [str(image["path"]) for image in found["well"]["images"]]
+    if "bioformats2raw.layout" in found and (series := attributes(path / "OME").get("series")):
+        return [str(name) for name in series]
     if numbers := sorted(filter(str.isdigit, members(path)), key=int):
         return [name for name in numbers if is_image(path / name)]
     while len(numbers) < _MAX_SERIES and is_image(path / len(numbers)):  # a web server cannot list
@@ -91,27 +95,56 @@ def multiscale(path: Location) -> Multiscale:
         raise ReadError(f"{path} should be an OME-Zarr image, but has no `multiscales` metadata")
     try:
         pyramid = found["multiscales"][0]
-        axes = tuple(map(_axis_name, pyramid.get("axes") or _OLDEST_AXES))
-        levels = []
-        for dataset in pyramid["datasets"]:
-            scale = dict(zip(axes, _scale(dataset), strict=False))
-            scale |= {a: scale[a] * s for a, s in zip(scale, _scale(pyramid), strict=False)}
-            levels.append(Level(str(dataset["path"]), path / dataset["path"], scale))
+        axes = _axes(pyramid)
+        levels = [
+            Level(str(dataset["path"]), path / dataset["path"], _space(pyramid, dataset, axes))
+            for dataset in pyramid["datasets"]
+        ]
         channels = (found.get("omero") or {}).get("channels") or ()
-        return Multiscale(path, axes, levels, tuple(str(c.get("label", "")) for c in channels))
-    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        names = tuple(str(channel.get("label", "")) for channel in channels)
+        return Multiscale(path, tuple(map(_axis_name, axes)), levels, names, "image-label" in found)
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
         raise _malformed(path, error) from error
 
 
-def _axis_name(axis: Any) -> str:
-    if isinstance(axis, str):
-        return axis.lower()
+def _axes(pyramid: dict[str, Any]) -> list[dict[str, Any]]:
+    """From 0.6 on, they are those of the coordinate system that the levels lead to."""
+    axes = pyramid.get("axes") or []
+    if not axes and (systems := pyramid.get("coordinateSystems")):
+        output = pyramid["datasets"][0]["coordinateTransformations"][-1].get("output")
+        name = output.get("name") if isinstance(output, dict) else output
+        axes = next((each for each in systems if each["name"] == name), systems[0])["axes"]
+    return [{"name": axis} if isinstance(axis, str) else axis for axis in axes]
+
+
+def _axis_name(axis: dict[str, Any]) -> str:
     return "c" if axis.get("type") == "channel" else axis["name"].lower()
 
 
-def _scale(metadata: dict[str, Any]) -> list[float]:
-    transformations = metadata.get("coordinateTransformations") or ()
-    return next((each["scale"] for each in transformations if "scale" in each), [])
+def _space(pyramid: dict[str, Any], dataset: dict[str, Any], axes: list[dict[str, Any]]) -> Space:
+    """A level's own transformations come first, and then those of the whole pyramid."""
+    names = list(map(_axis_name, axes))
+    scale: dict[str, float] = {}
+    translation: dict[str, float] = {}
+    further = []
+    for step in _steps(dataset) + _steps(pyramid):
+        if len(step.get("scale", ())) == len(names) > 0:
+            factors = dict(zip(names, map(float, step["scale"]), strict=True))
+            scale = {axis: scale.get(axis, 1) * factors[axis] for axis in names}
+            translation = {axis: start * factors[axis] for axis, start in translation.items()}
+        elif len(step.get("translation", ())) == len(names) > 0:
+            moves = zip(names, map(float, step["translation"]), strict=True)
+            translation = {axis: translation.get(axis, 0) + move for axis, move in moves}
+        elif step.get("type") not in ("identity", "scale"):  # a scale may be of the wrong length
+            further.append({k: v for k, v in step.items() if k not in ("input", "output", "name")})
+    units = {name: axis["unit"] for name, axis in zip(names, axes, strict=True) if axis.get("unit")}
+    return Space(scale, translation, units, json.dumps(further) if further else "")
+
+
+def _steps(owner: dict[str, Any]) -> list[dict[str, Any]]:
+    listed = owner.get("coordinateTransformations") or owner.get("transformations") or ()
+    nested = [_steps(step) if step.get("type") == "sequence" else [step] for step in listed]
+    return [step for steps in nested for step in steps]
 
 
 def pick_level(image: Multiscale, level: int | str | None) -> Level:
@@ -140,10 +173,10 @@ def label_of(image: Multiscale, name: str) -> Multiscale:
         labels = label_names(image.path)
         hint = f". Pass level={name!r}" if any(each.name == name for each in image.levels) else ""
         raise ValueError(f"{image.path} has no label {name!r}: its labels are {labels}{hint}")
-    return multiscale(path)
+    return multiscale(path)._replace(is_label=True)
 
 
 def same_scale(first: Level, second: Level) -> bool:
-    spatial = (first.scale.keys() & second.scale.keys()) - {"t", "c"}
-    pairs = [(first.scale[axis], second.scale[axis]) for axis in spatial]
+    ours, theirs = first.space.scale, second.space.in_units_of(first.space).scale
+    pairs = [(ours[axis], theirs[axis]) for axis in (ours.keys() & theirs.keys()) - {"t", "c"}]
     return bool(pairs) and all(math.isclose(*pair, rel_tol=_SCALE_TOLERANCE) for pair in pairs)

@@ -1,6 +1,7 @@
 """`gl.subset` and `gl.split`."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,9 @@ from gpuload.common.options import as_names, check_weights
 from gpuload.sampling.permutation import deal
 from gpuload.sources.combine.wrapper import Subset, part
 from gpuload.sources.core.adapters import as_source
-from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
 from gpuload.sources.images import match_names
-from gpuload.tables.column import joint_groups
+from gpuload.tables.column import Column, joint_groups
 
 
 def subset(source: Any, indices: Any) -> Any:
@@ -40,6 +41,7 @@ def split(
 ) -> list[Any]:
     """Disjoint parts of a source or a table, such as `train, test = split(source, [0.8, 0.2])`.
 
+    An image's part depends only on its collection and the seed, however the image is sampled.
     Time windows are split into consecutive periods, and no window lies across two.
 
     Args:
@@ -50,19 +52,94 @@ def split(
     """
     inner = as_source(source)
     fractions = check_weights("shares", shares, np.size(shares), "parts")
-    names = _default_columns(inner) if by is None else as_names(by)
+    names = _group_columns(inner, by)
     partition = inner.partition(() if names == ("index",) else names)
-    group_of_unit = joint_groups(partition.columns, len(partition.columns[0]))
-    group_count = int(group_of_unit.max(initial=-1)) + 1
-    part_of_group = deal(group_count, fractions, seed, f"values of {list(names or ['index'])}")
-    if partition.consecutive:
-        part_of_group = np.sort(part_of_group)
-    part_of_unit = part_of_group[group_of_unit]
+    by_sample = names == ("index",) or partition.consecutive
+    populations = [] if by_sample else _populations(inner, names)
+    what = f"values of {list(names or ['index'])}"
+    part_of_unit, images = _deal(partition, populations, fractions, seed, what)
+    if np.setdiff1d(np.flatnonzero(fractions), part_of_unit).size:
+        warnings.warn(
+            f"a part would have no samples, so only the {what} that have some are split. Another "
+            "source of the same images may then split differently: use another seed, or give "
+            "only the images that have samples",
+            stacklevel=2,
+        )
+        part_of_unit, images = _deal(partition, [], fractions, seed, what)
     parts = [part(inner, partition, part_of_unit == number) for number in range(len(fractions))]
+    for number, each in enumerate(parts):
+        each.dealt_images = frozenset(image for image in images if images[image] == number)
     return [each if each.table is None else each.table for each in parts]
 
 
-def _default_columns(source: BuiltinSource) -> tuple[str, ...]:
-    if any(each.fields for each in source.walk()):
+def _group_columns(source: BuiltinSource, by: str | Sequence[str] | None) -> tuple[str, ...]:
+    has_images = any(each.fields for each in source.walk())
+    if by is not None:
+        return ("image",) if has_images and as_names(by) == ("image_index",) else as_names(by)
+    if has_images:
         return ("image",)
     return () if source.table is None else tuple(match_names.usual_columns(source.table))
+
+
+def _populations(source: BuiltinSource, names: tuple[str, ...]) -> list[Population]:
+    """Those of all sources within this one. A part of an earlier split has only its own images."""
+    own = source.population(names)
+    found = [own] if own else [p for each in source.members for p in _populations(each, names)]
+    if (dealt := source.dealt_images) is None:
+        return found
+    kept = []
+    for columns, images in found:
+        if images is not None and (rows := [i for i, each in enumerate(images) if each in dealt]):
+            kept.append(Population([column[rows] for column in columns], images[rows]))
+    return kept
+
+
+def _deal(
+    partition: Partition,
+    populations: list[Population],
+    fractions: np.ndarray,
+    seed: int,
+    what: str,
+) -> tuple[np.ndarray, dict[str, int]]:
+    """The part of each unit, and that of each image in the populations.
+
+    Each population is dealt alone, so that its parts do not depend on the sources around it.
+    What is left is dealt together: groups in no population, or in one that is too small.
+    """
+    tables = [*[each.columns for each in populations], partition.columns]
+    joined = [Column.join(c) if populations else c[0] for c in zip(*tables, strict=True)]
+    groups = joint_groups(joined, len(joined[0]))
+    *groups_of, group_of_unit = np.split(groups, np.cumsum([len(t[0]) for t in tables])[:-1])
+    part_of_group = np.full(groups.max(initial=-1) + 1, -1)
+    needed = np.count_nonzero(fractions)
+    for members in _merge_overlapping(map(_in_own_order, populations, groups_of)):
+        if len(members) >= needed:
+            part_of_group[members] = deal(len(members), fractions, seed, what)
+    left = part_of_group < 0
+    if left.sum() >= needed or left.all():
+        part_of_group[left] = deal(int(left.sum()), fractions, seed, what)
+    else:
+        part_of_group[left] = fractions.argmax()
+    if partition.consecutive:
+        part_of_group = np.sort(part_of_group)
+    images: dict[str, int] = {}
+    for population, own in zip(populations, groups_of, strict=True):
+        if population.images is not None:
+            images.update(zip(population.images, part_of_group[own].tolist(), strict=True))
+    return part_of_group[group_of_unit], images
+
+
+def _in_own_order(population: Population, groups: np.ndarray) -> list[int]:
+    """A population's distinct groups, in the order that they would have if it were split alone."""
+    own = joint_groups(population.columns, len(groups))
+    return groups[np.unique(own, return_index=True)[1]].tolist()
+
+
+def _merge_overlapping(lists: Iterable[list[int]]) -> list[list[int]]:
+    """Join the lists that have a number in common, keeping the order of first appearance."""
+    merged: list[dict[int, None]] = []
+    for numbers in map(dict.fromkeys, lists):
+        overlapping = [each for each in merged if not each.keys().isdisjoint(numbers)]
+        merged = [each for each in merged if each not in overlapping]
+        merged.append({number: None for each in (*overlapping, numbers) for number in each})
+    return [list(each) for each in merged]

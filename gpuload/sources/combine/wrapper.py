@@ -64,6 +64,7 @@ class Subset(Wrapper):
     def __init__(self, source: BuiltinSource, indices: np.ndarray) -> None:
         self.members = (source,)
         self.indices = indices
+        self.dealt_images = None
 
     def __repr__(self) -> str:
         return f"{len(self):,} samples of {self.inner}"

@@ -41,6 +41,13 @@ class Partition(NamedTuple):
     consecutive: bool = False  # the parts are periods, and not random selections
 
 
+class Population(NamedTuple):
+    """All that a source takes its samples from, whether or not each has given one."""
+
+    columns: list[Column]  # a row for each image, or for each row of a table
+    images: np.ndarray | None  # the identity of each row's image; None for the rows of a table
+
+
 class BuiltinSource(Source):
     """A source of gpuload's own. It must define `__len__`, `gather_entries` and `identity`."""
 
@@ -55,6 +62,8 @@ class BuiltinSource(Source):
     failure_count = 0  # samples that were replaced
     table: Table | None = None  # if the samples are simply its rows
     fields: Mapping[str, Any] = MappingProxyType({})  # the `gl.images` that it cuts patches from
+    # Set on a part of a split: the images that were dealt to it, if whole images were dealt.
+    dealt_images: frozenset[str] | None = None
 
     @abc.abstractmethod
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
@@ -119,6 +128,10 @@ class BuiltinSource(Source):
     def partition(self, by: tuple[str, ...]) -> Partition:
         """How to split it so that equal values of these columns stay together."""
         return Partition([self.column(name) for name in by] or [Column(np.arange(len(self)))])
+
+    def population(self, by: tuple[str, ...]) -> Population | None:
+        """What `gl.split` deals out. None if that is only what the samples have."""
+        return None
 
     def table_entries(self) -> Mapping[str, Column]:
         """The entries of a batch that come from a table."""

@@ -6,12 +6,14 @@ Sources pass patches on unread, so that those of several fields and sources shar
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from gpuload.common.dtypes import as_signed
 from gpuload.common.segments import c_strides, changes, expand, starts
 from gpuload.formats.array import Array
 from gpuload.reading.plan.planner import make_plan
@@ -33,10 +35,12 @@ def patch_windows(
     channels: tuple[int, ...],
     axes: tuple[str, ...],
     size: tuple[int, ...],
+    shift: tuple[int, ...] | int = 0,
 ) -> PatchWindows:
     """The windows that fill an output of (C, *size) from an array with `stored_axes`.
 
     `axes` names a corner's coordinates. `size` covers the first few, and the others have length 1.
+    The array is repeated along those that it lacks. `shift` is where it starts, by stored axis.
     """
     lengths = dict(zip(axes, size, strict=False))
     strides = dict(zip(("c", *axes), c_strides(np.array([1, *size])).tolist(), strict=False))
@@ -48,30 +52,31 @@ def patch_windows(
     per_run = (len(run_starts), 1)
     windows = Windows(
         array=np.zeros_like(run_starts),
-        origin=numbers[run_starts, None] * is_channel,
+        origin=numbers[run_starts, None] * is_channel - shift,
         extent=np.where(is_channel, run_lengths, [lengths.get(axis, 1) for axis in stored_axes]),
         target=run_starts * strides["c"],
         stride=np.tile([strides.get(axis, 0) for axis in stored_axes], per_run),
     )
     moved_by = [axes.index(axis) if axis in axes else -1 for axis in stored_axes]
-    return PatchWindows(windows, np.tile(moved_by, per_run))
+    for axis in lengths.keys() - set(stored_axes):
+        plane, row = np.divmod(np.arange(lengths[axis] * len(windows)), len(windows))
+        windows = windows[row]
+        windows.target += plane * strides[axis]
+    return PatchWindows(windows, np.tile(moved_by, (len(windows), 1)))
 
 
 @dataclass
 class UnreadPatches:
-    """One patch of `shape`, which is (C, *size), for each sample."""
+    """One patch of `shape`, which is (C, *size), for each sample. It is delivered as `dtype`."""
 
     inputs: list[tuple[Array, PatchWindows]]
     corners: np.ndarray  # (B, coordinates)
     shape: tuple[int, ...]
     pads: list[Pad]
+    dtype: np.dtype
 
     def __len__(self) -> int:
         return len(self.inputs)
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.inputs[0][0].dtype
 
     @property
     def numel(self) -> int:
@@ -80,7 +85,7 @@ class UnreadPatches:
     def take(self, rows: np.ndarray) -> "UnreadPatches":
         inputs = [self.inputs[row] for row in rows.tolist()]
         pads = [self.pads[row] for row in rows.tolist()]
-        return UnreadPatches(inputs, self.corners[rows], self.shape, pads)
+        return UnreadPatches(inputs, self.corners[rows], self.shape, pads, self.dtype)
 
     @classmethod
     def join(cls, entries: Sequence["UnreadPatches"]) -> "UnreadPatches":
@@ -90,7 +95,18 @@ class UnreadPatches:
             np.concatenate([_widen(entry.corners, width, 0, right=True) for entry in entries]),
             entries[0].shape,
             [pad for entry in entries for pad in entry.pads],
+            np.result_type(*[entry.dtype for entry in entries]),
         )
+
+    def as_stored(self) -> list[tuple[list[int], "UnreadPatches"]]:
+        """The rows of each stored dtype, and those patches as they are to be read."""
+        rows: dict[np.dtype, list[int]] = {}
+        for row, (array, _) in enumerate(self.inputs):
+            rows.setdefault(array.dtype, []).append(row)
+        return [
+            (each, replace(self if len(rows) == 1 else self.take(np.array(each)), dtype=dtype))
+            for dtype, each in rows.items()
+        ]
 
 
 class ReadCost(NamedTuple):
@@ -105,6 +121,26 @@ def read_all(
 
     The others each have their own plan, and so their own route, unless `together`.
     """
+    groups = [entry.as_stored() for entry in entries]
+    stored = iter(_read_stored([each for group in groups for _, each in group], reader, together))
+    results = []
+    for entry, group in zip(entries, groups, strict=True):
+        parts = [next(stored).to(getattr(torch, entry.dtype.name)) for _ in group]
+        results.append(_in_order(parts, [rows for rows, _ in group], reader))
+    return results
+
+
+def _in_order(parts: list[Tensor], rows: list[list[int]], reader: Reader) -> Tensor:
+    """Join parts of a batch, given the rows that each belongs in."""
+    if len(parts) == 1:
+        return parts[0]
+    joined = torch.cat([as_signed(part) for part in parts])
+    order = torch.from_numpy(np.concatenate(rows).argsort())
+    order = reader.gpu.upload(order) if reader.gpu and reader.gpu.holds(joined) else order
+    return joined.index_select(0, order).view(parts[0].dtype)
+
+
+def _read_stored(entries: Sequence[UnreadPatches], reader: Reader, together: bool) -> list[Tensor]:
     results: dict[int, Tensor] = {}
     for group in _plan_groups(entries, together):
         members = [entries[number] for number in group]
@@ -120,7 +156,8 @@ def read_all(
 
 def cost_of(entries: Sequence[UnreadPatches]) -> ReadCost:
     """Plan the reading of these patches, but do not run the plans."""
-    groups = [[entries[i] for i in group] for group in _plan_groups(entries, together=True)]
+    stored = [each for entry in entries for _, each in entry.as_stored()]
+    groups = [[stored[i] for i in group] for group in _plan_groups(stored, together=True)]
     decoded = sum(make_plan(*_to_windows(group)).decoded_nbytes() for group in groups)
     return ReadCost(decoded, sum(entry.numel * entry.dtype.itemsize for entry in entries))
 

@@ -4,6 +4,8 @@ import copy
 import numbers
 import operator
 import os
+import threading
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +16,17 @@ from gpuload.common.options import check_choice
 from gpuload.formats.array import Array
 from gpuload.formats.open import Target, open_array, target_of
 from gpuload.formats.registry import FOLDER
+from gpuload.formats.space import UNKNOWN, Space
 from gpuload.formats.zarr import ome
-from gpuload.sources.images import stored_stats
+from gpuload.sources.core.unread import PatchWindows, patch_windows
+from gpuload.sources.images import dtypes, stored_stats
 from gpuload.sources.images.discover import ImageRef, find_images
+from gpuload.storage import pairing
 from gpuload.storage.location import Location
 
 _IMPLIED_AXES = {2: "yx", 5: "tczyx"}
 _AXIS_ALIASES = {"channel": "c", "channels": "c"}
+_WIDENING = threading.Lock()
 
 
 class AxesError(ValueError):
@@ -30,6 +36,14 @@ class AxesError(ValueError):
         super().__init__(message)
         self.ndim = ndim
         self.problem, self.example = problem, example
+
+
+class Overlay(NamedTuple):
+    """How an image lies over another, whose coordinates it then takes."""
+
+    lengths: dict[str, int]
+    shift: dict[str, int]  # the other's voxel at which it starts
+    repeated: tuple[str, ...] = ()  # the axes along which its one plane holds everywhere
 
 
 class Image(NamedTuple):
@@ -42,11 +56,24 @@ class Image(NamedTuple):
     implied: bool = False  # nothing names the axes, so they are taken to be the usual ones
     statistics: np.ndarray | None = None  # (timepoints or 1, statistics, channels)
     by_timepoint: bool = False
+    space: Space = UNKNOWN
+    is_label: bool = False  # by its OME-Zarr metadata
+    overlay: Overlay | None = None
 
     @property
     def lengths(self) -> dict[str, int]:
         """The length of each axis but the channels'."""
+        if self.overlay is not None:
+            return self.overlay.lengths
         return {a: n for a, n in zip(self.axes, self.array.shape, strict=True) if a != "c"}
+
+    def windows(self, axes: tuple[str, ...], size: tuple[int, ...]) -> PatchWindows:
+        """The windows of a patch at the origin. The arguments are those of `patch_windows`."""
+        if self.overlay is None:
+            return patch_windows(self.axes, self.channels, axes, size)
+        stored = tuple("" if axis in self.overlay.repeated else axis for axis in self.axes)
+        shift = tuple(self.overlay.shift.get(axis, 0) for axis in self.axes)
+        return patch_windows(stored, self.channels, axes, size, shift)
 
     @property
     def channel_keys(self) -> list[str]:
@@ -85,6 +112,7 @@ class _Options(NamedTuple):
     storage: Mapping[str, Any] | None
     statistics: str | None
     side_file: stored_stats.SideFile | None
+    dtype: np.dtype | None = None
 
 
 class Images:
@@ -94,6 +122,9 @@ class Images:
         names: For a plate, each image's place in it, such as "A/1/0"; otherwise its path.
         statistic_names: The stored statistics that come with each sample, such as "mean".
     """
+
+    _widened: np.dtype | None = None  # a dtype for all images so far, once they have differed
+    _channels_differ = False
 
     def __init__(self, refs: list[ImageRef], options: _Options) -> None:
         self._refs = refs
@@ -121,6 +152,15 @@ class Images:
             if all(names) and len(set(names)) == len(names):
                 return names
         return [str(number) for number in range(len(self))]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """What batches hold."""
+        known = (self._options.dtype, self._widened, self[0].array.dtype)
+        return next(dtype for dtype in known if dtype is not None)
+
+    def listing(self, field: str) -> pairing.Listing:
+        return pairing.Listing(field, self.keys, self.paths)
 
     @property
     def ordered_by_store(self) -> bool:
@@ -155,8 +195,11 @@ class Images:
         index = range(len(self))[operator.index(index)]
         if index not in self._opened:
             image = self._open(self._refs[index])
+            if self._options.dtype is not None:
+                dtypes.check_conversion(image.array, self._options.dtype)
             if index:
-                self._check_like(image, self[0])
+                self._check_channels(image, self[0])
+                self._widen(image, self[0])
             self._opened[index] = image
         return self._opened[index]
 
@@ -178,7 +221,7 @@ class Images:
         target = target_of(ref.where, options=options.storage)
         group = target.location if target and target.is_group() else None
         stored = _open_ome(ref, group, options) if group else _open_bare(ref, target, options)
-        image = _select(*stored, options)
+        image = _select(stored, options)
         if (scope := self.statistics) is None:
             return image
         values = stored_stats.in_store(group, image.array, scope)
@@ -191,23 +234,37 @@ class Images:
         )
         return image._replace(statistics=statistics, by_timepoint=scope == "timepoint")
 
-    def _check_like(self, image: Image, first: Image) -> None:
+    def _check_channels(self, image: Image, first: Image) -> None:
         names, expected = image.channel_names, first.channel_names
-        reordered = names != expected and sorted(names) == sorted(expected)
         other_count = len(image.channels) != len(first.channels)
-        if (self._aligned and other_count) or (self.ordered_by_store and reordered):
-            raise ValueError(
-                f"{image.array.name} has the channels {_shown_channels(image)}, but "
-                f"{first.array.name} has {_shown_channels(first)}: choose with channels="
-            )
-        if image.array.dtype != first.array.dtype:
-            raise TypeError(
-                f"{image.array.name} holds {image.array.dtype}, but {first.array.name} holds "
-                f"{first.array.dtype}: the images of one collection must have one dtype"
-            )
+        renamed = {a for a, b in zip(names, expected, strict=False) if a and b and a != b}
+        if not (self._aligned and other_count) and not (self.ordered_by_store and renamed):
+            return
+        message = (
+            f"{image.array.name} has the channels {_shown_channels(image)}, but "
+            f"{first.array.name} has {_shown_channels(first)}: choose with channels=, by name, or "
+            "by number if the same stains have other names"
+        )
+        if other_count or renamed & set(expected):
+            raise ValueError(message)
+        if not self._channels_differ:
+            self._channels_differ = True
+            warnings.warn(message, stacklevel=1)
+
+    def _widen(self, image: Image, first: Image) -> None:
+        if self._options.dtype is None and image.array.dtype != self.dtype:
+            with _WIDENING:
+                self._widened = dtypes.widen(self.dtype, image.array, first.array, image.is_label)
 
 
-_Stored = tuple[Array, Sequence[str] | None, tuple[str, ...]]  # with its axis and channel names
+class _Stored(NamedTuple):
+    """An array, and what its file says about it."""
+
+    array: Array
+    axes: Sequence[str] | None
+    channel_names: tuple[str, ...]
+    space: Space = UNKNOWN
+    is_label: bool = False
 
 
 def _open_ome(ref: ImageRef, group: Location, options: _Options) -> _Stored:
@@ -218,10 +275,13 @@ def _open_ome(ref: ImageRef, group: Location, options: _Options) -> _Stored:
         )
     image = ome.multiscale(group)
     level = ome.pick_level(image, options.level)
+    array = open_array(level.path)
     if options.label is not None:
         label = ome.label_of(image, options.label)
-        image, level = label, _paired_level(image, level, label)
-    return open_array(level.path), image.axes, image.channel_names
+        level, array = _paired_level(image, level, array, label)
+        image = label
+    axes = image.axes or array.axes
+    return _Stored(array, axes, image.channel_names, level.space, image.is_label)
 
 
 def _open_bare(ref: ImageRef, target: Target | None, options: _Options) -> _Stored:
@@ -235,13 +295,13 @@ def _open_bare(ref: ImageRef, target: Target | None, options: _Options) -> _Stor
             "OME-Zarr image, or the path of the array that you want"
         )
     array = target.open() if target else open_array(ref.where)
-    return array, array.axes, tuple(array.attrs.get("channel_names", ())) if is_image else ()
+    names = tuple(array.attrs.get("channel_names", ())) if is_image else ()
+    return _Stored(array, array.axes, names)
 
 
-def _select(
-    array: Array, stored_axes: Sequence[str] | None, names: tuple[str, ...], options: _Options
-) -> Image:
+def _select(stored: _Stored, options: _Options) -> Image:
     """Name the axes, and choose the channels."""
+    array, stored_axes, names, space, is_label = stored
     axes = options.axes or axis_names(stored_axes or _IMPLIED_AXES.get(array.ndim, ()))
     if len(axes) != array.ndim or len(set(axes)) != len(axes):
         fault = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
@@ -254,7 +314,10 @@ def _select(
     channels = tuple(_channel_number(each, names, count, array.name) for each in wanted)
     names = tuple(names[c] for c in channels) if names else ()
     implied = not (options.axes or stored_axes)
-    return Image(open_array(array, missing=options.missing), axes, channels, names, implied)
+    if options.axes and stored_axes:
+        space = space.renamed(dict(zip(axis_names(stored_axes), axes, strict=False)))
+    array = open_array(array, missing=options.missing)
+    return Image(array, axes, channels, names, implied, space=space, is_label=is_label)
 
 
 def _shown_channels(image: Image) -> list[Any]:
@@ -278,23 +341,32 @@ def _channel_number(wanted: str | int, names: tuple[str, ...], count: int, where
     )
 
 
-def _paired_level(image: ome.Multiscale, level: ome.Level, label: ome.Multiscale) -> ome.Level:
-    """The label's level with the image level's scale; where none has, the one with its shape."""
-    for candidate in label.levels:
-        if ome.same_scale(level, candidate):
-            return candidate
+def _paired_level(
+    image: ome.Multiscale, level: ome.Level, array: Array, label: ome.Multiscale
+) -> tuple[ome.Level, Array]:
+    """The label's level that fits the image's. Size counts before scale, which writers omit."""
 
-    def lengths_of(owner: ome.Multiscale, level: ome.Level) -> dict[str, int]:
-        lengths = zip(owner.axes, open_array(level.path).shape, strict=False)
+    def lengths_of(owner: ome.Multiscale, array: Array) -> dict[str, int]:
+        lengths = zip(owner.axes or _IMPLIED_AXES[5], array.shape, strict=False)
         return {axis: n for axis, n in lengths if axis not in ("t", "c") and n > 1}
 
-    wanted = lengths_of(image, level)
-    for candidate in label.levels:
-        if lengths_of(label, candidate) == wanted:
-            return candidate
+    wanted = lengths_of(image, array)
+    found = []
+    for each in sorted(label.levels, key=lambda each: not ome.same_scale(level, each)):
+        found.append((each, candidate := open_array(each.path)))
+        # Halving an odd length rounds up in some writers, and down in others.
+        lengths = lengths_of(label, candidate).items()
+        fits = all(
+            abs(wanted.get(axis, 1) - n) <= ome.same_scale(level, each) for axis, n in lengths
+        )
+        is_cutout = each.space.translation and each.space.translation != level.space.translation
+        if (fits and lengths) or (is_cutout and ome.same_scale(level, each)):
+            return found[-1]
+    if found and ome.same_scale(level, found[0][0]):
+        return found[0]
     raise ValueError(
-        f"no level of {label.path} has the scale {level.scale} or the size {wanted} of "
-        f"{level.path}; it has {[lengths_of(label, each) for each in label.levels]}: pass the "
+        f"no level of {label.path} has the scale {level.space.scale} or the size {wanted} of "
+        f"{level.path}; it has {[lengths_of(label, each) for _, each in found]}: pass the "
         "same level= for the image and the label, choosing one that both have"
     )
 
@@ -308,6 +380,7 @@ def images(
     *,
     statistics: str | None = None,
     statistics_file: str | os.PathLike[str] | None = None,
+    dtype: Any = None,
     missing: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Images:
@@ -319,12 +392,14 @@ def images(
         channels: Names or numbers, in output order. Names are looked up in each image.
         label: Take this label image instead of the image itself.
         level: The pyramid level, by position (0 is the finest) or, as text, by path. For a label
-            it still means the image's level: the label's is paired with it by scale.
+            it still means the image's level: the label's is paired with it by size and scale.
         axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
         statistics: Add stored statistics to each batch, such as "image_mean" of shape (B, C).
             Choose those of the "dataset", the "image" (also called "fov") or the "timepoint".
         statistics_file: A file that `gl.stats` wrote, to take them from. The default is
             STORE.stats.json. What the file lacks comes from the store's `normalization` attributes.
+        dtype: Deliver this dtype in place of the stored one, converted on the device. For example,
+            torch cannot compare uint16 labels, but can compare "int32" or "int64".
         missing, storage_options: As in `open_array`.
     """
     chosen: Any = None
@@ -343,5 +418,6 @@ def images(
     scope = scope or ("dataset" if file else None)
     label = None if label is None else str(label)
     axes = None if axes is None else axis_names(axes)
-    options = _Options(chosen, label, level, axes, missing, storage_options, scope, file)
+    dtype = None if dtype is None else dtypes.checked_dtype(dtype)
+    options = _Options(chosen, label, level, axes, missing, storage_options, scope, file, dtype)
     return Images(refs, options)

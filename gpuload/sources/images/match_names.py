@@ -1,13 +1,16 @@
 """Find the image that each row of a table names."""
 
 import os
+import re
 import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from gpuload.common.options import as_names, suggestion
 from gpuload.sources.images.collection import Images
+from gpuload.storage import pairing
 from gpuload.tables.column import joint_groups
 from gpuload.tables.table import Table
 
@@ -21,6 +24,7 @@ _USUAL = (
 )
 _UNKNOWN, _AMBIGUOUS = -1, -2  # in place of an image's number
 _NAMES_SHOWN = 4
+_NUMBER = re.compile(r"\d+(\.\d+)?")
 
 
 def usual_columns(table: Table) -> list[str]:
@@ -94,14 +98,43 @@ def _match(
             for known, name in ((exact, alias), (caseless, alias.casefold())):
                 known[name] = number if known.get(name, number) == number else _AMBIGUOUS
 
+    # As a last resort, "case_1" names "case_1_0000.tif" if all the files end alike.
+    stems = pairing.without_shared_ending([_normalize(path or "") for path in images.paths])
+    shortened: dict[str, int] = {}
+    for number, stem in enumerate(stems):
+        for alias in _endings(stem):
+            shortened[alias] = number if shortened.get(alias, number) == number else _AMBIGUOUS
+
     def look_up(text: str) -> int:
         forms = (text, text.removesuffix(".0"), os.path.abspath(os.path.expanduser(text)))
         for form in map(_normalize, forms if text else ()):
             if (number := exact.get(form, caseless.get(form.casefold()))) is not None:
                 return number
-        return _UNKNOWN
+        return shortened.get(_normalize(text), _UNKNOWN) if text else _UNKNOWN
 
+    if table.column(columns[-1]).labels is None:
+        _check_spelling(columns[-1], texts, exact)
     return np.array([*map(look_up, texts)], np.int32)[groups], groups, texts
+
+
+def _check_spelling(column: str, texts: list[str], known: dict[str, int]) -> None:
+    """A column of numbers cannot tell the image 1.10 from 1.1, or 007 from 7."""
+    named = {float(text): text for text in texts if _NUMBER.fullmatch(text) and text in known}
+    spelled = set(texts)
+    for name in filter(_NUMBER.fullmatch, known):
+        text = named.get(float(name), name)
+        if name not in spelled and known[text] != known[name]:
+            warnings.warn(
+                f"the column {column!r} holds numbers, so {text} could name the image {text!r} or "
+                f"{name!r}. It is paired with {text!r}: store the names as text",
+                stacklevel=1,
+            )
+            return
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _normalize(text: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpuload.reading.reader import Reader
-from gpuload.sources.core.unread import UnreadPatches, patch_windows, read_all
+from gpuload.sources.core.unread import UnreadPatches, read_all
 from gpuload.sources.images.collection import Image
 
 Patch = tuple[Image, np.ndarray, np.ndarray]  # with where it starts and ends
@@ -19,8 +19,10 @@ def read_patches(patches: Sequence[Patch], axes: tuple[str, ...]) -> list[np.nda
     unread = []
     for image, low, high in patches:
         size = tuple((high - low).tolist())
-        inputs = [(image.array, patch_windows(image.axes, image.channels, axes, size))]
-        unread.append(UnreadPatches(inputs, low[None], (len(image.channels), *size), [None]))
+        inputs = [(image.array, image.windows(axes, size))]
+        shape = (len(image.channels), *size)
+        pad = None if image.overlay is None else 0
+        unread.append(UnreadPatches(inputs, low[None], shape, [pad], image.array.dtype))
     return [each.numpy()[0] for each in read_all(unread, Reader(None), together=True)]
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuload.runtime import threads
+from gpuload.sources.images import overlay
 from gpuload.sources.images.collection import Image, Images, axis_names
-from gpuload.storage import patterns
+from gpuload.storage import pairing
 
 
 class PatchTooLarge(ValueError):
@@ -25,6 +26,12 @@ class PatchTooLarge(ValueError):
 def by_axis(option: Mapping[str, Any]) -> dict[str, Any]:
     """A user's dict, with the axes' names spelled as the images spell them."""
     return dict(zip(axis_names(option), option.values(), strict=True))
+
+
+def _own_lengths(image: Image) -> dict[str, int]:
+    """Without the axes along which a label is repeated."""
+    repeated = image.overlay.repeated if image.overlay else ()
+    return {axis: length for axis, length in image.lengths.items() if axis not in repeated}
 
 
 @dataclass(eq=False, repr=False)
@@ -45,6 +52,7 @@ class AlignedImages:
     def __post_init__(self) -> None:
         self.lead_name, self.lead = next(iter(self.fields.items()))
         self._partners = {name: self.pair(name, field) for name, field in self.fields.items()}
+        self._overlaid: dict[tuple[str, int], Image] = {}  # those that are not read as stored
         first = {name: self.image(name, 0) for name in self.fields}
         stored_axes = [axis for image in first.values() for axis in image.lengths]
         self.axes = tuple(dict.fromkeys([*self.size, *stored_axes]))
@@ -73,7 +81,7 @@ class AlignedImages:
                 f"{self.lead_name!r} and {name!r} hold different wells, such as {unmatched}: to "
                 "pair them in order anyway, give lists of image paths"
             )
-        return patterns.pair(self.lead_name, lead.keys, name, field.keys, "images")
+        return pairing.pair(lead.listing(self.lead_name), field.listing(name), "images")
 
     def check_axis_order(self, name: str, image: Image) -> None:
         """Refuse to assume (y, x) for an image with unnamed axes, if another one is (x, y)."""
@@ -86,6 +94,9 @@ class AlignedImages:
                 )
 
     def image(self, name: str, number: int) -> Image:
+        return self._overlaid.get((name, number)) or self._stored(name, number)
+
+    def _stored(self, name: str, number: int) -> Image:
         return self.fields[name][self._partners[name][number]]
 
     def lengths(self, numbers: np.ndarray) -> np.ndarray:
@@ -114,11 +125,11 @@ class AlignedImages:
 
     def _open(self, number: int) -> None:
         """Check that an image's fields agree, and record its lengths and chunks."""
-        images = {name: self.image(name, number) for name in self.fields}
+        images = self._overlay(number)
         owners: dict[str, str] = {}  # the first field that has each axis
         for name, image in images.items():
             self._check_patch_fits(name, image)
-            for axis, length in image.lengths.items():
+            for axis, length in _own_lengths(image).items():
                 other = images[owners.setdefault(axis, name)]
                 if other.lengths[axis] != length:
                     raise ValueError(
@@ -134,10 +145,30 @@ class AlignedImages:
         self._lengths[number] = [lengths.get(axis, 1) for axis in self.axes]
         self._known[number] = True
 
+    def _overlay(self, number: int) -> dict[str, Image]:
+        """An image's fields, in the coordinates of the first."""
+        lead = self._stored(self.lead_name, number)
+        images = {name: overlay.lay_over(self._stored(name, number), lead) for name in self.fields}
+        longest: dict[str, int] = {}
+        for image in images.values():
+            longest |= {axis: max(n, longest.get(axis, 0)) for axis, n in image.lengths.items()}
+        for name, image in images.items():
+            images[name] = image = overlay.repeat_planes(image, longest)
+            if not (image.is_label or self.padded or overlay.covers(image)):
+                raise ValueError(
+                    f"by its translation, {name!r} ({image.array.name}) covers only a part of "
+                    f"{lead.array.name}: pass pad= for the rest, or make {name!r} the first field"
+                )
+            if image.overlay is not None:
+                self._overlaid[name, number] = image
+        return images
+
     def _check_patch_fits(self, name: str, image: Image) -> None:
         lengths = image.lengths
         where = f"{name!r} ({image.array.name})"
         for axis, wanted in self.size.items():
+            if image.overlay and axis in image.overlay.repeated:
+                continue
             if axis not in lengths:
                 raise ValueError(
                     f"size names the axis {axis!r}, but {where} has only {lengths}: use those "
@@ -148,7 +179,7 @@ class AlignedImages:
                     f"a patch of {self.size} is larger than {where}, which is {lengths}: make "
                     f"{axis!r} at most {lengths[axis]}"
                 )
-        for axis, length in lengths.items():
+        for axis, length in _own_lengths(image).items():
             if axis not in self.axes or length == 0:
                 raise ValueError(
                     f"{where} is {lengths}, and its axis {axis!r} is empty or missing from the "

@@ -1,25 +1,37 @@
 """A mask that tells foreground from background, at the images' resolution or a coarser one."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpuload.runtime import turns
-from gpuload.sources.images import scan
+from gpuload.runtime.lru import Lru
+from gpuload.sources.images import overlay, scan
 from gpuload.sources.images.collection import Image, Images, images
 from gpuload.sources.patches.aligned import AlignedImages
 
 ForegroundTest = Callable[[np.ndarray], np.ndarray]
 _ASPECT_TOLERANCE = 0.05
+_MAX_WHOLE_VALUES = 1 << 27  # of a mask that is given to `test` at once
+_WHOLE_CACHE_BYTES = 1 << 30
+_PROBED_VOXELS = 1 << 16
 
 
 class ForegroundMask:
-    """`mask` is the name of a field, or anything that `gl.images` takes or returns."""
+    """`mask` is the name of a field, or anything that `gl.images` takes or returns.
+
+    A test such as Otsu's depends on all the values that it gets, so it gets each mask whole.
+    Once a test has proved to judge each voxel alone, it gets only the parts that are needed.
+    """
+
+    _is_voxelwise: bool | None = None  # None until a mask has had foreground and background
 
     def __init__(self, aligned: AlignedImages, mask: Any, test: ForegroundTest | None) -> None:
         self._aligned = aligned
         self._test = test
+        self._wholes = Lru(_WHOLE_CACHE_BYTES)
         if isinstance(mask, str) and mask in aligned.fields:
             mask = aligned.fields[mask]
         elif isinstance(mask, str) and not set("./*") & set(mask):  # it is no path either
@@ -33,7 +45,7 @@ class ForegroundMask:
         self.lengths(0)
 
     def image(self, number: int) -> Image:
-        return self._images[self._partners[number]]
+        return overlay.lay_over(self._images[self._partners[number]], self._aligned.lead[number])
 
     def lengths(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The lengths of a mask, and those of its image."""
@@ -76,18 +88,75 @@ class ForegroundMask:
             return result
         return result[0] if len(result) == 1 else result.any(axis=0)
 
+    def _probe(self, values: np.ndarray, result: np.ndarray) -> None:
+        """Find out whether the test judges the foreground alone, and the background, as before."""
+        if self._test is None or self._is_voxelwise is not None or result.all() or not result.any():
+            return
+        for side in (True, False):
+            where = np.flatnonzero(result == side)
+            where = where[:: -(-len(where) // _PROBED_VOXELS)]
+            alone = values.reshape(len(values), -1)[:, where]
+            try:
+                again = self._is_foreground(alone.reshape(*alone.shape, *[1] * (result.ndim - 1)))
+            except Exception:  # it needs a whole picture
+                again = np.array(not side)
+            if (again != side).any():
+                self._is_voxelwise = False
+                return
+        self._is_voxelwise = True
+
+    def _whole(self, number: int) -> np.ndarray | None:
+        """The test's result for a whole mask. None if parts will do, or if it is too large."""
+        if self._test is None or self._is_voxelwise:
+            return None
+        lengths = self.lengths(number)[0]
+        if lengths.prod() * len(self.image(number).channels) > _MAX_WHOLE_VALUES:
+            return None
+        turns.await_turn()  # an earlier batch may be reading the same mask
+        if (result := self._wholes.get(number)) is None:
+            patch = (self.image(number), np.zeros_like(lengths), lengths)
+            values = scan.read_patches([patch], self._aligned.axes)[0]
+            result = self._is_foreground(values)
+            self._probe(values, result)
+            if not self._is_voxelwise:
+                self._wholes.put(number, result, result.nbytes)
+        return result
+
+    def _test_part(self, values: np.ndarray) -> np.ndarray:
+        result = self._is_foreground(values)
+        self._probe(values, result)
+        if self._is_voxelwise is False:
+            warnings.warn(
+                "the result of test= depends on all the values that it gets, but a mask is too "
+                "large to be tested whole, so its parts are judged differently: pass a coarser "
+                "mask, such as gl.images(slides, level=-1), or use a fixed threshold",
+                stacklevel=1,
+            )
+        return result
+
     def fractions(self, numbers: Sequence[int], corners: np.ndarray) -> np.ndarray:
         """The fraction of each patch that is foreground."""
-        patches = [
-            (self.image(number), *self.scaled(number, corner, corner + self._aligned.extent))
-            for number, corner in zip(numbers, corners, strict=True)
-        ]
-        masks = map(self._is_foreground, scan.read_patches(patches, self._aligned.axes))
-        return np.array([np.count_nonzero(mask) / mask.size for mask in masks])
+        result = np.empty(len(numbers))
+        unread = {}
+        for row, (number, corner) in enumerate(zip(numbers, corners, strict=True)):
+            low, high = self.scaled(number, corner, corner + self._aligned.extent)
+            if (whole := self._whole(number)) is None:
+                unread[row] = (self.image(number), low, high)
+            else:
+                result[row] = whole[tuple(map(slice, low, high))].mean()
+        parts = scan.read_patches(list(unread.values()), self._aligned.axes)
+        for row, mask in zip(unread, map(self._test_part, parts), strict=True):
+            result[row] = np.count_nonzero(mask) / mask.size
+        return result
 
     def blocks(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The part of a mask that `within` allows, block by block: its corner, and its booleans."""
         axes = self._aligned.axes
         low, high = self._aligned.bounds(np.array([number]))
+        whole = self._whole(number)
         for block in scan.blocks(self.image(number), axes, *self.scaled(number, low[0], high[0])):
-            yield block[1], self._is_foreground(scan.read_patches([block], axes)[0])
+            _, start, end = block
+            if whole is None:
+                yield start, self._test_part(scan.read_patches([block], axes)[0])
+            else:
+                yield start, whole[tuple(map(slice, start, end))]

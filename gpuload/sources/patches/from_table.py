@@ -20,7 +20,7 @@ from gpuload.tables.table import Table
 _BORDERS = (None, "drop", "shift", "pad", "error")
 _TIME_LIKE_NAMES = ("frame", "time", "timepoint", "time_index", "t_index")
 _ROWS_AT_ONCE = 1 << 19
-_MAX_COORDINATE = 2**31 - 1
+_MAX_COORDINATE = 2**53  # up to here, float64 holds every integer
 
 
 class _Options(NamedTuple):
@@ -36,6 +36,8 @@ class _Options(NamedTuple):
 class TablePlaces(Places):
     """The table gives the coordinates on some axes. Those on the others are drawn at random."""
 
+    _whole_table: Table | None = None  # before any row was left out
+
     def __init__(self, aligned: AlignedImages, table: Table, options: _Options) -> None:
         self.aligned = aligned
         self._centred = options.centred
@@ -45,7 +47,7 @@ class TablePlaces(Places):
             raise ValueError("border='pad' needs a value: pass pad= to gl.patches")
         if not len(table):
             raise ValueError(f"{table} is empty")
-        self._table = table
+        self._table = self._whole_table = table
         self._total = len(table)
         names = _coordinate_columns(aligned, table, options.coordinates)
         self._given = np.array([aligned.axes.index(axis) for axis in names])  # those axes
@@ -83,7 +85,8 @@ class TablePlaces(Places):
                 f"{self._table.describe(bad[0])} has {name}={values[bad[0]]}, which is no position "
                 f"along {axis!r}"
             )
-        return rounded.astype(np.int32) - np.int32(length // 2 if self._centred else 0)
+        dtype = np.int32 if np.abs(rounded).max() < 2**31 - length else np.int64
+        return rounded.astype(dtype) - dtype(length // 2 if self._centred else 0)
 
     def _is_within(self) -> np.ndarray:
         """Whether each row's point lies in the ranges of `within`."""
@@ -196,6 +199,12 @@ class TablePlaces(Places):
         if name in self._given_axes and self._table.find(name) is None:
             return Column(self._corner[:, self._given_axes.index(name)])
         return self._table.column(name)
+
+    def all_rows(self, names: tuple[str, ...]) -> list[Column] | None:
+        table = self._whole_table
+        if table is None or "image" in names or not all(map(table.find, names)):
+            return None
+        return [table.column(name) for name in names]
 
 
 def _coordinate_columns(

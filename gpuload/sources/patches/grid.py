@@ -141,7 +141,7 @@ def grid(
             images. Those may be coarser, such as `gl.images(slides, level=-1)`.
         min_share: The least fraction of foreground in a tile that is kept. It must have some.
         test: Takes the mask's values as (C, ...), and returns True for foreground. By default,
-            foreground is whatever is not 0.
+            foreground is whatever is not 0. It may depend on the whole mask, as Otsu's does.
     """
     shift = check_choice("border", border, ("shift", "pad")) == "shift"
     fraction = check_fraction("min_share", min_share)

@@ -62,6 +62,10 @@ class Places:
         image, corner, _ = self.corners_without_keys(np.arange(len(self)))
         return Column(image if name == "image_index" else corner[:, axes.index(name)])
 
+    def all_rows(self, names: tuple[str, ...]) -> list[Column] | None:
+        """These columns of its table, with the rows that have no patch. None if it lacks one."""
+        return None
+
     def chunk_ids(self) -> np.ndarray | None:
         """A number for the chunk under each patch's centre."""
         image, corner, _ = self.corners_without_keys(np.arange(len(self)))

@@ -11,9 +11,9 @@ from gpuload.formats.array import Array
 from gpuload.reading.plan.windows import Pad, padding
 from gpuload.reading.reader import Reader
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import BuiltinSource, Partition
-from gpuload.sources.core.unread import UnreadPatches, patch_windows
-from gpuload.sources.images.collection import Images, images
+from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
+from gpuload.sources.core.unread import UnreadPatches
+from gpuload.sources.images.collection import Image, Images, images
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
 from gpuload.tables.column import Column
@@ -72,15 +72,12 @@ class Patches(BuiltinSource):
         # A choice is an image's number and a channel. Each distinct one is looked up once.
         choices = list(zip(at.image.tolist(), channels or [None] * count, strict=True))
         chosen = {(n, c): aligned.image(name, n).pick(c) for n, c in set(choices)}
-        inputs = {
-            choice: (image.array, patch_windows(image.axes, image.channels, aligned.axes, size))
-            for choice, image in chosen.items()
-        }
+        inputs = {c: (each.array, each.windows(aligned.axes, size)) for c, each in chosen.items()}
         shape = (len(chosen[choices[0]].channels), *size)
-        pads = [self._pads[name]] * count
-        entries: Entries = {
-            name: UnreadPatches([inputs[c] for c in choices], at.corner, shape, pads)
-        }
+        pads = [_pad_of(chosen[choice], self._pads[name]) for choice in choices]
+        dtype = self.fields[name].dtype
+        unread = UnreadPatches([inputs[c] for c in choices], at.corner, shape, pads, dtype)
+        entries: Entries = {name: unread}
         if statistics := self.fields[name].statistic_names:
             has_time = "t" in self._other_axes
             times = at.corner[:, aligned.axes.index("t")] if has_time else [0] * count
@@ -118,16 +115,30 @@ class Patches(BuiltinSource):
     def fixed_tiles(self, indices: np.ndarray) -> tuple["Patches", np.ndarray] | None:
         return (self, indices) if self.places.is_fixed() else None
 
+    def population(self, by: tuple[str, ...]) -> Population | None:
+        if by != ("image",):
+            columns = self.places.all_rows(by)
+            return None if columns is None else Population(columns, None)
+        pool = self.places.pool
+        numbers = np.arange(len(self.aligned)) if pool is None else pool
+        return Population([self._image_ids(numbers)], self.aligned.lead.identities()[numbers])
+
     def partition(self, by: tuple[str, ...]) -> Partition:
         places = self.places
         if places.pool is None:
             return super().partition(by)
-        if by not in (("image",), ("image_index",)):
+        if by != ("image",):
             raise ValueError(f"{places} draws its patches at random, so it is split only by image")
         return Partition(
-            [self._image_ids(places.pool) if by == ("image",) else Column(places.pool)],
+            [self._image_ids(places.pool)],
             lambda kept: Patches(self.aligned, places.restricted_to(kept), self._pads),
         )
+
+
+def _pad_of(image: Image, pad: Pad) -> Pad:
+    """Where a translated label does not cover its image, it is 0 unless `pad` is a number."""
+    is_cutout = image.is_label and image.overlay is not None and image.overlay.shift
+    return 0 if is_cutout and (pad is None or isinstance(pad, str)) else pad
 
 
 def _parse_size(size: Any) -> dict[str, int]:

@@ -160,7 +160,7 @@ class Field:
                 corners = np.zeros((len(samples), array.ndim), np.int64)
                 corners[:, 0] = 0 if self.per_file else rows[samples]
                 inputs = [(array, patch_windows(axes, (0,), axes, size))] * len(samples)
-                yield UnreadPatches(inputs, corners, (1, *size), [None] * len(samples))
+                yield UnreadPatches(inputs, corners, (1, *size), [None] * len(samples), array.dtype)
 
 
 def upload(items: np.ndarray, gpu: Cuda) -> Tensor:

@@ -23,7 +23,7 @@ from gpuload.sources.core.batch import Entries, Ragged, ragged_layout
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.rows.fields import Field, upload
-from gpuload.storage import paths, patterns
+from gpuload.storage import pairing, paths, patterns
 from gpuload.tables.column import Column
 
 _RESERVED = ("index", "file_index", "source_index")
@@ -161,19 +161,24 @@ def _find_arrays(where: Any) -> list[tuple[Any, str | None]]:
     return inside
 
 
+def _listing(name: str, found: list[tuple[Any, str | None]]) -> pairing.Listing:
+    files = [os.fspath(w) if isinstance(w, str | os.PathLike) else None for w, _ in found]
+    return pairing.Listing(name, [key for _, key in found], files)
+
+
 def _open_fields(fields: Mapping[str, Any], per_file: tuple[str, ...]) -> dict[str, list[Array]]:
     """Each field's arrays, paired with those of the field that has the most."""
     matches = {name: _find_arrays(where) for name, where in fields.items()}
     lead = max(matches, key=lambda name: len(matches[name]))
     if not matches[lead]:
         raise ValueError(f"{lead!r} has no arrays")
-    lead_matched = [matched for _, matched in matches[lead]]
+    listings = {name: _listing(name, found) for name, found in matches.items()}
     arrays = {}
     for name, found in matches.items():
         if name in per_file and len(found) == 1:  # one array serves all the files
-            order: Iterable[int] = [0] * len(lead_matched)
+            order: Iterable[int] = [0] * len(matches[lead])
         else:
-            order = patterns.pair(lead, lead_matched, name, [each for _, each in found], "files")
+            order = pairing.pair(listings[lead], listings[name], "files")
         opened = threads.map_lookups(open_array, [where for where, _ in found])
         arrays[name] = [opened[i] for i in order]
     return arrays

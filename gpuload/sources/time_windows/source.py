@@ -126,7 +126,8 @@ class TimeWindows(BuiltinSource):
                 corners = timed if self._axes[-1] in axes else timed[::steps]  # a static one, once
                 inputs = [(array, patch_windows(axes, channels, self._axes, size))] * len(corners)
                 shape = (len(channels), *size)
-                result.append(UnreadPatches(inputs, corners, shape, [pad] * len(corners)))
+                pads = [pad] * len(corners)
+                result.append(UnreadPatches(inputs, corners, shape, pads, array.dtype))
         return result
 
     def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:

@@ -1,0 +1,58 @@
+"""`Space`: where an image's voxels lie, as its file states it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_PREFIXES = {"pico": "p", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "kilo": "k"}
+_MICROMETRES = {"pm": 1e-6, "nm": 1e-3, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6, "km": 1e9}
+_MICROMETRES |= {"angstrom": 1e-4, "å": 1e-4, "micron": 1, "inch": 25_400, "in": 25_400}
+
+
+def micrometres_in(unit: str | None) -> float | None:
+    """None for anything but a unit of length."""
+    name = str(unit).strip().lower().replace("\u00b5", "u").replace("\u03bc", "u")
+    if name.endswith(("meter", "metre", "meters", "metres")):
+        prefix = name.removesuffix("s")[: -len("meter")]
+        name = _PREFIXES.get(prefix, prefix) + "m"
+    return _MICROMETRES.get("micron" if name == "microns" else name)
+
+
+class Space(NamedTuple):
+    """The centre of voxel `i` lies at `translation + i * scale`. Each is a dict by axis.
+
+    Attributes:
+        translation: Empty if the file leaves it out, and None if its format has none.
+        units: As the file spells them.
+        further: Any other transformation, such as a rotation, as text.
+    """
+
+    scale: Mapping[str, float]
+    translation: Mapping[str, float] | None
+    units: Mapping[str, str]
+    further: str = ""
+
+    def in_micrometres(self, values: Mapping[str, float]) -> dict[str, float]:
+        """Those of the values whose axes have a unit of length."""
+        factors = {axis: micrometres_in(self.units.get(axis)) for axis in values}
+        return {axis: values[axis] * factor for axis, factor in factors.items() if factor}
+
+    def renamed(self, names: Mapping[str, str]) -> "Space":
+        def rename(values: Any) -> Any:
+            return values and {names.get(axis, axis): value for axis, value in values.items()}
+
+        return Space(rename(self.scale), rename(self.translation), rename(self.units), self.further)
+
+    def in_units_of(self, other: "Space") -> "Space":
+        """An axis that lacks a unit on either side is taken to have the same on both."""
+
+        def convert(values: Mapping[str, float]) -> dict[str, float]:
+            ours = self.in_micrometres(dict.fromkeys(values, 1))
+            theirs = other.in_micrometres(dict.fromkeys(values, 1))
+            ratios = {axis: ours[axis] / theirs[axis] for axis in ours.keys() & theirs.keys()}
+            return {axis: value * ratios.get(axis, 1) for axis, value in values.items()}
+
+        translation = self.translation and convert(self.translation)
+        return Space(convert(self.scale), translation, other.units, self.further)
+
+
+UNKNOWN = Space({}, None, {})
