@@ -1,11 +1,14 @@
 """`gl.rows` against plain indexing."""
 
+import os
+
 import h5py
 import numpy as np
 import pytest
 import torch
 
 import gpuload as gl
+from gpuload.formats.single_file import SingleFileArray
 from gpuload.runtime import device as devices
 from tests import stores
 from tests.batches import column, samples
@@ -90,7 +93,7 @@ def test_constants_types_and_subsets(tmp_path, molecules):
     assert column(samples(stacked), "z") == [molecules[0][1].tolist()] * 5
 
 
-def test_a_mapped_file_that_was_cut_short_raises(tmp_path):
+def test_a_file_that_was_cut_short_raises(tmp_path):
     np.save(path := tmp_path / "a.npy", np.ones((9000, 3)))
     source = gl.rows({"x": path}, preload=0)
     assert source[8999]["x"].tolist() == [1, 1, 1]
@@ -112,3 +115,39 @@ def test_files_that_do_not_belong_together_are_named(tmp_path, molecules):
     ]:
         with pytest.raises((ValueError, FileNotFoundError), match=message):
             gl.rows(fields, ragged=ragged)
+
+
+def test_a_file_that_is_cut_short_during_a_read_raises(tmp_path, monkeypatch):
+    np.save(path := tmp_path / "a.npy", np.ones((9000, 3)))
+    source = gl.rows({"x": path}, preload=0)
+    finder = SingleFileArray.finder
+
+    def find_and_cut(array, **options):
+        found = finder(array, **options)
+        os.truncate(path, 1000)
+        return found
+
+    monkeypatch.setattr(SingleFileArray, "finder", find_and_cut)
+    with pytest.raises(gl.ReadError, match=r"a\.npy"):
+        source[8999]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_files_that_are_stored_differently_share_a_batch(tmp_path, shuffle):
+    data = np.arange(6 * 5 * 4, dtype="i4").reshape(6, 5, 2, 2)
+    stored = [data[0], data[1].astype(">i4"), np.asfortranarray(data[2]), data[3].astype("u1")]
+    paths = [tmp_path / f"{number}.npy" for number in range(5)]
+    for path, array in zip(paths, [*stored, data[4]], strict=True):
+        np.save(path, array)
+    fields = {"x": [*paths, data[5]], "whole": [*paths, data[5]]}
+    source = gl.rows(fields, preload=0, per_file="whole")
+    batch = gl.Loader(source, 30, shuffle=shuffle, seed=0, device="cpu").peek()
+    assert batch["x"].tolist() == data.reshape(30, 2, 2)[batch["index"]].tolist()
+    assert batch["whole"].tolist() == data[batch["index"] // 5].tolist()
+
+
+@pytest.mark.parametrize("preload", [False, True])
+def test_large_integers_are_not_rounded_to_another_files_floats(preload):
+    source = gl.rows({"id": [np.array([2**60 + 1]), np.array([0.5])]}, preload)
+    with pytest.raises(ValueError, match="would be rounded"):
+        source[0]

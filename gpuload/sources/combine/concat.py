@@ -2,6 +2,7 @@
 
 import collections
 import textwrap
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,15 +10,18 @@ import numpy as np
 
 from gpuload import random
 from gpuload.common.fingerprint import digest
+from gpuload.common.lazy import lazy_property
 from gpuload.common.options import apportion, check_weights
 from gpuload.common.segments import starts
 from gpuload.reading.reader import Reader
+from gpuload.sources.combine.promotion import common_dtype
 from gpuload.sources.combine.wrapper import part
 from gpuload.sources.core import batch
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import REDRAW_SALT, BuiltinSource, Partition
+from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.source import Source
+from gpuload.sources.core.streams import Stream, stream_keys
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.tables.column import Column, joint_groups
 
@@ -32,7 +36,7 @@ class Concat(BuiltinSource):
         self._weights = weights
         self._checked: dict[int, dict[str, str]] = {}  # each member's entries, once it gave some
         _check_channel_order(self)
-        self._promoted = _promoted_dtypes(self)
+        self._dtypes = _promoted_dtypes(self)
         self._lengths = np.array([len(member) for member in members])
         self._length = total = int(self._lengths.sum())
         # How many of an epoch's samples each member gives.
@@ -58,12 +62,25 @@ class Concat(BuiltinSource):
         members = [member.identity() for member in self.members]
         return {"kind": "concat", "counts": digest(self._counts), "sources": digest(members)}
 
+    @lazy_property
+    def _dtypes(self) -> dict[str, np.dtype]:
+        """For a pickle from the first release. Otherwise `__init__` sets it."""
+        return _promoted_dtypes(self)
+
+    def draws_from(self, stream: Stream) -> bool:
+        return stream is Stream.REDRAW and bool((self._in_order < self._counts).any())
+
+    @lazy_property
+    def _inner_depths(self) -> np.ndarray:
+        return np.array([member.depth(Stream.REDRAW) for member in self.members])
+
     def _locate(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's member, and its number in that member."""
         owner = self._starts.searchsorted(indices, "right") - 1
         inner = indices - self._starts[owner]
         if self._weights is not None:
-            redrawn = random.below(random.fold(keys, REDRAW_SALT), self._lengths[owner])
+            own_keys = stream_keys(keys, Stream.REDRAW, self._inner_depths[owner])
+            redrawn = random.below(own_keys, self._lengths[owner])
             inner = np.where(inner < self._in_order[owner], inner % self._lengths[owner], redrawn)
         return owner, inner
 
@@ -90,12 +107,10 @@ class Concat(BuiltinSource):
         ]
 
     def _promote(self, entries: Entries) -> None:
-        """Give a table's columns their common dtype, also under a view's prefix."""
-        for column, dtype in self._promoted.items():
-            for name, values in entries.items():
-                is_column = name == column or name.endswith(f"_{column}")
-                if is_column and isinstance(values, np.ndarray):
-                    entries[name] = values.astype(np.result_type(values, dtype))
+        """Give the tables' columns their common dtype."""
+        for name, dtype in self._dtypes.items():
+            if isinstance(values := entries.get(name), np.ndarray):
+                entries[name] = values.astype(dtype)
 
     def _check_entries(self, number: int, entries: Entries) -> None:
         """Compare a member's entries with those of the first member that gave any."""
@@ -127,6 +142,9 @@ class Concat(BuiltinSource):
         has_table = any(each.table is not None for each in self.walk())
         if name in ("image_index", "file_index") and not has_table:
             return Column(_join_disjoint([column.values for column in columns]))
+        if all(column.labels is None for column in columns):
+            dtype = common_dtype(name, [column.values for column in columns])
+            columns = [Column(column.values.astype(dtype, copy=False)) for column in columns]
         return Column.join(columns)
 
     def chunk_ids(self) -> np.ndarray | None:
@@ -173,12 +191,34 @@ def _join_disjoint(numbers: Sequence[np.ndarray]) -> np.ndarray:
 
 def _promoted_dtypes(joined: Concat) -> dict[str, np.dtype]:
     """The common dtype of each column whose dtype differs between tables."""
-    dtypes = collections.defaultdict(set)
+    columns = collections.defaultdict(list)
+    for name, values in joined.numeric_columns():
+        columns[name].append(values)
+    return {
+        name: common_dtype(name, found)
+        for name, found in columns.items()
+        if len({values.dtype for values in found}) > 1
+    }
+
+
+def _warn_of_other_channels(joined: Concat) -> None:
+    """Sources may differ in their channels' names, but only if the user chose the channels."""
+    # For each entry and number of channels: each list of names, and whether a store gave it.
+    found: dict[tuple[str, int], dict[tuple[str, ...], bool]] = collections.defaultdict(dict)
     for source in joined.walk():
-        for name, column in source.table_entries().items():
-            if column.labels is None:
-                dtypes[name].add(column.values.dtype)
-    return {name: np.result_type(*found) for name, found in dtypes.items() if len(found) > 1}
+        for name, field in source.fields.items():
+            if any(channels := field[0].channel_names):
+                lists = found[name, len(channels)]
+                lists[channels] = lists.get(channels, False) or field.ordered_by_store
+    for (name, _), lists in found.items():
+        if len(lists) > 1 and any(lists.values()):
+            first, second, *_ = map(list, lists)
+            warnings.warn(
+                f"{name!r} has the channels {first} in one source and {second} in another, and "
+                "they will share batches. If you mean that, choose each source's channels with "
+                "gl.images(channels=)",
+                stacklevel=3,
+            )
 
 
 def _check_channel_order(joined: Concat) -> None:
@@ -210,4 +250,6 @@ def concat(sources: Iterable[Any], weights: Sequence[float] | None = None) -> Co
     if isinstance(sources, Source) or not (members := [as_source(each) for each in sources]):
         raise ValueError("concat needs a list of one or more sources")
     scaled = None if weights is None else check_weights("weights", weights, len(members), "sources")
-    return Concat(members, scaled)
+    joined = Concat(members, scaled)
+    _warn_of_other_channels(joined)
+    return joined

@@ -5,12 +5,13 @@ import functools
 import inspect
 import numbers
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from gpuload import random
+from gpuload.common.lazy import lazy_property
 from gpuload.common.options import as_names, check_choice, check_fraction, check_int
 from gpuload.reading.reader import Reader
 from gpuload.runtime import threads, turns
@@ -19,9 +20,10 @@ from gpuload.runtime.processes import Workers
 from gpuload.sources.combine.wrapper import Wrapper
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import SEED_SALT, BuiltinSource, Partition
+from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.collate import Failure, Uncollated
 from gpuload.sources.core.indexed import Indexed
+from gpuload.sources.core.streams import Stream, stream_keys
 
 
 def _call(function: Any, takes_seed: bool, dataset: Any, item: Any, seed: int) -> Any:
@@ -76,6 +78,16 @@ class Map(Wrapper):
     def failure_count(self) -> int:  # type: ignore[override]
         return len(self.failures)
 
+    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        return iter(())  # the function makes the entries
+
+    def draws_from(self, stream: Stream) -> bool:
+        return stream is Stream.SEED and _takes_seed(self._function)
+
+    @lazy_property
+    def _inner_depth(self) -> int:
+        return self.inner.depth(Stream.SEED)
+
     def partition(self, by: tuple[str, ...]) -> Partition:
         if self.inner.as_dataset() is None:
             return super().partition(by)
@@ -101,7 +113,7 @@ class Map(Wrapper):
         """The function's results as they are, which is also how an outer `gl.map` gets them."""
         fetched_here = self._dataset is None
         items = self.inner.samples(indices, keys, reader) if fetched_here else indices.tolist()
-        seeds = random.below(random.fold(keys, SEED_SALT), 2**32).tolist()
+        seeds = random.below(stream_keys(keys, Stream.SEED, self._inner_depth), 2**32).tolist()
         turns.await_turn()
         gpu = reader.gpu
         stream = gpu and gpu.current_stream()

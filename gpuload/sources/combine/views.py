@@ -1,17 +1,20 @@
 """`gl.views`: each sample with related ones, for contrastive learning."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from gpuload import random
+from gpuload.common.lazy import lazy_property
 from gpuload.reading.reader import Reader
 from gpuload.sources.combine.related import Partners, Relation, related
 from gpuload.sources.combine.wrapper import Wrapper
 from gpuload.sources.core import batch
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import PARTNER_SALT, BuiltinSource
+from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.sources.core.streams import Stream, stream_keys
 
 
 class Views(Wrapper):
@@ -52,10 +55,21 @@ class Views(Wrapper):
         }
         return {"kind": "views", "views": rules, "of": self.inner.identity()}
 
+    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        for name, values in self.inner.numeric_columns():
+            yield from ((f"{view}_{name}", values) for view in self._relations)
+
+    def draws_from(self, stream: Stream) -> bool:
+        return stream is Stream.PARTNER and bool(self._partners)
+
+    @lazy_property
+    def _inner_depth(self) -> int:
+        return self.inner.depth(Stream.PARTNER)
+
     def to_inner(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """All the samples of the first view, then those of the second, and so on."""
         anchors, _ = super().to_inner(indices, keys)
-        partner_keys = random.fold(keys, PARTNER_SALT)
+        partner_keys = stream_keys(keys, Stream.PARTNER, self._inner_depth)
         chosen = [
             self._partners[name].draw(anchors, random.fold(partner_keys, number))
             if name in self._partners

@@ -19,13 +19,12 @@ from gpuload.sources.core import batch
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.collate import Uncollated
 from gpuload.sources.core.source import Source, single_sample
+from gpuload.sources.core.streams import Stream, stream_keys
 from gpuload.sources.core.unread import ReadCost, UnreadPatches, cost_of
 from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
 _MAX_REPLACEMENTS = 100  # in a row, for one sample
-# Folded into a sample's key, so that draws for different purposes are independent.
-REPLACEMENT_SALT, SEED_SALT, REDRAW_SALT, PARTNER_SALT = range(-1, -5, -1)
 
 
 class Partition(NamedTuple):
@@ -102,8 +101,8 @@ class BuiltinSource(Source):
             if not any(map(any, failed)):
                 return entries
             rows = np.flatnonzero(np.any(failed, axis=0))
-            keys = random.fold(keys, REPLACEMENT_SALT)
-            others = random.below(random.fold(keys[rows], REPLACEMENT_SALT), len(self))
+            keys = stream_keys(keys, Stream.REPLACEMENT)
+            others = random.below(stream_keys(keys[rows], Stream.REPLACEMENT), len(self))
             replacements = self.gather_entries(others, keys[rows], reader) | {"index": others}
             order = np.arange(len(indices))
             order[rows] = len(indices) + np.arange(len(rows))
@@ -136,6 +135,23 @@ class BuiltinSource(Source):
     def table_entries(self) -> Mapping[str, Column]:
         """The entries of a batch that come from a table."""
         return {}
+
+    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The numbers from tables in its batches, also its members', by the entries' names."""
+        for name, column in self.table_entries().items():
+            if column.labels is None:
+                yield name, column.values
+        for member in self.members:
+            yield from member.numeric_columns()
+
+    def draws_from(self, stream: Stream) -> bool:
+        """Whether the source itself draws from this stream of a sample's key."""
+        return False
+
+    def depth(self, stream: Stream) -> int:
+        """The most users of this stream that a key can meet, from here inward."""
+        inside = max((member.depth(stream) for member in self.members), default=0)
+        return inside + self.draws_from(stream)
 
     def arrays(self) -> Iterator[tuple[Array, float]]:
         """The arrays that it reads itself, each with the fraction of its chunks that it uses."""

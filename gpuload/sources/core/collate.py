@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from gpuload.common.dtypes import check_exact
+
 # The entries that describe a ragged batch, as functions of the samples' lengths.
 RAGGED_LAYOUT = {
     "batch": lambda lengths: np.repeat(np.arange(len(lengths)), lengths),  # each item's sample
@@ -74,11 +76,22 @@ def to_tensor(value: Any) -> Tensor:
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))
 
 
+def _stack_numbers(name: str, values: list[Any]) -> Tensor:
+    array = np.asarray(values)
+    if array.dtype.kind == "f" and (np.abs(array.astype(float)) >= 2**53).any():
+        integers = [int(value) for value in values if isinstance(value, numbers.Integral)]
+        if len(integers) == len(values) and min(integers) >= 0:
+            return to_tensor(np.array(integers, np.uint64))
+        for integer in integers:
+            check_exact(name, np.array(integer), array.dtype)
+    return to_tensor(array)
+
+
 def _stack(name: str, values: list[Any]) -> Any:
     """Collate as torch does, except that other objects, such as meshes, stay in a list."""
     first = values[0]
     if all(isinstance(value, numbers.Number | np.bool_) for value in values):
-        return to_tensor(values)
+        return _stack_numbers(name, values)
     if any(value is None for value in values):
         return values
     if isinstance(first, Tensor) or (isinstance(first, np.ndarray) and first.dtype.kind in "biufc"):

@@ -39,7 +39,8 @@ class Source(abc.ABC):
             indices: The samples' numbers: a NumPy array, int64, (B,). They may come in any order,
                 and may repeat.
             keys: A random key for each sample: a CPU tensor, int64, (B,). Draw from them with
-                `gl.random.uniform` and `gl.random.normal`. They change with the epoch.
+                `gl.random.uniform` and `gl.random.normal`. They change with the epoch. For a
+                second draw, `gl.random.fold` in 0 or more: outer sources use the negative numbers.
 
         Returns:
             A dict of entries, each with one item for each index, in that order. The loader adds

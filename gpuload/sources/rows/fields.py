@@ -1,19 +1,18 @@
-"""One field of `gl.rows`, and the three ways to take its rows: preloaded, mapped or planned."""
+"""One field of `gl.rows`, and the three ways to take its rows: preloaded, raw or planned."""
 
-import functools
+import contextlib
 import math
-import mmap
-import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.common.segments import c_strides, run_positions, starts
+from gpuload.common.dtypes import check_exact
+from gpuload.common.lazy import lazy_property
+from gpuload.common.segments import c_strides, changes, run_positions, starts
 from gpuload.formats.array import Array
-from gpuload.formats.codecs.layout import Codec
 from gpuload.formats.memory import IndexedArray
 from gpuload.reading.plan.windows import Windows
 from gpuload.reading.reader import Reader
@@ -21,39 +20,15 @@ from gpuload.runtime import threads
 from gpuload.runtime.device import Cuda
 from gpuload.sources.core import batch
 from gpuload.sources.core.unread import UnreadPatches, patch_windows
-from gpuload.storage.files import LocalFile
+from gpuload.sources.rows import raw
+from gpuload.storage.files import FileChangedError
 
-_MAPPED_FILES = 64  # each mapping holds a file open
 _UPLOAD_BYTES = 32 << 20
-
-
-@functools.lru_cache(_MAPPED_FILES)
-def _map_file(path: str, version: Hashable) -> mmap.mmap:
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _in_memory(array: Array) -> np.ndarray | None:
     data = array.data if isinstance(array, IndexedArray) else None
     return data if isinstance(data, np.ndarray) else None
-
-
-def _mapped(array: Array) -> np.ndarray | None:
-    """A view of the array's current data. None unless it is in memory, or raw in one local file."""
-    if (data := _in_memory(array)) is not None:
-        return data
-    layout = array.layout
-    if array.chunked or layout is None or layout.codec != Codec.RAW or array.anchor is None:
-        return None
-    find = array.finder()
-    extent = find((0,) * array.ndim, [0])[0] if find else None
-    if extent is None or not isinstance(extent.file, LocalFile):
-        return None
-    status = os.stat(extent.file.name)
-    memory = _map_file(extent.file.name, (status.st_ino, status.st_size, status.st_mtime_ns))
-    shape = [array.shape[axis] for axis in layout.order]
-    stored = np.ndarray(shape, layout.stored_dtype, memory, extent.offset)
-    return stored.transpose(np.argsort(layout.order))
 
 
 def _read(arrays: list[Array], which: np.ndarray, rows: Any, reader: Reader) -> np.ndarray:
@@ -77,6 +52,8 @@ class Field:
         row_lengths: The number of items in a row of each file.
     """
 
+    _promoted_name: str | None = None  # its name, if its dtype is the common one of several
+
     def __init__(
         self, name: str, arrays: list[Array], per_file: bool, ragged: bool, dtype: np.dtype | None
     ) -> None:
@@ -97,15 +74,22 @@ class Field:
         self.row_lengths = np.array([shape[0] if ragged else 1 for shape in shapes], np.int64)
         stored = np.result_type(*{array.dtype for array in arrays})
         self.dtype = stored if dtype is None else dtype
+        if dtype is None and any(array.dtype != stored for array in arrays):
+            self._promoted_name = name
         if not np.can_cast(stored, self.dtype, "safe" if self.dtype.kind in "biu" else "same_kind"):
             raise TypeError(f"{name!r} holds {stored}, whose values {self.dtype} may not hold")
         self._counts = self.row_lengths * [1 if per_file else array.shape[0] for array in arrays]
         self._starts = starts(self._counts)  # each file's first item
         self.nbytes = int(self._counts.sum()) * math.prod(self.item_shape) * self.dtype.itemsize
 
+    def _check_exact(self, values: np.ndarray) -> None:
+        if self._promoted_name is not None:
+            check_exact(self._promoted_name, values, self.dtype)
+
     def _load_file(self, number: int, reader: Reader) -> np.ndarray:
         if (data := _in_memory(self.arrays[number])) is None:
             data = _read([self.arrays[number]], np.zeros(1, int), None, reader)
+        self._check_exact(data)
         return data.reshape(self._counts[number], *self.item_shape)
 
     def preload(self, reader: Reader) -> np.ndarray:
@@ -127,34 +111,57 @@ class Field:
         return batch.take(items, run_positions(first, lengths) if self.ragged else first, gpu)
 
     def fetch(self, files: np.ndarray, rows: np.ndarray, reader: Reader) -> np.ndarray:
-        """Take rows from the files. Those that cannot be mapped share one plan for each dtype."""
+        """Take rows from the files. Files that are stored alike share one read."""
+        if len(self.arrays) == 1 and not self.per_file:
+            return self._read_alike(files, rows, reader)
+        # Each file is visited once, and a row that all its samples share is read once.
+        if self.per_file:
+            order = np.unique(files, return_index=True)[1]
+        else:
+            order = files.argsort(kind="stable")
+        kinds = self._kinds[files[order]]
+        groups = [order[kinds == kind] for kind in np.unique(kinds)]
+        parts = [self._read_alike(files[group], rows[group], reader) for group in groups]
+        items = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        order = np.concatenate(groups)
+        first = np.empty(len(self.arrays if self.per_file else files), np.int64)
+        first[files[order] if self.per_file else order] = starts(self.row_lengths[files[order]])
+        first = first[files] if self.per_file else first
+        return items.take(run_positions(first, self.row_lengths[files]), 0)
+
+    @lazy_property
+    def _kinds(self) -> np.ndarray:
+        """A number for each file, equal for those that can share a read."""
+        kinds = [
+            (array.dtype, str(raw.dtype_of(array))) if _in_memory(array) is None else number
+            for number, array in enumerate(self.arrays)
+        ]
+        numbers = {kind: number for number, kind in enumerate(kinds)}
+        return np.array([numbers[kind] for kind in kinds])
+
+    def _read_alike(self, files: np.ndarray, rows: np.ndarray, reader: Reader) -> np.ndarray:
+        """The items of these rows. `files` is sorted, and has one kind."""
+        is_new = changes(files)
+        which = is_new.cumsum() - 1
+        arrays = [self.arrays[number] for number in files[is_new].tolist()]
         lengths = self.row_lengths[files]
-        first = starts(lengths)
-        result = np.empty((lengths.sum(), *self.item_shape), self.dtype)
-
-        def put(samples: np.ndarray, values: np.ndarray) -> None:
-            items = run_positions(first[samples], lengths[samples])
-            result[items] = values.reshape(len(items), *self.item_shape)
-
-        unmapped: dict[np.dtype, list[np.ndarray]] = {}
-        for number, samples in batch.rows_by_value(files):
-            if (data := _mapped(self.arrays[number])) is None:
-                unmapped.setdefault(self.arrays[number].dtype, []).append(samples)
-            elif self.per_file:
-                put(samples, data[None][np.zeros_like(samples)])
-            else:
-                put(samples, data[rows[samples]])
-        for samples in map(np.concatenate, unmapped.values()):
-            present, which = np.unique(files[samples], return_inverse=True)
-            arrays = [self.arrays[number] for number in present.tolist()]
-            put(samples, _read(arrays, which, None if self.per_file else rows[samples], reader))
-        return result
+        if (values := _in_memory(arrays[0])) is not None:
+            values = values.copy() if self.per_file else values[rows]
+        elif raw.dtype_of(arrays[0]) is not None:
+            sizes = lengths * math.prod(self.item_shape)
+            with contextlib.suppress(FileChangedError):  # the reader then tries again
+                values = raw.read_rows(arrays, which, 0 if self.per_file else rows, sizes)
+        if values is None:
+            values = _read(arrays, which, None if self.per_file else rows, reader)
+        self._check_exact(values)
+        return np.asarray(values.reshape(lengths.sum(), *self.item_shape), self.dtype, order="C")
 
     def patches_to_read(self, files: np.ndarray, rows: np.ndarray) -> Iterator[UnreadPatches]:
         """What `fetch` would ask of the reader, apart from scalars."""
         for number, samples in batch.rows_by_value(files):
             array = self.arrays[number]
-            if min(array.shape, default=0) > 0 and _mapped(array) is None:
+            is_planned = _in_memory(array) is None and raw.dtype_of(array) is None
+            if min(array.shape, default=0) > 0 and is_planned:
                 axes = tuple(map(str, range(array.ndim)))
                 size = array.shape if self.per_file else (1, *array.shape[1:])
                 corners = np.zeros((len(samples), array.ndim), np.int64)

@@ -240,7 +240,7 @@ def rows(
         fields: For each name a glob, a path, an array, or a list of those. A glob may continue
             inside HDF5 files, as "data.h5/*/pos" does. The fields' files pair in sorted order.
         preload: Data up to this size is loaded at the first batch. It goes to the GPU if it takes
-            under a quarter of the free memory there. Larger data is memory-mapped or read by chunk.
+            under a quarter of the free memory there. Larger data is read as it is needed.
         ragged: Fields whose rows differ in length, such as atoms. They are concatenated. The batch
             gains `batch`, which is each item's sample, and `ptr`, where each sample starts.
         per_file: Fields with one value that all the rows of a file share. One array may serve all
