@@ -11,6 +11,8 @@ from tests.simulated import simulate
 
 CORPUS = Path(os.environ.get("GPULOAD_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
 SIMULATED, GPU = pytest.mark.simulated_cuda, pytest.mark.gpu
+# Or netCDF4 would point h5py at plugins that were built for another copy of HDF5.
+os.environ.setdefault("HDF5_PLUGIN_PATH", str(Path(__file__).parent / "fixtures"))
 
 if importlib.util.find_spec("hypothesis"):  # see --skip-missing
     import hypothesis

@@ -3,6 +3,7 @@
 MOVED = {
     "sources.concatenation": "sources.combine.concat",
     "sources.gridded": "sources.time_windows.store",
+    "sources.gridded:Timeline": "sources.time_windows.timeline:Timeline",
     "sources.indexing": "sources.core.indexed",
     "sources.mapping": "sources.combine.map",
     "sources.patches": "sources.patches.source",
@@ -66,6 +67,6 @@ STATES: dict = {
         "widths": "row_lengths",
     },
     "sources.rows.source:Rows": {"_held": "_preloaded", "_widths": "_row_lengths"},
-    "sources.time_windows.store:Timeline": {"stretch": "gaps_before"},
+    "sources.time_windows.timeline:Timeline": {"stretch": "gaps_before"},
     "tools.stitch.stitcher:Stitcher": {"_scene": "_aligned"},
 }

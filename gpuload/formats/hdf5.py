@@ -1,10 +1,13 @@
 """HDF5 datasets. h5py finds the chunks, and decodes only those with filters that are unknown here.
 
-h5py runs one call at a time, so whatever is decoded without it can use every core.
+h5py runs one call at a time, so whatever is decoded without it can use every core. Its list of
+chunks is wrong for some files, so the list is checked on opening, and h5py reads those files.
 """
 
 import contextlib
 import functools
+import io
+import json
 import sys
 import zlib
 from collections.abc import Iterator
@@ -15,6 +18,7 @@ import numpy as np
 from gpuload.common.optional import require
 from gpuload.errors import ReadError
 from gpuload.formats.array import check_dtype, chunk_counts
+from gpuload.formats.cf import NetcdfText
 from gpuload.formats.codecs.layout import Codec, Layout, axis_order
 from gpuload.formats.single_file import Contents, SingleFileArray, compact
 from gpuload.storage.files import Extent, File, as_damage, damaged
@@ -25,6 +29,13 @@ _CODECS = {(): Codec.RAW, (_DEFLATE,): Codec.ZLIB, (_ZSTD,): Codec.ZSTD}
 _BLOSC_CODECS = {1: Codec.LZ4, 2: Codec.LZ4, 4: Codec.ZLIB, 5: Codec.ZSTD}
 _FAULTS = (OSError, RuntimeError, KeyError, OverflowError)
 _MAX_SOFT_LINKS = 16
+_AXIS_ATTRIBUTES = ("axes", "axis_order", "axisorder", "dimension_names", "dimension_order", "dims")
+# Formats that share a suffix with HDF5, by their first bytes.
+_NAMESAKES = {
+    b"CDF": "netCDF-3: convert it with `nccopy -k nc4`, or pass what xarray.open_dataset gives",
+    b"\x0e\x03\x13\x01": "HDF4: convert it with `h4toh5`",
+    b"MATLAB 5": "an older MAT-file: save it with -v7.3, or pass an array from scipy.io.loadmat",
+}
 
 
 def open_hdf5(location: Location, key: str) -> SingleFileArray:
@@ -47,10 +58,15 @@ def dataset_names(location: Location) -> list[str]:
 
 
 @contextlib.contextmanager
-def _opened(file: File) -> Iterator[Any]:
+def _opened(file: File, view: io.BufferedReader | None = None) -> Iterator[Any]:
     """Through a Python file object, HDF5 takes no lock and can reach no other file."""
     h5py = require("h5py", f"read the HDF5 file {file.name}")
-    with as_damage(file.name, *_FAULTS, unless=FileNotFoundError), h5py.File(file.view()) as root:
+    view = view or file.view()
+    start = view.read(8)
+    for magic, format in _NAMESAKES.items():
+        if start.startswith(magic):
+            raise ReadError(f"{file.name} is not HDF5, but {format}")
+    with as_damage(file.name, *_FAULTS, unless=FileNotFoundError), h5py.File(view) as root:
         yield root
 
 
@@ -100,7 +116,8 @@ def _stored_elsewhere(name: str, other: Any) -> ReadError:
 
 
 def parse_hdf5(extent: Extent, key: str | None) -> Contents:
-    with _opened(extent.file) as root:
+    view = extent.file.view()
+    with _opened(extent.file, view) as root:
         dataset = _dataset(root, key or "", extent.name)
         name = extent.name + dataset.name
         if dataset.is_virtual or dataset.external:
@@ -109,19 +126,60 @@ def parse_hdf5(extent: Extent, key: str | None) -> Contents:
         check_dtype(name, dataset.dtype)
         if dataset.shape is None:
             raise ValueError(f"{name} has an empty dataspace: it holds no array")
-        contents = _chunked(dataset, name) if dataset.chunks else _contiguous(dataset)
+        contents = _chunked(dataset, name, view) if dataset.chunks else _contiguous(dataset)
         if contents.layout is None and contents.decode is None:
             contents.decode = functools.partial(_decode_with_h5py, dataset.name, contents.chunks)
         with contextlib.suppress(RuntimeError):  # raised where none is defined
             contents.fill_value = dataset.fillvalue
-        for attribute in dataset.attrs:
-            with contextlib.suppress(OSError, TypeError):  # a type that h5py cannot read
-                value = dataset.attrs[attribute]
-                if isinstance(value, str) or np.asarray(value).dtype.kind in "biuf":
-                    contents.attrs[attribute] = np.asarray(value).tolist()
+        contents.attrs = _attributes(dataset)
         axes = tuple(map(_axis_name, dataset.dims))
-        contents.axes = axes if axes and all(axes) else None
+        contents.axes = axes if axes and all(axes) else _axes_in(contents.attrs, dataset.ndim)
         return contents
+
+
+def read_text(location: Location, key: str) -> np.ndarray:
+    """A whole dataset that holds no numbers, such as the names along an axis."""
+    with _opened(location.find_again().file) as root:
+        return np.asarray(_dataset(root, key, location.name)[()])
+
+
+def _attributes(dataset: Any) -> dict[str, Any]:
+    """Those that hold numbers or text."""
+    result = {}
+    stored = dataset.attrs
+    for name in stored:
+        try:
+            value = stored[name]
+        except ReadError:
+            raise
+        except (OSError, TypeError):  # a type that h5py cannot read
+            continue
+        values = np.asarray(value)
+        if isinstance(value, str) or values.dtype.kind in "biuf":
+            result[name] = values.tolist()
+        elif all(isinstance(each, bytes | str) for each in values.flat):
+            texts = [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values.flat]
+            result[name] = NetcdfText(texts[0]) if len(texts) == 1 else texts
+    return result
+
+
+def _axes_in(attrs: dict[str, Any], ndim: int) -> tuple[str, ...] | None:
+    """The axis names that attributes give."""
+    if "axistags" in attrs:  # from ilastik or VIGRA
+        try:
+            axes = tuple(str(axis["key"]) for axis in json.loads(attrs["axistags"])["axes"])
+        except (ValueError, TypeError, KeyError):
+            axes = ()
+        return axes if len(axes) == ndim else ("?",) * ndim  # `gl.images` then asks for axes=
+    names = attrs.get("_ARRAY_DIMENSIONS")
+    if isinstance(names, list) and len(names) == ndim:
+        return tuple(map(str, names))
+    # These have no standard, so they count only if they spell an image's axes, as "zyx" does.
+    for attribute in _AXIS_ATTRIBUTES:
+        letters = [each for each in str(attrs.get(attribute, "")).lower() if each.isalnum()]
+        if letters and len(letters) == ndim and set(letters) <= set("tczyx"):
+            return tuple(letters)
+    return None
 
 
 def _axis_name(dimension: Any) -> str:
@@ -145,11 +203,47 @@ def _contiguous(dataset: Any) -> Contents:
     return Contents(dataset.shape, dtype, None, layout, offsets, np.array([nbytes]))
 
 
-def _chunked(dataset: Any, name: str) -> Contents:
+def _is_read_from(dataset: Any, view: Any, chunk: Any) -> bool:
+    """Whether h5py, asked for a listed chunk, reads the bytes that the list gives for it.
+
+    That read is noted and left out, so a huge or remote chunk costs nothing.
+    """
+    agreed = False
+    read = view.readinto
+
+    def watch(buffer: Any) -> int:
+        nonlocal agreed
+        agreed = (view.tell(), len(buffer)) == (chunk.byte_offset, chunk.size)
+        return len(buffer) if agreed else read(buffer)
+
+    view.readinto = watch
+    try:
+        dataset.id.read_direct_chunk(chunk.chunk_offset)
+    except ReadError:
+        raise
+    except (*_FAULTS, ValueError, MemoryError):  # there is no such chunk
+        return False
+    finally:
+        del view.readinto
+    return agreed
+
+
+def _chunked(dataset: Any, name: str, view: io.BufferedReader) -> Contents:
     shape, chunks = dataset.shape, dataset.chunks
     dtype = np.dtype(dataset.dtype.str)
     stored: list[Any] = []
     dataset.id.chunk_iter(stored.append)
+    properties = dataset.id.get_create_plist()
+    filters = [properties.get_filter(i) for i in range(properties.get_nfilters())]
+    ids = tuple(each[0] for each in filters)
+
+    # HDF5 misplaces chunks if a later axis is unlimited, and 1.14.2 forgets the user block.
+    # A wrong order of axes leaves the first chunk in its place, and moves the last the farthest.
+    probes = {1, len(stored) // 2, len(stored) - 1} if len(stored) > 1 else range(len(stored))
+    if not all(_is_read_from(dataset, view, stored[number]) for number in probes):
+        _require_plugins(ids, name)
+        return Contents(shape, dtype, chunks, None, compact([]), compact([]), located=False)
+
     corners = np.array([each.chunk_offset for each in stored], np.int64).reshape(-1, dataset.ndim)
     slots = np.ravel_multi_index(tuple((corners // chunks).T), chunk_counts(shape, chunks), "clip")
     inside = np.flatnonzero((corners < shape).all(axis=1))  # the dataset may have shrunk
@@ -158,9 +252,6 @@ def _chunked(dataset: Any, name: str) -> Contents:
     sizes = compact([each.size for each in stored])[order]
     contents = Contents(shape, dtype, chunks, None, offsets, sizes, slots[order])
 
-    properties = dataset.id.get_create_plist()
-    filters = [properties.get_filter(i) for i in range(properties.get_nfilters())]
-    ids = tuple(each[0] for each in filters)
     # A chunk may skip a filter, and a file may leave border chunks unfiltered without saying so.
     at_border = (corners[order] + chunks > shape).any(axis=1)
     unfiltered = ids and (sizes[at_border] == np.prod(chunks) * dtype.itemsize).any()

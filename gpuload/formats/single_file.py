@@ -34,6 +34,7 @@ class Contents:
     # For an array that continues in other files: their relative paths, and each chunk's file.
     file_names: tuple[str, ...] = ()
     file_numbers: np.ndarray | None = None
+    located: bool = True  # if false, no chunk is listed, and `decode` finds each in the file
 
     @classmethod
     def uncompressed(
@@ -121,6 +122,8 @@ class SingleFileArray(Array):
         return lambda index, slots: self._find(extent, contents, np.array(slots))
 
     def _find(self, extent: Extent, contents: Contents, slots: np.ndarray) -> list[Extent | None]:
+        if not contents.located:
+            return [extent._replace(nbytes=1)] * len(slots)  # so that nothing is fetched ahead
         if len(contents.sizes) == 0:
             return [None] * len(slots)
         rows = slots

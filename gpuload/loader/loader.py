@@ -109,7 +109,8 @@ class Loader:
         self._seed = None if seed is None else operator.index(seed)
         rank, ranks_found = ranks.resolve(rank, world_size)
         self._may_join = world_size is None and ranks_found == 1
-        self._sampler = Sampler(*self._make_order(rank, ranks_found), self._source.identity)
+        order, settings = self._make_order(rank, ranks_found)
+        self._sampler = Sampler(order, settings, self._source.identity, self._source.hashed_details)
 
     def _attach_device(self) -> None:
         given = self._given
@@ -267,7 +268,7 @@ class Loader:
         """Make the next pass go on from `state`, with its seed. Batch size and ranks may differ.
 
         Args:
-            strict: Refuse a state whose source differs in its files' names, places or shapes.
+            strict: Refuse a state whose source differs in its files, its tables or its options.
         """
         self.sampler.load_state_dict(state, strict)
         self._seed = self.sampler.order.seed

@@ -17,19 +17,26 @@ _NAMED_BY_USERS = (".fields", ".views", ".offsets", ".within")  # here the names
 class Sampler:
     """`loader.sampler`. Training frameworks call its `set_epoch`."""
 
+    _details: Callable[[], dict[str, str]] = dict  # for a pickle from the first release
+
     def __init__(
-        self, order: RankOrder, settings: dict[str, Any], identity: Callable[[], Any]
+        self,
+        order: RankOrder,
+        settings: dict[str, Any],
+        identity: Callable[[], Any],
+        details: Callable[[], dict[str, str]] = dict,
     ) -> None:
         self.order = order
         self._settings = settings
         self._identity = identity
+        self._details = details
         self.received = Cursor(0, 0)  # just past the last batch that the loop got
         self.upcoming = Cursor(0, 0)  # where the next iterator starts
 
     @functools.cached_property
     def _fixed(self) -> str:
         """What a state must have in common with this loader. As text, each copy is a fresh one."""
-        return json.dumps(self._settings | {"source": self._identity()})
+        return json.dumps(self._settings | {"source": self._identity(), "details": self._details()})
 
     def reorder(self, order: RankOrder, settings: dict[str, Any]) -> None:
         """Keep the position, in an order for other ranks."""
@@ -92,10 +99,15 @@ class Sampler:
                 f"{size}, but batch_size × world_size is {own.get('global_batch_size')}"
             )
         found = list(_differences("source", state.get("source", {}), own["source"]))
+        saved = state.get("details", {})
+        if names := [
+            name for name, value in own.get("details", {}).items() if saved.get(name, value) != value
+        ]:
+            found.append(f"its {' and '.join(names)} differ")
         if strict and found:
             raise ValueError(
-                f"the state is from other data: {'; '.join(found[:3])}. If only names have "
-                "changed, pass strict=False"
+                f"the state is from other data: {'; '.join(found[:3])}. If you mean to go "
+                "on with this data, pass strict=False"
             )
 
 

@@ -79,6 +79,8 @@ def summarize(result):
 
 def assert_matches(result, recorded, recorded_rounding):
     found = summarize(result)
+    # A state may record more than it did.
+    found = {name: v for name, v in found.items() if name in recorded or "/details/" not in name}
     assert found.keys() == recorded.keys(), f"names differ: {found.keys() ^ recorded.keys()}"
     for name, old in recorded.items():
         new = found[name]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuload import random
+from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.tables.column import Column, joint_groups
@@ -64,6 +65,9 @@ class Partners:
         excluded = marks.searchsorted(self._class * self._stride + high) - self._first_excluded
         self._marks = marks - np.arange(length)
         self.counts = np.where(incomplete, 0, high - self._low - excluded)
+
+    def fingerprint(self) -> str:
+        return digest(self._order, self._low, self._class, self.counts)
 
     def draw(self, indices: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """One candidate for each sample, all equally likely."""

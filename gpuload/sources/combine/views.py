@@ -14,6 +14,7 @@ from gpuload.sources.core import batch
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.sources.core.details import Details
 from gpuload.sources.core.streams import Stream, stream_keys
 
 
@@ -54,6 +55,10 @@ class Views(Wrapper):
             for name, r in self._relations.items()
         }
         return {"kind": "views", "views": rules, "of": self.inner.identity()}
+
+    def details(self) -> Details:
+        partners = sorted(self._partners.items())
+        return {"partners": lambda: [(name, each.fingerprint()) for name, each in partners]}
 
     def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
         for name, values in self.inner.numeric_columns():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import numbers
 import os
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from gpuload.runtime import threads, turns
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.collate import Uncollated
+from gpuload.sources.core.details import Details, evenly_spaced, hash_columns, hash_values
 from gpuload.sources.core.source import Source, checked_gather
 from gpuload.tables.column import Column
 from gpuload.tables.converting import convert
@@ -24,6 +26,7 @@ from gpuload.tables.opening import is_table, table
 from gpuload.tables.table import Table
 
 Collate = Callable[[list[Any]], Any]
+_VALUES_HASHED = 1 << 22  # of an array that serves as a dataset
 _PROBES = 64  # items that stand for a whole sequence in its identity
 
 
@@ -59,6 +62,9 @@ class TableSource(BuiltinSource):
         rows = _probes(len(self))
         values = [np.asarray(each.take(rows), object).tolist() for each in self._columns.values()]
         return {"kind": "table", "rows": digest(self.table.rows, values)}
+
+    def details(self) -> Details:
+        return {"table values": lambda: hash_columns(self._columns)}
 
     def column(self, name: str) -> Column:
         return self.table.column(name)
@@ -130,6 +136,10 @@ class DatasetSource(BuiltinSource):
             return {"kind": "dataset", "names": digest([*map(os.path.basename, items)])}
         return {"kind": "dataset"}
 
+    def details(self) -> Details:
+        """All of a plain sequence, and which samples torch's wrappers take."""
+        return {"items": lambda: _hash_dataset(self.dataset)}
+
     @property
     def follows_epoch(self) -> bool:  # type: ignore[override]
         """Whether the dataset has a `set_epoch`, also from inside torch's wrappers."""
@@ -187,6 +197,30 @@ class UserSource(BuiltinSource):
     @property
     def title(self) -> str:
         return type(self.source).__name__
+
+
+def _hash_dataset(data: Any) -> Any:
+    if type(data) is Subset:
+        return digest(np.asarray(data.indices)), _hash_dataset(data.dataset)
+    if type(data) in (ConcatDataset, TensorDataset):
+        members: Any = data.datasets if type(data) is ConcatDataset else data.tensors
+        return [(len(each), _hash_dataset(each)) for each in members]
+    if type(data) in (np.ndarray, Tensor):
+        rows = evenly_spaced(len(data), max(_VALUES_HASHED // max(math.prod(data.shape[1:]), 1), 2))
+        values = data[rows]
+        if isinstance(values, Tensor):
+            values = values.detach().cpu()
+            values = (values.double() if values.is_floating_point() else values).numpy()
+        return values.shape, hash_values(values) if values.dtype.kind in "biufc" else None
+    if type(data) in (list, tuple):
+        return digest([_plain_value(item) for item in data])
+    return None
+
+
+def _plain_value(item: Any) -> Any:
+    if isinstance(item, str | os.PathLike):
+        return os.path.basename(item)
+    return np.array(item).item() if isinstance(item, numbers.Number) else None
 
 
 def _probes(length: int) -> np.ndarray:

@@ -18,9 +18,16 @@ from gpuload.reading.reader import Reader
 from gpuload.sources.core import batch
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.collate import Uncollated
+from gpuload.sources.core.details import (
+    SAMPLES_PROBED,
+    Details,
+    evenly_spaced,
+    hash_details,
+    hash_values,
+)
 from gpuload.sources.core.source import Source, single_sample
 from gpuload.sources.core.streams import Stream, stream_keys
-from gpuload.sources.core.unread import ReadCost, UnreadPatches, cost_of
+from gpuload.sources.core.unread import ReadCost, UnreadPatches, cost_of, read_all
 from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
@@ -116,6 +123,24 @@ class BuiltinSource(Source):
     def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
         """All that the reader would be asked for, for these samples."""
         return []
+
+    def details(self) -> Details:
+        """What decides its own samples, beyond its `identity`. `walk` reaches its members'."""
+        return {}
+
+    def hashed_details(self) -> dict[str, str]:
+        return hash_details(each.details() for each in self.walk())
+
+    def _probe_patches(self) -> list[str]:
+        """A hash of the stored voxels of a few samples. A user's own array is not asked."""
+        indices = evenly_spaced(len(self), SAMPLES_PROBED)
+        hashes = []
+        for index in indices[:, None]:
+            entries = self.patches_to_read(index, random.fold(random.key_of(0), index))
+            parts = [part for entry in entries for _, part in entry.as_stored()]
+            parts = [p for p in parts if not any(array.runs_user_code for array, _ in p.inputs)]
+            hashes += sorted(hash_values(each.numpy()) for each in read_all(parts, Reader(None)))
+        return hashes
 
     def column(self, name: str) -> Column:
         raise ValueError(f"{self.title} has no column {name!r}: pass a value for each sample")

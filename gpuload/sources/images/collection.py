@@ -18,6 +18,8 @@ from gpuload.formats.open import Target, open_array, target_of
 from gpuload.formats.registry import FOLDER
 from gpuload.formats.space import UNKNOWN, Space
 from gpuload.formats.zarr import ome
+from gpuload.runtime import threads
+from gpuload.sources.core.details import describe_array, evenly_spaced
 from gpuload.sources.core.unread import PatchWindows, patch_windows
 from gpuload.sources.images import dtypes, stored_stats
 from gpuload.sources.images.discover import ImageRef, find_images
@@ -27,6 +29,7 @@ from gpuload.storage.location import Location
 _IMPLIED_AXES = {2: "yx", 5: "tczyx"}
 _AXIS_ALIASES = {"channel": "c", "channels": "c"}
 _WIDENING = threading.Lock()
+_IMAGES_DESCRIBED = 1024
 
 
 class AxesError(ValueError):
@@ -187,6 +190,12 @@ class Images:
             "channels": _shown_channels(self[0]),
             "label": self._options.label,
         }
+
+    def describe(self) -> list[Any]:
+        """Each image's file, shape and channels, for a saved state. Of very many, only some."""
+        numbers = evenly_spaced(len(self), _IMAGES_DESCRIBED).tolist()
+        found = threads.map_lookups(self.__getitem__, numbers)
+        return [(describe_array(each.array), each.axes, each.channels) for each in found]
 
     def __len__(self) -> int:
         return len(self._refs)

@@ -10,6 +10,7 @@ from gpuload.common.fingerprint import digest
 from gpuload.common.options import check_fraction, check_int
 from gpuload.runtime import turns
 from gpuload.runtime.lru import Lru
+from gpuload.sources.core.details import Details
 from gpuload.sources.patches.aligned import AlignedImages
 from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest
 from gpuload.sources.patches.placement import PatchCorners, Placement, Places
@@ -45,6 +46,9 @@ class RandomPlaces(Places):
         images = digest(self.pool)
         mask = self.mask and self.mask.identity
         return {"seed": self._seed, "images": images, "mask": mask, "share": self.fraction}
+
+    def details(self) -> Details:
+        return {} if self.mask is None else {"masks": self.mask.images.describe}
 
     def restricted_to(self, kept: np.ndarray) -> Places:
         """The number of patches shrinks in proportion."""

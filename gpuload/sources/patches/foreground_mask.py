@@ -44,6 +44,10 @@ class ForegroundMask:
         aligned.check_axis_order("the mask", self._images[0])
         self.lengths(0)
 
+    @property
+    def images(self) -> Images:
+        return self._images
+
     def image(self, number: int) -> Image:
         return overlay.lay_over(self._images[self._partners[number]], self._aligned.lead[number])
 

@@ -10,6 +10,7 @@ import numpy as np
 from gpuload import random
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names, check_choice
+from gpuload.sources.core.details import Details, hash_columns
 from gpuload.sources.images import match_names
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
@@ -37,6 +38,7 @@ class TablePlaces(Places):
     """The table gives the coordinates on some axes. Those on the others are drawn at random."""
 
     _whole_table: Table | None = None  # before any row was left out
+    _image_columns: Sequence[str] = ()
 
     def __init__(self, aligned: AlignedImages, table: Table, options: _Options) -> None:
         self.aligned = aligned
@@ -53,8 +55,8 @@ class TablePlaces(Places):
         self._given = np.array([aligned.axes.index(axis) for axis in names])  # those axes
         coordinates = [self._coordinate(a, name, options.downsample) for a, name in names.items()]
         self._corner = np.column_stack(coordinates)  # (rows, given axes)
-        image_columns = match_names.image_columns(table, aligned.lead, options.image)
-        self._image = match_names.image_numbers(table, aligned.lead, image_columns)
+        self._image_columns = match_names.image_columns(table, aligned.lead, options.image)
+        self._image = match_names.image_numbers(table, aligned.lead, self._image_columns)
         self._select_rows(warn=options.border is None)
         table = self._table
         self._channel = None if options.channel is None else table.column(options.channel)
@@ -73,6 +75,13 @@ class TablePlaces(Places):
     def identity(self) -> Any:
         return {"rows": digest(self._image, self._corner), "border": self._border}
 
+    def details(self) -> Details:
+        """Without the images' names, which change when the data moves."""
+        naming = set(map(self._table.find, self._image_columns))
+        columns = {name: each for name, each in self.columns.items() if name not in naming}
+        channels = {} if self._channel is None else {"": self._channel}
+        return {"table values": lambda: (hash_columns(columns | channels), self._given_axes)}
+
     def _coordinate(self, axis: str, name: str, downsample: float) -> np.ndarray:
         """The corners' coordinate on one axis. A half rounds up, but `t` must be an integer."""
         values = self._table.numbers(name)
@@ -86,7 +95,7 @@ class TablePlaces(Places):
                 f"along {axis!r}"
             )
         dtype = np.int32 if np.abs(rounded).max() < 2**31 - length else np.int64
-        return rounded.astype(dtype) - dtype(length // 2 if self._centred else 0)
+        return (rounded - (length // 2 if self._centred else 0)).astype(dtype)
 
     def _is_within(self) -> np.ndarray:
         """Whether each row's point lies in the ranges of `within`."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuload.sources.core.details import Details
 from gpuload.sources.patches.aligned import AlignedImages
 from gpuload.tables.column import Column, joint_groups
 
@@ -42,6 +43,9 @@ class Places:
 
     def identity(self) -> Any:
         raise NotImplementedError
+
+    def details(self) -> Details:
+        return {}
 
     def restricted_to(self, kept: np.ndarray) -> "Places":
         """The places in only some images of `pool`, given as a mask."""

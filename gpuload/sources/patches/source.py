@@ -12,6 +12,7 @@ from gpuload.reading.plan.windows import Pad, padding
 from gpuload.reading.reader import Reader
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
+from gpuload.sources.core.details import Details
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.images.collection import Image, Images, images
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
@@ -46,6 +47,14 @@ class Patches(BuiltinSource):
             "within": {axis: list(bounds) for axis, bounds in self.aligned.within.items()},
             "at": self.places.identity(),
             "fields": {name: field.identity() for name, field in self.fields.items()},
+        }
+
+    def details(self) -> Details:
+        pads = {name: str(pad) for name, pad in sorted(self._pads.items())}
+        return self.places.details() | {
+            "images": lambda: [self.fields[name].describe() for name in sorted(self.fields)],
+            "padding": lambda: pads,
+            "voxels": self._probe_patches,
         }
 
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:

@@ -21,12 +21,14 @@ from gpuload.runtime import threads
 from gpuload.runtime.device import Cuda
 from gpuload.sources.core.batch import Entries, Ragged, ragged_layout
 from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.sources.core.details import Details, describe_array, evenly_spaced, hash_values
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.rows.fields import Field, upload
 from gpuload.storage import pairing, paths, patterns
 from gpuload.tables.column import Column
 
 _RESERVED = ("index", "file_index", "source_index")
+_ROWS_PROBED = 16  # for a saved state
 _GPU_FRACTION = 0.25  # of the free memory, since the model has yet to take its own
 _ON_HOST = Route("host", "the rows are preloaded in host memory")
 _ON_GPU = Route("resident", "the rows are preloaded on the GPU")
@@ -67,6 +69,22 @@ class Rows(BuiltinSource):
             for name, field in self._fields.items()
         }
         return {"kind": "rows", "counts": digest(self._counts), "fields": fields}
+
+    def details(self) -> Details:
+        fields = [self._fields[name] for name in sorted(self._fields)]
+        return {
+            "arrays": lambda: [
+                (field.dtype.name, field.per_file, field.ragged, *map(describe_array, field.arrays))
+                for field in fields
+            ],
+            "rows": lambda: [self._probe_rows(field) for field in fields],
+        }
+
+    def _probe_rows(self, field: Field) -> str | None:
+        if any(array.runs_user_code for array in field.arrays):
+            return None
+        files, rows = self._locate(evenly_spaced(len(self), _ROWS_PROBED))
+        return hash_values(field.fetch(files, rows, Reader(None)))
 
     @property
     def reads_storage(self) -> bool:  # type: ignore[override]

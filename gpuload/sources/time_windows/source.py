@@ -18,10 +18,12 @@ from gpuload.formats.array import Array
 from gpuload.reading.reader import Reader
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
+from gpuload.sources.core.details import Details
 from gpuload.sources.core.unread import UnreadPatches, patch_windows, read_all
 from gpuload.sources.images import scan
 from gpuload.sources.images.collection import Image
-from gpuload.sources.time_windows.store import Store, Timeline, Variable
+from gpuload.sources.time_windows.store import Store, Variable
+from gpuload.sources.time_windows.timeline import Timeline
 from gpuload.tables.column import Column
 
 
@@ -87,14 +89,46 @@ class TimeWindows(BuiltinSource):
         return f"{len(self):,} time windows of {self._size}, {first} to {last}{''.join(lines)}"
 
     def identity(self) -> dict[str, Any]:
-        return {
+        timeline = self._timeline
+        # "times" and "channels" are as the first release hashed them, for the states that it saved.
+        times = self.times if timeline.numbers is None else timeline.numbers
+        channels = {
+            entry: [name for each in variables for name in each.numbered_names or each.names]
+            for entry, variables in self._variables.items()
+        }
+        result = {
             "kind": "time_windows",
             "store": self._name,
-            "times": digest(self.times[self._centres].astype(np.float64)),
+            "times": digest(times[self._centres].astype(np.float64)),
             "size": self._size,
-            "channels": digest(self.channels),
+            "channels": digest(channels),
             "offsets": {entry: offsets.tolist() for entry, offsets in self._offsets.items()},
         }
+        if timeline.was_rounded:
+            del result["times"]
+        return result
+
+    def details(self) -> Details:
+        variables = [each for listed in self._variables.values() for each in listed]
+        return {
+            "dates": self._hash_dates,
+            "variables": lambda: (self._wrap, [*map(self._describe, variables)]),
+            "voxels": self._probe_patches,
+        }
+
+    def _hash_dates(self) -> str:
+        used = np.zeros(len(self.times), bool)
+        for step in np.unique(np.concatenate([[0], *self._offsets.values()])):
+            used[self._centres + step] = True
+        ends = [self._timeline.calendar_date(position) for position in self._centres[[0, -1]]]
+        return digest(self._centres, self.times[used].astype(np.float64), ends)
+
+    def _describe(self, variable: Variable) -> tuple[Any, ...]:
+        """All that decides a variable's samples, but not its length in time: a store may grow."""
+        array, axes, channels, names, (scale, offset, missing, wrap), _ = variable
+        shape = [n for axis, n in zip(axes, array.shape, strict=True) if axis != self._axes[-1]]
+        marks = sorted(map(float, missing))
+        return names, axes, shape, channels, array.dtype.name, scale, offset, marks, wrap
 
     def column(self, name: str) -> Column:
         return Column(self._centres) if name == "t" else super().column(name)

@@ -1,6 +1,8 @@
-"""The variables, the coordinates and the time axis of a store in xarray's layout."""
+"""The variables and the coordinates of a store in xarray's layout."""
 
+import json
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,13 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpuload.formats import cf
-from gpuload.formats.array import Array
+from gpuload.formats import cf, hdf5
+from gpuload.formats.array import Array, chunk_counts
 from gpuload.formats.cf import Packing
-from gpuload.formats.open import open_array
+from gpuload.formats.open import open_array, target_of
+from gpuload.formats.registry import FOLDER
+from gpuload.formats.single_file import SingleFileArray
+from gpuload.formats.zarr.nodes import read_node
 from gpuload.reading.read import read
+from gpuload.storage.location import Location
 
-_GAP_RATIO = 1.5  # a step this much longer or shorter than usual is a gap; months differ by less
+# netCDF stores an axis with no coordinate as a dataset of zeros, with this in its attribute NAME.
+_BARE_AXIS = "This is a netCDF dimension but not a netCDF variable"
 
 
 class Variable(NamedTuple):
@@ -23,18 +30,31 @@ class Variable(NamedTuple):
     channels: tuple[int, ...]
     names: list[str]  # such as "temperature_850"
     packing: Packing
+    numbered_names: tuple[str, ...] = ()  # its names in saved states, if those go by position
 
     def unpack(self, stored: Tensor) -> Tensor:
         """float32, with NaN where a value is missing."""
-        scale, offset, missing, wrap = self.packing
         fits = stored.element_size() <= 2 or stored.dtype == torch.float32
-        exact = stored.to(torch.float32 if fits else torch.float64)
-        values = torch.where(exact < 0, exact + wrap, exact) if wrap else exact
-        if (scale, offset) != (1, 0):
-            values = values * scale + offset
-        for mark in missing:
-            values = torch.where(exact == mark, torch.nan, values)
-        return values.float()
+        return _unpack(stored.to(torch.float32 if fits else torch.float64), self.packing).float()
+
+
+def _unpack(exact: Tensor, packing: Packing) -> Tensor:
+    scale, offset, missing, wrap = packing
+    values = exact
+    if wrap:
+        top_bit = exact < 0 if wrap > 0 else exact >= -wrap / 2
+        values = torch.where(top_bit, exact + float(wrap), exact)
+    if (scale, offset) != (1, 0):
+        values = values * scale + offset
+    for mark in missing:
+        values = torch.where(exact == mark, torch.nan, values)
+    return values
+
+
+class Coordinate(NamedTuple):
+    values: np.ndarray
+    attrs: Mapping[str, Any]
+    numbered: bool = False  # it is stored as text or dates, and can be addressed by position too
 
 
 class Store:
@@ -52,19 +72,49 @@ class Store:
         if self._is_xarray and name not in self._where:
             raise FileNotFoundError(f"{self.name} has no {name!r}, only {list(self._where)}")
         array = open_array(self._where, name, storage_options=self._options)
+        if _is_bare_axis(array):  # a variable of the same name is stored under another
+            array = open_array(self._where, f"_nc4_non_coord_{name}", storage_options=self._options)
         return array, self._where[name].attrs if self._is_xarray else array.attrs
 
-    def coordinate(self, axis: str, length: int) -> tuple[np.ndarray, Mapping[str, Any]]:
+    def coordinate(self, axis: str, length: int) -> Coordinate:
         """Its values, or its positions where the store has none."""
         if self._is_xarray:
-            return np.asarray(self._where[axis]), self._where[axis].attrs
-        try:
-            array, attrs = self.array(axis)
-        except (FileNotFoundError, TypeError):  # absent, or text
-            return np.arange(length), {}
-        if array.shape != (length,):
-            raise ValueError(f"{array.name} has shape {array.shape}, but its axis is {length} long")
-        return read(array, [[0]], [length], "cpu").numpy()[0], attrs
+            values, attrs = np.asarray(self._where[axis]), self._where[axis].attrs
+            found: Coordinate | None = Coordinate(_decoded(axis, values, attrs), attrs)
+        else:
+            found = self._stored_coordinate(axis)
+        if found is None:
+            return Coordinate(np.arange(length), {})
+        if found.values.shape != (length,):
+            raise ValueError(
+                f"{axis!r} in {self.name} has shape {found.values.shape}, but its axis is "
+                f"{length} long"
+            )
+        return found
+
+    def _stored_coordinate(self, axis: str) -> Coordinate | None:
+        target = target_of(self._where, axis, self._options)
+        if target is None:  # an open h5py group
+            if axis not in self._where:
+                return None
+            if self._where[axis].dtype.kind in "OS":
+                return Coordinate(_decoded(axis, self._where[axis][()], {}), {}, numbered=True)
+            return _read_coordinate(open_array(self._where, axis))
+        groups = target.key.split("/")[:-1]
+        for depth in range(len(groups), -1, -1):  # a netCDF group also has its parents' axes
+            key = "/".join([*groups[:depth], axis])
+            try:
+                array = target.format.open(target.location, key if target.key else "")
+            except FileNotFoundError:
+                continue
+            except TypeError:  # it holds no numbers, so its own library reads it
+                if target.format is FOLDER:
+                    values = _read_with_zarr(target.location)
+                else:
+                    values = hdf5.read_text(target.location, key)
+                return Coordinate(_decoded(axis, values, {}), {}, numbered=True)
+            return _read_coordinate(array)
+        return None
 
     def variable(self, name: str, grid: tuple[str, ...], select: Mapping[str, Any]) -> Variable:
         """`grid` names the axes of time and space. Of the others, one may give channels."""
@@ -79,73 +129,97 @@ class Store:
             )
         channels = [0]
         names = [name]
+        numbered_names: tuple[str, ...] = ()
         for axis in extra:
-            values = self.coordinate(axis, array.shape[array.axes.index(axis)])[0]
+            coordinate = self.coordinate(axis, array.shape[array.axes.index(axis)])
+            values = coordinate.values
             if isinstance(select.get(axis), slice):
                 raise TypeError(f"select[{axis!r}] must list values, from {values.tolist()}")
-            wanted = np.ravel(select[axis]) if axis in select else values
-            channels = [_position(values, each, axis) for each in wanted.tolist()]
+            channels = list(range(len(values)))
+            if axis in select:
+                channels = [_position(coordinate, each, axis) for each in np.ravel(select[axis])]
             spec = "g" if values.dtype.kind in "iuf" else ""
             names = [f"{name}_{values[channel]:{spec}}" for channel in channels]
+            if coordinate.numbered:
+                numbered_names = tuple(f"{name}_{channel}" for channel in channels)
         axes = tuple("c" if axis in extra else axis for axis in array.axes)
-        packing = cf.packing(attrs, array.dtype, getattr(array, "declared_fill", None))
-        return Variable(array, axes, tuple(channels), names, packing)
+        if isinstance(array, SingleFileArray):
+            fill = cf.netcdf_fill(attrs, array.fill_value)
+        else:
+            fill = cf.zarr_fill(array.name, attrs, getattr(array, "declared_fill", None))
+        packing = cf.packing(array.name, attrs, array.dtype, fill)
+        return Variable(array, axes, tuple(channels), names, packing, numbered_names)
 
 
-def _position(values: np.ndarray, wanted: Any, axis: str) -> int:
-    inexact = values.dtype.kind == "f" and not isinstance(wanted, str)
-    found = np.flatnonzero(np.isclose(values, wanted, 1e-6, 0) if inexact else values == wanted)
+def _is_bare_axis(array: Array) -> bool:
+    return str(array.attrs.get("NAME")).startswith(_BARE_AXIS)
+
+
+def _read_coordinate(array: Array) -> Coordinate | None:
+    if _is_bare_axis(array):
+        return None
+    if array.ndim != 1:
+        raise ValueError(f"{array.name} has shape {array.shape}, but a coordinate has one axis")
+    values = read(array, [[0]], array.shape, "cpu").numpy()[0]
+    fill = cf.netcdf_fill(array.attrs, array.fill_value)
+    return Coordinate(_decoded(array.name, values, array.attrs, fill), array.attrs)
+
+
+def _read_with_zarr(location: Location) -> np.ndarray:
+    """A small array, whose codecs have been checked. zarr-python gets a copy of its files."""
+    import zarr
+    from zarr.core.buffer.cpu import Buffer
+
+    if (node := read_node(location)) is None:
+        raise location.not_found()
+    document = "zarr.json" if "node_type" in node.metadata else ".zarray"
+    files: dict[str, Any] = {document: Buffer.from_bytes(json.dumps(node.metadata).encode())}
+    array = zarr.open_array(zarr.storage.MemoryStore(files, read_only=True), mode="r")
+    for index in np.ndindex(chunk_counts(array.shape, array.shards or array.chunks)):
+        key = array.metadata.encode_chunk_key(index)
+        if (extent := location.child(key).find()) is not None:
+            files[key] = Buffer.from_bytes(extent.read().tobytes())
+    return np.asarray(array[...])
+
+
+def _decoded(
+    name: str, values: np.ndarray, attrs: Mapping[str, Any], fill: Any = None
+) -> np.ndarray:
+    """A coordinate's numbers unpacked, or its text as `str`."""
+    if values.dtype.kind in "iuf":
+        packing = cf.packing(name, attrs, values.dtype, fill)
+        exact = values.astype(np.float64)
+        unpacked = _unpack(torch.from_numpy(exact), packing).numpy()
+        return values if np.array_equal(unpacked, exact) else unpacked
+    items = values.tolist()
+    if values.dtype == "S1" and values.ndim == 2:  # netCDF's rows of characters
+        items = [b"".join(row) for row in items]
+    if all(isinstance(each, bytes | str) for each in items):
+        return np.array([v.decode(errors="replace") if isinstance(v, bytes) else v for v in items])
+    return values
+
+
+def _position(coordinate: Coordinate, wanted: Any, axis: str) -> int:
+    values = coordinate.values
+    if isinstance(wanted, np.generic) and wanted.dtype.kind not in "mM":
+        wanted = wanted.item()
+    if coordinate.numbered and isinstance(wanted, int):
+        if str(wanted) in values.tolist() and values.tolist().index(str(wanted)) != wanted:
+            warnings.warn(
+                f"{axis}={wanted} is taken as a position. For the name, write '{wanted}'",
+                stacklevel=1,
+            )
+        if 0 <= wanted < len(values):
+            return wanted
+    is_date = values.dtype.kind == "M" and isinstance(wanted, str)
+    found = np.flatnonzero(values == (np.datetime64(wanted) if is_date else wanted))
+    if not len(found) and values.dtype.kind == "f" and not isinstance(wanted, str):
+        found = np.flatnonzero(np.isclose(values, wanted, 1e-6, 0))
     if not len(found):
         raise ValueError(f"there is no {axis}={wanted!r}, only {values.tolist()}")
+    if len(found) > 1:
+        raise ValueError(
+            f"{axis}={wanted!r} is at each of the positions {found.tolist()}: leave it out of "
+            "select= to take all, or choose with xarray's isel and pass the dataset"
+        )
     return int(found[0])
-
-
-class Timeline:
-    """A time axis.
-
-    Attributes:
-        times: datetime64 if the store's attributes give dates, and otherwise the stored numbers.
-        gaps_before: For each time, how many gaps lie before it.
-    """
-
-    def __init__(self, values: np.ndarray, attrs: Mapping[str, Any]) -> None:
-        dates = cf.as_dates(values, attrs)
-        self.times = values if dates is None else dates
-        if self.times.dtype.kind == "O":  # cftime's dates
-            self.times = np.array([(each - values[0]).total_seconds() for each in values])
-        steps = np.diff(self.times.astype(np.float64))
-        if (bad := np.flatnonzero(~(steps > 0))).size:
-            before, after = self.times[bad[0] : bad[0] + 2]
-            raise ValueError(
-                f"time must rise, but at position {bad[0] + 1}, {after} follows {before}"
-            )
-        usual = np.sort(steps)[(len(steps) - 1) // 2] if len(steps) else 1
-        uneven = (steps > _GAP_RATIO * usual) | (steps < usual / _GAP_RATIO)
-        self.gaps_before = np.append(0, np.cumsum(uneven))
-
-    def period(self, between: Any) -> tuple[int, int]:
-        """The start and stop positions for a slice, or for (first, last). Either may be None."""
-        if between is None or isinstance(between, slice | range):
-            part = slice(None) if between is None else slice(between.start, between.stop)
-            if not isinstance(part.start, str) and not isinstance(part.stop, str):
-                return part.indices(len(self.times))[:2]
-            between = part.start, part.stop
-        first, last = between
-        low = 0 if first is None else self.times.searchsorted(self._time(first))
-        if last is None:
-            return int(low), len(self.times)
-        if self.times.dtype.kind == "M":  # "2017" goes on to the end of that year
-            end = self._time(last)
-            end += np.ones((), end.dtype.str.replace("M8", "m8"))  # one of its own unit
-            return int(low), int(self.times.searchsorted(end))
-        return int(low), int(self.times.searchsorted(self._time(last), "right"))
-
-    def _time(self, value: Any) -> Any:
-        dated = self.times.dtype.kind == "M"
-        is_number = isinstance(value, int | float | np.integer | np.floating)
-        if dated == is_number:
-            kind = "dates, such as '2017-12'" if dated else "numbers with no calendar that is known"
-            raise TypeError(
-                f"between has {value!r}, but the times are {kind}. For positions, give a slice"
-            )
-        return np.datetime64(value) if dated else value
