@@ -84,3 +84,87 @@ def test_a_split_gives_only_its_own_images(tmp_path):
     source = gl.patches([np.full((7, 7), i) for i in range(3)], (4, 4), gl.grid())
     ((name, array),) = run(gl.split(source, [2, 1])[1], tmp_path / "out").arrays()
     assert array[...].tolist() == [[[int(name)] * 7] * 7]
+
+
+def ramp():
+    data = np.arange(1, 1 + 16 * 20, dtype="f4").reshape(16, 20)
+    source = gl.patches(data, (8, 8), gl.grid(2))
+    return data, source, gl.Loader(source, len(source), device="cpu").peek()
+
+
+def interrupt(monkeypatch, owner, name, call, after=False):
+    """Ctrl-C just before or after one call of a function."""
+    real, calls = getattr(owner, name), []
+
+    def interrupted(*args, **kwargs):
+        calls.append(None)
+        result = real(*args, **kwargs) if after or len(calls) != call else None
+        if len(calls) == call:
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(owner, name, interrupted)
+
+
+@pytest.mark.parametrize("where", [(zarr.Array, "__setitem__"), (np, "savez")])
+def test_a_tile_that_was_cut_short_is_never_published(tmp_path, monkeypatch, where):
+    _, source, batch = ramp()
+    result = gl.stitch(source, tmp_path / "out", memory=1000)
+    interrupt(monkeypatch, *where, call=2)
+    with pytest.raises(KeyboardInterrupt):
+        result.add(batch, batch["image"])
+    for again in (lambda: result.add(batch, batch["image"]), result.close):
+        with pytest.raises(ValueError, match="start again"):
+            again()
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("after", [False, True])
+@pytest.mark.parametrize("call", [1, 2])
+def test_an_interrupted_close_loses_neither_store(tmp_path, monkeypatch, call, after):
+    data, source, batch = ramp()
+    zarr.create_array(tmp_path / "out", data=-data[None])
+    result = gl.stitch(source, tmp_path / "out", overwrite=True)
+    result.add(batch, batch["image"])
+    interrupt(monkeypatch, stitcher.os, "rename", call, after)
+    with pytest.raises(KeyboardInterrupt):
+        result.close()
+    np.testing.assert_allclose(abs(zarr.open(tmp_path / "out")[0]), data, rtol=1e-6)
+    result.close()
+    np.testing.assert_allclose(zarr.open(tmp_path / "out")[0], data, rtol=1e-6)
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("images", [[np.ones((4, 4))] * 2, np.ones((2, 1, 1, 4, 4))])
+def test_tiles_of_another_image_or_time_are_refused(tmp_path, images):
+    ours, theirs = gl.split(gl.patches(images, (4, 4), gl.grid()), [1, 1], by="index")
+    batch = gl.Loader(theirs, 1, device="cpu").peek()
+    with pytest.raises(ValueError, match="not from the source"):
+        gl.stitch(ours, tmp_path / "out").add(batch, batch["image"])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_only_a_different_second_prediction_warns(tmp_path, dtype):
+    _, source, batch = ramp()
+    first = batch["image"].to(dtype)
+    if dtype.is_floating_point:
+        first[0, 0, 0, 0] = torch.nan
+    with gl.stitch(source, tmp_path / "out") as result:
+        result.add(batch, first)
+        result.add(batch, first * (1 + 1e-6) if dtype.is_floating_point else first)
+        with pytest.warns(UserWarning, match="already has another prediction"):
+            result.add(batch, first.flip(-1))
+        result.add(batch, first + 1)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "u4", "i8", "u8"])
+def test_floats_are_clipped_to_any_integer_and_nan_is_refused(tmp_path, dtype):
+    limits = np.iinfo(dtype)
+    source = gl.patches(np.zeros((1, 5)), (1, 5), gl.grid())
+    batch = gl.Loader(source, 1, device="cpu").peek()
+    with gl.stitch(source, tmp_path / "out", dtype=dtype, blend="mean") as result:
+        with pytest.raises(ValueError, match="NaN"):
+            result.add(batch, batch["image"] / 0)
+        result.add(batch, torch.tensor([[[-np.inf, -1e30, 2.6, float(limits.max), np.inf]]]))
+    assert zarr.open(tmp_path / "out")[0, 0].tolist() == [*[limits.min] * 2, 3, *[limits.max] * 2]

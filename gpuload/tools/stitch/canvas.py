@@ -95,9 +95,18 @@ class Canvas:
 
     def _converted(self, values: np.ndarray) -> np.ndarray:
         dtype = np.dtype(self._array.dtype)
-        if dtype.kind in "iu":
-            return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
-        return values
+        if dtype.kind not in "iu":
+            return values
+        if np.isnan(values).any():
+            raise ValueError(f"predictions of inf and -inf overlap, and {dtype} cannot hold NaN")
+        limits = np.iinfo(dtype)
+        rounded = np.rint(values).clip(min=float(limits.min))
+        # As a float, the largest integer may round up and wrap. The power of two above it is exact.
+        too_large = rounded >= float(limits.max + 1)
+        rounded[too_large] = 0
+        result = rounded.astype(dtype)
+        result[too_large] = limits.max
+        return result
 
 
 def _blend(values: Any, weights: Any, new: np.ndarray, new_weights: np.ndarray) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,9 +22,11 @@ from gpuload.sources.core.source import Source
 from gpuload.sources.patches.source import Patches
 from gpuload.storage import paths
 from gpuload.tools.stitch.canvas import Canvas, Pending
+from gpuload.tools.stitch.sketches import Sketches
 
 _SIGMA = 1 / 8  # of a tile's length
 _CHUNK_VOXELS = 1 << 18
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2  # for a repeated prediction, in 32 and in 16 bits
 _METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -64,7 +67,8 @@ class Stitcher:
         self._all = len(tiles) == len(source)  # and not a subset
         sized = len(source.size)
         self._image, corner, _ = source.places.corners_without_keys(tiles)
-        self._origin = corner[:, :sized]
+        self._places = {"origin": corner[:, :sized], "image_index": self._image}
+        self._places |= dict(zip(source.aligned.axes[sized:], corner[:, sized:].T, strict=True))
         self._corner = np.roll(corner, -sized, axis=1)
         self._by_image = self._image.argsort(kind="stable")
         self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))
@@ -76,6 +80,10 @@ class Stitcher:
         self._folder = Path(tempfile.mkdtemp(".partial", f"{path.name}.", path.parent))
         self._pending = Pending(self._folder, budget)
         self._root = self._folder / path.name
+        self._sketches: Sketches | None = None
+        self._warned = False
+        self._blending = False  # it stays true if blending a tile is cut short
+        self._renaming = False
         self._done = False
         weakref.finalize(self, _remove_if_empty, self._folder)
 
@@ -98,26 +106,66 @@ class Stitcher:
     def add(self, batch: Mapping[str, Any], predictions: Any) -> None:
         """Blend in a batch's predictions: (B, C, *size) or (B, *size), on any device.
 
-        Tiles may come in any order. One that comes again is ignored.
+        Tiles may come in any order. One that comes again is ignored, with a warning if its
+        prediction differs.
         """
         if self._done:
             raise ValueError(f"{self.path} is finished, and takes no more tiles")
-        indices, origins = (torch.as_tensor(batch[n]).cpu().numpy() for n in ("index", "origin"))
-        if indices.max() >= len(self._seen) or not np.array_equal(self._origin[indices], origins):
-            raise ValueError("this batch is not from the source that gl.stitch was given")
+        self._check_intact()
+        indices = self._indices(batch)
+        predictions = torch.as_tensor(predictions)
         values = self._checked(predictions, len(indices))
+        tolerance = _HALF_TOLERANCE if predictions.element_size() < 4 else _TOLERANCE
+        self._sketches = self._sketches or Sketches(len(self._seen), values.shape[1:])
+        differing = []
         for index, tile in zip(indices.tolist(), values, strict=True):
             if not self._seen[index]:
-                number = int(self._image[index])
-                canvas = self._canvases[number] = self._canvases.get(number) or self._create(number)
-                canvas.add(self._corner[index].tolist(), tile, self._pending)
-                self._seen[index] = True
-                if not canvas.due:
-                    del self._canvases[number]
+                self._sketches.keep(index, tile)
+                self._blend(index, tile)
+            elif not self._sketches.matches(index, tile, tolerance):
+                differing.append(index)
+        if differing and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"sample {differing[0]} already has another prediction in {self.path}. Only a "
+                "tile's first is kept: average several before add, or use a stitcher for each",
+                stacklevel=2,
+            )
 
-    def _checked(self, predictions: Any, count: int) -> np.ndarray:
+    def _check_intact(self) -> None:
+        if self._blending:
+            raise ValueError(
+                f"an earlier add failed or was interrupted halfway through a tile, so {self.path} "
+                f"would be wrong: start again with a new gl.stitch, and delete {self._folder}"
+            )
+
+    def _indices(self, batch: Mapping[str, Any]) -> np.ndarray:
+        """The batch's sample numbers, if those samples lie where the batch says."""
+        refusal = "this batch is not from the source that gl.stitch was given"
+        remedy = "give the loader and gl.stitch the same source, or the same part of it"
+        indices = torch.as_tensor(batch["index"]).cpu().numpy()
+        if ((indices < 0) | (indices >= len(self._seen))).any():
+            raise ValueError(f"{refusal}, which has {len(self._seen):,} tiles: {remedy}")
+        for name, expected in self._places.items():
+            if name == "origin" or name in batch:
+                given = torch.as_tensor(batch[name]).cpu()
+                if given.tolist() != expected[indices].tolist():
+                    raise ValueError(f"{refusal}, since its {name!r} differs: {remedy}")
+        return indices
+
+    def _blend(self, index: int, tile: np.ndarray) -> None:
+        self._blending = True
+        number = int(self._image[index])
+        canvas = self._canvases[number] = self._canvases.get(number) or self._create(number)
+        canvas.add(self._corner[index].tolist(), tile, self._pending)
+        self._seen[index] = True
+        if not canvas.due:
+            del self._canvases[number]
+        self._blending = False
+
+    def _checked(self, predictions: torch.Tensor, count: int) -> np.ndarray:
         """The predictions as (B, C, *size), if they agree with the earlier ones."""
-        tiles = torch.as_tensor(predictions).detach().cpu()
+        tiles = predictions.detach().cpu()
         size = self._weights.shape
         tiles = tiles[:, None] if tiles.ndim == len(size) + 1 else tiles
         if (len(tiles), *tiles.shape[2:]) != (count, *size) or tiles.is_complex():
@@ -127,14 +175,20 @@ class Stitcher:
             )
         narrow = tiles.is_floating_point() and tiles.element_size() < 4
         values = (tiles.float() if narrow else tiles).numpy()
-        self._kind = self._kind or (values.shape[1], values.dtype)
-        if self._kind != (values.shape[1], values.dtype):
+        kind = values.shape[1], values.dtype
+        if self._kind not in (None, kind):
             raise ValueError(
                 f"these predictions are {values.shape[1]} × {values.dtype}, not {self._kind}"
             )
         stored = np.dtype(self._dtype or values.dtype)
         if values.dtype.kind != "f" and (values.astype(stored) != values).any():
             raise ValueError(f"the predictions reach {values.max()}, which {stored} cannot hold")
+        if values.dtype.kind == "f" and stored.kind in "biu" and np.isnan(values).any():
+            raise ValueError(
+                f"the predictions hold NaN, which {stored} cannot: replace it, as with "
+                "torch.nan_to_num, or store floats"
+            )
+        self._kind = kind
         return values
 
     def _create(self, number: int) -> Canvas:
@@ -153,6 +207,7 @@ class Stitcher:
             dtype=self._dtype or dtype,
             compressors=BloscCodec(cname="zstd", clevel=1, shuffle="shuffle"),
             dimension_names=(*aligned.axes[sized:], "c", *aligned.axes[:sized]),
+            overwrite=True,  # what an interrupted `close` has left
         )
         tiles = self._by_image[self._bounds[number] : self._bounds[number + 1]]
         return Canvas(number, array, self._corner[tiles], self._weights)
@@ -161,6 +216,7 @@ class Stitcher:
         """Give the result its name. It raises, and stays open, while tiles are missing."""
         if self._done:
             return
+        self._check_intact()
         if (absent := np.flatnonzero(~self._seen)).size:
             raise ValueError(
                 f"{len(absent):,} of {len(self._seen):,} tiles have not been added, such as sample "
@@ -170,15 +226,26 @@ class Stitcher:
         for number in np.flatnonzero((np.diff(self._bounds) == 0) & self._all).tolist():
             self._create(number)  # an image that is all background
         self._bounds = np.arange(len(self._bounds))
+        if self._root.exists() or not self._renaming:  # or else an interrupt came just after it
+            self._rename()
+        self._done = True
+        shutil.rmtree(self._folder)
+
+    def _rename(self) -> None:
+        """Move the result to `path`. If that fails, the store that was there is put back."""
         try:
             self._check_target()
         except FileExistsError as error:
             raise FileExistsError(f"{error}. The result is in {self._root}") from None
-        if os.path.lexists(self.path):
-            os.rename(self.path, self._folder / f"{self.path.name}.replaced")
-        os.rename(self._root, self.path)
-        self._done = True
-        shutil.rmtree(self._folder)
+        replaced = self._folder / f"{self.path.name}.replaced"
+        self._renaming = self._root.exists()
+        try:
+            if os.path.lexists(self.path):
+                os.rename(self.path, replaced)
+            os.rename(self._root, self.path)
+        finally:
+            if os.path.lexists(replaced) and not os.path.lexists(self.path):
+                os.rename(replaced, self.path)
 
     def __enter__(self) -> "Stitcher":
         return self
@@ -215,7 +282,8 @@ def stitch(
     Args:
         source: From `gl.patches`, at `gl.grid` or at a table; or a split or subset of that.
         blend: "gaussian" trusts a tile's middle most, and "mean" all of it alike.
-        dtype: To store, if not the predictions'. Floats are rounded and clipped to an integer type.
+        dtype: To store, if not the predictions'. Floats are rounded and clipped to an integer type,
+            and NaN is then refused.
         memory: For chunks that wait for more tiles. The rest wait on disk.
         overwrite: Replace a zarr store at `path`, once the result is whole.
     """

@@ -12,7 +12,7 @@ from gpuload.errors import FallbackWarning
 from gpuload.transforms.compiling import direct, dynamo, fingerprint
 from gpuload.transforms.compiling.common import Input, Tensors, default_modes, lacks_compiler
 from gpuload.transforms.engine.repeat import Repeated
-from gpuload.transforms.engine.transform import Identity, checked_keys, leading_tensor
+from gpuload.transforms.engine.transform import Identity, Transform, checked_keys, leading_tensor
 
 Graph = direct.DirectGraph | dynamo.DynamoGraph
 _MAX_GRAPHS = 256
@@ -44,6 +44,8 @@ class Compiled:
         tensors = _tensors(batch)
         if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()]):
             return self.uncompiled(batch, keys)
+        if keys is None and isinstance(self.uncompiled, Transform):
+            self.uncompiled.reviewer.check_missing_keys()
         keys = checked_keys(keys, lead)
         if not lead.shape[0] or (_eager_devices and lead.device.type in _eager_devices):
             return self._run_eagerly(batch, keys)
@@ -90,6 +92,8 @@ class Compiled:
         lookup = Identity(self.uncompiled), inputs, may_be_direct, settings
         graph = self._graphs.get(lookup)
         if graph is None or graph.failed:
+            if isinstance(self.uncompiled, Transform):
+                self.uncompiled.reviewer.check_batch(tensors.get(None, tensors))
             graph = direct.graph_for(self.uncompiled, inputs, device) if may_be_direct else None
             if graph is None or graph.failed:
                 graph = dynamo.graph_for(self.uncompiled, inputs, self._backend)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
-from gpuload.transforms.engine import options
+from gpuload.transforms.engine import habits, options
 from gpuload.transforms.engine.run import Stage
 from gpuload.transforms.engine.step import Roles, Step
 from gpuload.transforms.engine.transform import Transform, as_numbers
@@ -25,6 +25,8 @@ def factory(define: Callable[P, Spec]) -> Callable[P, Transform]:
     `p` are checked and applied here, so the function only lists them in its signature.
     """
     signature = inspect.signature(define)
+    # The parameters of `T.step` and `T.warp` are the user's, and may mean anything.
+    is_builtin = not define.__code__.co_flags & inspect.CO_VARKEYWORDS
 
     @functools.wraps(define)
     def make(*args: P.args, **kwargs: P.kwargs) -> Transform:
@@ -35,6 +37,8 @@ def factory(define: Callable[P, Spec]) -> Callable[P, Transform]:
             fields["channels"] = options.optional_integers("channels", given["channels"])
         if "p" in signature.parameters:
             parameters = {"p": options.fraction("p", given["p"]), **parameters}
+        if is_builtin:
+            habits.warn_of_options(define.__name__, given)
         text = _describe(define.__name__, signature, given)
         return single(dataclasses.replace(step, **fields), parameters, text)
 

@@ -10,7 +10,7 @@ from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.engine import entries
 from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.geometric import Coords, Geometric
+from gpuload.transforms.engine.geometric import Coords, Geometric, Inverse
 from gpuload.transforms.engine.options import Padding
 from gpuload.transforms.engine.step import Draws, Roles, Shape, Step
 from gpuload.transforms.functional import resampling
@@ -58,6 +58,8 @@ class _Edge(NamedTuple):
 def apply_moves(batch: Batch, moves: Sequence[Move]) -> Batch:
     """Apply steps that all have the same `on` and roles."""
     first, roles, _, _ = moves[0]
+    if isinstance(first, Inverse) and first.inherits_roles:
+        roles = _roles_in(batch, roles)
     images, masks, points, valid = [names or () for names in roles]
     named = first.on if first.on is not None else (*images, *masks, *points, *valid)
     valid = tuple([name for name in valid if name in named])
@@ -89,6 +91,18 @@ def apply_moves(batch: Batch, moves: Sequence[Move]) -> Batch:
             known = known & resampling.inside(edge.coords, edge.shape)
         result[name] = known
     return result
+
+
+def _roles_in(batch: Batch, roles: Roles) -> Roles:
+    """Only the entries that the batch has. Images and masks must be as large as the first."""
+    images, masks, points = [
+        [name for name in names or () if isinstance(batch.get(name), Tensor)] for names in roles[:3]
+    ]
+    if not images and not masks:
+        return roles
+    plane = batch[[*images, *masks][0]].shape[-2:]
+    images, masks = [[n for n in ns if batch[n].shape[-2:] == plane] for ns in (images, masks)]
+    return Roles(tuple(images), tuple(masks), tuple(points), roles.valid)
 
 
 def _reference(batch: Batch, names: Sequence[str], roles: Roles, step: str) -> Tensor:

@@ -85,6 +85,7 @@ class Geometric(Step):
 class Inverse(Geometric):
     original: Geometric
     shape: Shape | None  # of the original's input
+    inherits_roles: bool = False  # then a batch need not have every entry that they name
 
     def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
         return self.original.move(coords, self.shape or shape, draws, not forward)

@@ -1,5 +1,6 @@
 """Questions about a transform: what it drew, how to undo it, and how much it needs to read."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from gpuload.transforms.engine import options
-from gpuload.transforms.engine.geometric import Geometric
+from gpuload.transforms.engine.geometric import Geometric, Inverse
 from gpuload.transforms.engine.options import Names
 from gpuload.transforms.engine.run import Gate, Log, Stage, flat_log
+from gpuload.transforms.engine.step import Roles
 from gpuload.transforms.engine.transform import Transform, checked_keys, leading_tensor
 
 
@@ -60,6 +62,8 @@ def invert(
     Args:
         size: The spatial shape of the original input. It is needed if any step changes the shape.
         images, masks, points, valid: As in `compose`, for the batch that is to be moved back.
+            Without the first three, it moves "image", and those of `transform`'s entries that the
+            batch has.
     """
     transform = _unwrap(transform)
     roles = options.roles(images, masks, points, valid)
@@ -69,11 +73,30 @@ def invert(
     shape = None if size is None else options.integers("size", size, 1)
     inverses: list[Stage] = []
     for stage, step in geometry:
-        inverses.insert(0, stage._replace(step=step.inverse(shape), roles=roles))
+        inverse, own_roles = step.inverse(shape), roles
+        if isinstance(inverse, Inverse) and roles[:3] == (None, None, None):
+            inverse = dataclasses.replace(inverse, inherits_roles=True)
+            own_roles = _inherited_roles(stage, roles.valid or ())
+        inverses.insert(0, stage._replace(step=inverse, roles=own_roles))
         if shape is not None:
             shape = step.output_shape(shape)
     stages = (*_gates(transform), *inverses)
     return Transform(stages, roles, transform.numbers, f"invert({transform.text})")
+
+
+def _inherited_roles(stage: Stage, valid: tuple[str, ...]) -> Roles:
+    """The entries that a stage moved, and "image". What it wrote as `valid` goes back as a mask."""
+    images, masks, points, written = [names or () for names in stage.roles]
+    masks = (*masks, *written)
+    declared = (*images, *masks, *points)
+    named = declared if stage.step.on is None else stage.step.on
+    moved = [name for name in dict.fromkeys(["image", *named]) if name not in valid]
+    return Roles(
+        tuple(name for name in moved if name not in (*masks, *points)),
+        tuple(name for name in moved if name in masks),
+        tuple(name for name in moved if name in points),
+        valid,
+    )
 
 
 def read_size(transform: Any, size: Sequence[int]) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpuload import random
 from gpuload.transforms.engine.entries import with_untouched_images_float
+from gpuload.transforms.engine.review import Reviewer
 from gpuload.transforms.engine.run import DEFAULT_ROLES, Log, Stage, run_stages
 from gpuload.transforms.engine.step import Roles
 
@@ -41,6 +42,7 @@ class Transform(torch.nn.Module):
         self.roles = roles
         self.numbers = numbers
         self.text = text
+        self.reviewer = Reviewer(stages, roles, numbers)
         self._numbers_by_device = {numbers.device: numbers}
         self.forward = types.MethodType(private_copy(_forward, self.structure), self)
 
@@ -77,6 +79,10 @@ class Transform(torch.nn.Module):
 
 def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
     lead = leading_tensor(batch, self)
+    if not torch.compiler.is_compiling():
+        self.reviewer.check_batch(batch)
+        if keys is None:
+            self.reviewer.check_missing_keys()
     keys = checked_keys(keys, lead)
     numbers = self.numbers_on(lead.device)
     if lead.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(lead.device.type):
