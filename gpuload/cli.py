@@ -3,9 +3,11 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from gpuload.common.terminal import printable
 from gpuload.sources.images.collection import AxesError
 from gpuload.tools.bench import bench
 from gpuload.tools.check.check import check
@@ -24,7 +26,7 @@ _MISTAKES = (OSError, ValueError, TypeError, IndexError, RuntimeError, ImportErr
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
 
 
 def _number_or_name(text: str) -> int | str:
@@ -97,23 +99,31 @@ def _run(command: str, options: dict[str, Any], as_json: bool) -> int:
     if command == "stats":
         lines = {f"channel {name}": values for name, values in result["dataset"].items()}
         lines |= {"images": len(result["images"]), "written to": result["file"]}
+    width = max(len(printable(name)) for name in lines)
     for name, value in lines.items():
-        print(f"{name:{max(map(len, lines))}}  {_text(value)}")
+        print(f"{printable(name):{width}}  {printable(_text(value))}")
     return 0
+
+
+def _format_warning(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"gpuload: warning: {printable(message)}\n"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(arguments))
     command = options.pop("command")
     as_json = options.pop("json")
+    usual_format, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
         return _run(command, options, as_json)
     except _MISTAKES as error:
         message = " ".join(str(error).splitlines())
         if isinstance(error, AxesError):
             message = f"{error.problem}: pass --axes, like {error.example!r}"
-        print(f"gpuload: {message}", file=sys.stderr)
+        print(f"gpuload: {printable(message)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("gpuload: interrupted", file=sys.stderr)
         return 130
+    finally:
+        warnings.formatwarning = usual_format

@@ -79,7 +79,7 @@ class Array:
             )
         self.name = name
         self.shape = shape
-        self.dtype = dtype.newbyteorder("=")
+        self.dtype = np.dtype(dtype.name)  # native, and never the `long long` that torch refuses
         self.chunked = chunks is not None
         self.chunks = tuple(max(n, 1) for n in shape) if chunks is None else chunks
         self.grid = grid  # chunks per file along each axis; empty for one chunk per file
@@ -119,6 +119,10 @@ class Array:
 
     def chunk_files(self) -> ChunkFiles | None:
         """A quicker way to what `finder` finds, if there is one."""
+        return None
+
+    def scanned(self) -> "Array | None":
+        """For a slide whose scanner left out tiles: booleans that tell where it did not."""
         return None
 
     def file_name(self, index: tuple[int, ...]) -> str:

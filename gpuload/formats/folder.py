@@ -39,8 +39,8 @@ def open_folder(location: Location, key: str) -> Array:
 def _open_npz(location: ZipPath, names: list[str]) -> Array | None:
     """`location` is an archive whose members are `names`, or else a member itself."""
     if not names and (folder := location.parent()) is not None:
-        member = location.name.rpartition("/")[2].removesuffix(".npy") + ".npy"
-        return open_npy(folder.child(member)) if member in (folder.children() or ()) else None
+        member = folder.child(location.name.rpartition("/")[2].removesuffix(".npy") + ".npy")
+        return open_npy(member) if member.exists() else None
     keys = [name.removesuffix(".npy") for name in names if name.endswith(".npy")]
     if {"format", "shape", "data"} <= set(keys):
         return SparseArray(location.archive)

@@ -39,12 +39,38 @@ class IndexedArray(Array):
     def read_window(self, window: tuple[slice, ...]) -> np.ndarray:
         try:
             part = self.data[window]
+            if hasattr(part, "compute"):  # dask would drop a mask on the way to NumPy
+                part = part.compute()
             data = np.asarray(part)
         except OSError as error:
             raise ReadError(f"{self.name} cannot be read at {window}: {error}") from error
-        if data.shape != tuple(each.stop - each.start for each in window) or np.ma.is_masked(part):
-            raise ReadError(f"{self.name} gave {data.shape}, or masked values, for {window}")
-        return data
+        if data.shape != tuple(each.stop - each.start for each in window):
+            raise ReadError(
+                f"{self.name} gave the shape {data.shape} for {window}: it must slice as NumPy does"
+            )
+        if np.ma.is_masked(part):
+            raise ReadError(
+                f"{self.name} gave masked values for {window}, and a tensor has no mask: fill "
+                "them, or turn its masking off"
+            )
+        return data if data.dtype == self.dtype else self._as_declared(data)
+
+    def _as_declared(self, data: np.ndarray) -> np.ndarray:
+        """Convert a slice of another dtype, if that changes no value beyond float32's rounding."""
+        if np.can_cast(data.dtype, self.dtype, "equiv"):  # only the byte order differs
+            return data
+        if data.dtype.kind in ("biufc" if self.dtype.kind == "c" else "biuf"):
+            with np.errstate(all="ignore"):
+                converted = data.astype(self.dtype)
+                is_float = self.dtype.kind in "fc" and data.dtype.kind in "fc"
+                if np.array_equal(converted, data) or (
+                    is_float and np.allclose(converted, data, 1e-6, 1e-37, equal_nan=True)
+                ):
+                    return converted
+        raise TypeError(
+            f"{self.name} declares the dtype {self.dtype}, but its slices hold {data.dtype} values "
+            f"that do not fit it: pass numpy.asarray(array), or an array that declares {data.dtype}"
+        )
 
 
 class DeviceArray(Array):

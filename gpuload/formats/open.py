@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpuload.common.options import check_choice
+from gpuload.errors import ReadError
 from gpuload.formats import hdf5
 from gpuload.formats.array import Array
 from gpuload.formats.memory import DeviceArray, IndexedArray
@@ -17,7 +18,7 @@ from gpuload.formats.zarr.nodes import METADATA_FILES, read_node
 from gpuload.storage import paths
 from gpuload.storage.archive import ZipPath
 from gpuload.storage.files import damaged
-from gpuload.storage.location import LocalPath, Location
+from gpuload.storage.location import Hint, LocalPath, Location
 from gpuload.storage.objects import url_location
 
 _MAGIC_BYTES = 64
@@ -123,7 +124,17 @@ def _split_url(location: Location) -> tuple[Format, Location, list[str]]:
     for each in chain[1:]:
         if format := format_of(each.name):
             return format, each, location.name[len(each.name) :].split("/")[1:]
-    return FOLDER, location, []
+    is_zarr = any(each.name.endswith((".zarr", *METADATA_FILES)) for each in chain[1:])
+    return FOLDER if is_zarr or len(chain) == 1 else _format_at(location), location, []
+
+
+def _format_at(location: Location) -> Format:
+    """The format of a URL whose name does not tell it, by its first bytes."""
+    try:
+        extent = location.find(Hint(_MAGIC_BYTES))
+    except ReadError:  # servers answer for a folder in many ways, and a real fault will recur
+        return FOLDER
+    return (extent and format_of("", extent.peek(_MAGIC_BYTES))) or FOLDER
 
 
 def _split_path(path: str) -> tuple[Format, Location, list[str]]:
@@ -158,7 +169,7 @@ def _open_object(where: Any, key: Any) -> Array:
     if hasattr(where, "__cuda_array_interface__"):
         return DeviceArray(where)
     if isinstance(where, torch.Tensor):
-        return IndexedArray(where.detach().cpu().resolve_conj().numpy())
+        return IndexedArray(where.detach().cpu().resolve_conj().resolve_neg().numpy())
     if hdf5.is_stored_dataset(where):
         path = LocalPath(os.path.abspath(where.file.filename))
         return hdf5.open_hdf5(path, where.name.strip("/"))

@@ -28,7 +28,7 @@ FORMATS = [
     Format(
         "HDF5",
         (b"\x89HDF",),
-        (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".ims", ".mat", ".nc", ".nxs"),
+        (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".ims", ".mat", ".nc", ".nc4", ".nxs"),
         open_hdf5,
     ),
     Format(

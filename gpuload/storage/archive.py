@@ -1,12 +1,13 @@
 """Members of zip archives. One that is stored uncompressed is read in place, by range."""
 
+import collections
 import contextlib
 import lzma
 import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from gpuload.errors import ReadError
@@ -35,6 +36,7 @@ class _Member(NamedTuple):
 class _Directory(NamedTuple):
     members: dict[str, _Member]
     compressed: bool  # whether any member is
+    folders: dict[str, list[str]]  # the names in each; it is filled when one is first listed
 
 
 class ZipPath(Location):
@@ -79,15 +81,29 @@ class ZipPath(Location):
             )
         return Extent(_Inflated(file, member, self.name), 0, member.nbytes, self.name)
 
+    def exists(self) -> bool:
+        """Whether it is a member. Unlike `find`, this reads none of its bytes."""
+        _, directory = self._opened()
+        return self._inner in directory.members
+
     def children(self) -> list[str] | None:
         _, directory = self._opened()
-        prefix = f"{self._inner}/" if self._inner else ""
-        below = (name.removeprefix(prefix) for name in directory.members if name.startswith(prefix))
-        return sorted({name.partition("/")[0] for name in below} - {"", "__MACOSX"})
+        if not directory.folders:
+            directory.folders.update(_folders(directory.members))
+        return list(directory.folders.get(self._inner, ()))
 
     def local_path(self) -> str | None:
         _, directory = self._opened()
         return None if directory.compressed else self.archive.local_path()
+
+
+def _folders(paths: Iterable[str]) -> dict[str, list[str]]:
+    found: dict[str, set[str]] = collections.defaultdict(set)
+    for path in paths:
+        while path:
+            path, _, name = path.rpartition("/")
+            found[path].add(name)
+    return {folder: sorted(names - {"", "__MACOSX"}) for folder, names in found.items()}
 
 
 @contextlib.contextmanager
@@ -109,7 +125,7 @@ def _read_directory(file: File) -> tuple[_Directory, int]:
         encrypted = bool(info.flag_bits & 1)
         members[name] = _Member(info.header_offset, info.compress_type, *sizes, info.CRC, encrypted)
     compressed = any(member.method != zipfile.ZIP_STORED for member in members.values())
-    return _Directory(members, compressed), _BYTES_PER_MEMBER * len(members)
+    return _Directory(members, compressed, {}), _BYTES_PER_MEMBER * len(members)
 
 
 @contextlib.contextmanager

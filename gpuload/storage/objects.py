@@ -5,7 +5,7 @@ import importlib
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -31,6 +31,8 @@ _ALIASES = {
 _SETTLING = timedelta(seconds=3)  # Last-Modified counts in full seconds
 _CLIENTS: dict[tuple[str, str], "_ObjectClient"] = {}
 _CLIENTS_KEPT = 64
+# How S3's answers to a request in the wrong region appear in obstore's errors, which have one type.
+_MISDIRECTED = re.compile(r"redirect without LOCATION|status code: (301|400)")
 
 
 class _RangeRefused(ReadError):
@@ -70,6 +72,7 @@ class _ObjectClient(Client):
         self._is_bucket = not root.startswith("http")
         self._stores: dict[int, Any] = {}  # by process; a child must not touch its parent's
         self._warned = False
+        self._region: str | None = None  # of an S3 bucket, once the server has named it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _client, (self._root, self._options)
@@ -90,9 +93,9 @@ class _ObjectClient(Client):
         return reply
 
     def _request(self, key: str, options: dict[str, Any]) -> Reply | None:
-        store = self._store()
+        self._store()  # wrong options raise their own error
         try:
-            result = store.get(key, options=options)
+            result = self._ask(lambda store: store.get(key, options=options))
             meta, (start, stop) = result.meta, result.range
             data = np.frombuffer(result.bytes(), np.uint8)
         except FileNotFoundError:
@@ -134,7 +137,7 @@ class _ObjectClient(Client):
         if not self._is_bucket:
             return None
         try:
-            found = self._store().list_with_delimiter(key or None)
+            found = self._ask(lambda store: store.list_with_delimiter(key or None))
         except Exception:  # reading is often allowed where listing is not
             return None
         paths = [*found["common_prefixes"], *[each["path"] for each in found["objects"]]]
@@ -145,8 +148,36 @@ class _ObjectClient(Client):
         if process not in self._stores:
             with obstore_fork.lock:
                 if process not in self._stores:
-                    self._stores[process] = _connect(self._root, dict(self._options))
+                    self._stores[process] = self._connect()
         return self._stores[process]
+
+    def _connect(self) -> Any:
+        options = dict(self._options)
+        if self._region:
+            options.pop("aws_region", None)
+            options["region"] = self._region
+        return _connect(self._root, options)
+
+    def _ask(self, request: Callable[[Any], Any]) -> Any:
+        """Make a request of the store, and again if its bucket lies in another region."""
+        store = self._store()
+        try:
+            return request(store)
+        except Exception as error:
+            if self._root.startswith("s3:") and _MISDIRECTED.search(str(error)):
+                self._find_region()
+            if self._store() is store:
+                raise
+        return request(self._store())
+
+    def _find_region(self) -> None:
+        from gpuload.storage.s3_region import region_of  # urllib is slow to import
+
+        region = self._region or region_of(urlsplit(self._root).netloc, self._options)
+        with obstore_fork.lock:
+            if region and not self._region:
+                self._region = region
+                self._stores[os.getpid()] = self._connect()
 
 
 def _is_settled(e_tag: str | None, modified: datetime) -> bool:

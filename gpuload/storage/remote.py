@@ -17,6 +17,10 @@ _GAP_BYTES = 256 << 10  # a shorter gap costs less to download than another requ
 _REQUEST_BYTES = 8 << 20
 
 
+class KeyRefused(ReadError):
+    """A store that computes its files, as tifffile's does, can make nothing of a key."""
+
+
 class Reply(NamedTuple):
     data: np.ndarray
     offset: int

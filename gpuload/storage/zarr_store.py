@@ -13,7 +13,7 @@ from gpuload.errors import ReadError
 from gpuload.storage.archive import ZipPath
 from gpuload.storage.location import LocalPath, Location
 from gpuload.storage.paths import without_secrets
-from gpuload.storage.remote import Client, RemotePath, Reply
+from gpuload.storage.remote import Client, KeyRefused, RemotePath, Reply
 
 
 def location_of(where: object) -> Location | None:
@@ -40,15 +40,26 @@ class _StoreClient(Client):
     def get(self, key: str, offset: int, nbytes: int | None) -> Reply | None:
         try:
             return sync(self._get(key, offset, nbytes))
-        except FileNotFoundError:
-            return None
         except Exception as error:  # each store has its own exception types
+            refused = isinstance(error, LookupError | ValueError)
+            if refused and key.endswith("/zarr.json"):  # only looked for, in case it is zarr v3
+                return None
+            kind = KeyRefused if refused else ReadError
             reason = without_secrets(repr(error))
-            raise ReadError(f"{self.name_of(key)} cannot be read: {reason}") from None
+            raise kind(f"{self.name_of(key)} cannot be read: {reason}") from None
+
+    async def _size(self, key: str) -> int | None:
+        """None if it is unknown. Only `Store.get` can tell that a file is absent."""
+        if type(self._store).getsize is Store.getsize:
+            return None  # it would fetch the whole file, and such a store may not serve ranges
+        try:
+            return await self._store.getsize(key)
+        except FileNotFoundError:  # fsspec raises this for any HTTP status
+            return None
 
     async def _get(self, key: str, offset: int, nbytes: int | None) -> Reply | None:
         size = request = None
-        if nbytes is not None and (size := await self._store.getsize(key)):
+        if nbytes is not None and (size := await self._size(key)):
             offset = max(size + offset, 0) if offset < 0 else offset
             request = RangeByteRequest(offset, min(offset + nbytes, size))
         buffer = await self._store.get(key, cpu.buffer_prototype, request)

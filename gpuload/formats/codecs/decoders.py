@@ -109,6 +109,7 @@ def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
     if nbytes is None:
         nbytes = int.from_bytes(source[4:8].tobytes(), "little")
     frame = headers.parse_blosc_header(source, len(source), nbytes)
+    source = source[: BLOSC_HEADER.unpack_from(source.data)[-1]]  # without any spare bytes
     if frame.count == 0:
         return source[BLOSC_HEADER.size :]
     offsets = source[BLOSC_HEADER.size :][: 4 * frame.count]

@@ -64,14 +64,17 @@ def parse_shard_indexes(data: np.ndarray, sharding: Sharding, file_sizes: np.nda
 
 
 def parse_blosc_header(data: np.ndarray, nbytes: int, decoded_nbytes: int) -> BloscFrame:
-    """Check the start of a frame of `nbytes` that must decode to `decoded_nbytes`."""
+    """Check the start of a frame of `nbytes` that must decode to `decoded_nbytes`.
+
+    Spare bytes may follow the frame: z5py writes some, and blosc ignores them.
+    """
     if len(data) < BLOSC_HEADER.size:
         raise ValueError(f"its {nbytes} bytes are too few for a blosc header")
     *versions, flags, typesize, decoded, block, total = BLOSC_HEADER.unpack_from(data.data)
     codec = _BLOSC_CODECS.get(flags >> CODEC_SHIFT)
     if versions != [2, 1] or typesize == 0 or flags & _RESERVED or codec is None:
         raise ValueError("it does not start with a blosc header")
-    if total != nbytes:
+    if total > nbytes:
         raise ValueError(f"it has {nbytes} bytes, but its blosc header says {total}")
     if decoded != decoded_nbytes:
         raise ValueError(f"it decodes to {decoded} bytes instead of {decoded_nbytes}")

@@ -1,5 +1,6 @@
 """Zarr v2 and v3 arrays: which file holds a chunk, and where in that file."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -21,6 +22,7 @@ from gpuload.formats.zarr.nodes import Document, Node, read_node
 from gpuload.storage.files import Extent, File, damaged, extents_in
 from gpuload.storage.limits import MAX_SHARD_INDEX_BYTES
 from gpuload.storage.location import WHOLE_FILE, Hint, LocalPath, Location
+from gpuload.storage.remote import KeyRefused
 
 # A remote chunk up to this size is fetched whole, since a second request would take longer.
 _WHOLE_BYTES = 1 << 20
@@ -77,7 +79,8 @@ class ZarrArray(Array):
             key = self._metadata.encode_chunk_key(index)
             extent = (location := root.child(key)).find(hint)
             if extent is None and self._may_nest:
-                extent = root.child(key.replace(".", "/")).find(hint)
+                with contextlib.suppress(KeyRefused):  # that key is only a guess
+                    extent = root.child(key.replace(".", "/")).find(hint)
             if extent is None:
                 recheck()
                 location.check_absent()

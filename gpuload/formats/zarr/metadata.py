@@ -58,7 +58,11 @@ def _normalize_v2(document: Document, name: str) -> Document:
     fill = document.get("fill_value")
     if isinstance(fill, str) and re.fullmatch(r"-?\d+(\.\d*)?", fill):  # bioformats2raw wrote "0"
         fill = float(fill) if "." in fill else int(fill)
+    dtype = document["dtype"]
+    if isinstance(dtype, str) and re.fullmatch(r"[<>][iub]1", dtype):  # as NCZarr writes them
+        dtype = f"|{dtype[1:]}"
     return {key: document[key] for key in _V2_FIELDS if key in document} | {
+        "dtype": dtype,
         "fill_value": fill,
         "compressor": document.get("compressor"),
         "filters": document.get("filters") or None,
@@ -69,6 +73,11 @@ def _normalize_v2(document: Document, name: str) -> Document:
 def _normalize_v3(document: Document, name: str) -> Document:
     if document.get("storage_transformers"):
         raise ReadError(f"{name} uses storage transformers, which cannot be read")
+    if (grid := _named(document["chunk_grid"])["name"]) != "regular":
+        raise ReadError(
+            f"{name} has a {grid!r} chunk grid, and only regular ones can be read: rewrite it with "
+            "chunks of one shape"
+        )
     _check_chunks(document["chunk_grid"]["configuration"].get("chunk_shape", ()), name)
     return {key: value for key, value in document.items() if not _is_optional(value)} | {
         "chunk_key_encoding": _named(document["chunk_key_encoding"]),

@@ -96,7 +96,7 @@ def _read_records(
     first_read = np.where(nbytes <= _WHOLE_REMOTE_BYTES, nbytes, headers.BLOSC_FIRST_READ_BYTES)
     files.download(file, offset, first_read)
 
-    parsed = _read_headers(locations, chunks, nbytes, decoded_nbytes)
+    parsed, frame_nbytes = _read_headers(locations, chunks, nbytes, decoded_nbytes)
     block_count = parsed[:, -1]
     lengths = block_count + _HEADER_PAIRS
     first_pair = starts(lengths)
@@ -107,7 +107,7 @@ def _read_records(
     if len(rows := block_count.nonzero()[0]):
         data = files.read(file[rows], offset[rows] + _HEADER_BYTES, 4 * block_count[rows])
         try:
-            blocks = headers.parse_block_tables(data, block_count[rows], nbytes[rows])
+            blocks = headers.parse_block_tables(data, block_count[rows], frame_nbytes[rows])
         except headers.BlockTableError as fault:
             raise damaged(locations.name(chunks[rows[fault.frame]]), fault) from None
         frame, number = expand(block_count)
@@ -120,8 +120,8 @@ def _read_records(
 
 def _read_headers(
     locations: Locations, chunks: np.ndarray, nbytes: np.ndarray, decoded_nbytes: np.ndarray
-) -> np.ndarray:
-    """A `BloscFrame` in each row."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """A `BloscFrame` in each row, and the size of each frame without any spare bytes after it."""
 
     def parse(row: int, header: np.ndarray) -> headers.BloscFrame:
         try:
@@ -138,11 +138,11 @@ def _read_headers(
     # Headers differ mostly in the frame's own size. So they are grouped by all else, and only the
     # smallest frame of each group is parsed: if that one is valid, then all are.
     start, stated, block, total = data.view("<u4").T
-    size_if_stored = np.where(start >> 16 & headers.STORED, nbytes, 0)
-    group = np.array([start, stated, block, decoded_nbytes, total == nbytes, size_if_stored])
-    order = np.lexsort((nbytes, *group))
+    size_if_stored = np.where(start >> 16 & headers.STORED, total, 0)
+    group = np.array([start, stated, block, decoded_nbytes, total <= nbytes, size_if_stored])
+    order = np.lexsort((total, *group))
     is_first = np.append(True, np.diff(group[:, order]).any(axis=0))
     by_group = np.array([parse(row, data[row]) for row in order[is_first].tolist()], np.int64)
     parsed = np.empty((len(chunks), by_group.shape[1]), np.int64)
     parsed[order] = by_group[is_first.cumsum() - 1]
-    return parsed
+    return parsed, total.astype(np.int64)

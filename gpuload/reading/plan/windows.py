@@ -7,12 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuload.common.padding import PAD_MODES, pad_mode
 from gpuload.common.segments import Columns
 from gpuload.formats.array import Array
 
 Pad = complex | str | None
-PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
-_TORCH_MODES = {"replicate": "edge", "circular": "wrap"}
 
 
 @dataclass
@@ -93,8 +92,8 @@ def confine(
 def padding(pad: Pad, dtype: np.dtype) -> tuple[str | None, np.ndarray]:
     """The mode, and the constant in `dtype`."""
     if pad is None or isinstance(pad, str):
-        mode = pad and _TORCH_MODES.get(pad, pad)
-        if mode is not None and mode not in PAD_MODES:
+        mode = None if pad is None else pad_mode(pad)
+        if mode is None and pad is not None:
             raise ValueError(f"pad={pad!r} is not a mode: use a number or one of {PAD_MODES}")
         return mode, np.zeros(1, dtype)
     if not isinstance(pad, numbers.Number | np.bool_):

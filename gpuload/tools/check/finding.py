@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpuload.common.terminal import printable
+
 
 @dataclass
 class Finding:
@@ -13,5 +15,5 @@ class Finding:
     figures: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        line = f"{self.status:8} {self.name:20} {self.detail}"
-        return f"{line}\n{'':29} remedy: {self.remedy}" if self.remedy else line
+        line = f"{self.status:8} {self.name:20} {printable(self.detail)}"
+        return f"{line}\n{'':29} remedy: {printable(self.remedy)}" if self.remedy else line

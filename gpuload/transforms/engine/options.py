@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gpuload.common.options import check_choice, check_fraction, check_int
+from gpuload.common.padding import pad_mode
 from gpuload.transforms.engine.step import Roles
 from gpuload.transforms.functional.resampling import PADDINGS
 
@@ -140,8 +141,8 @@ class Padding(NamedTuple):
 
 
 def padding(mode: Any, mask_fill: Any, *, revealing: bool = True) -> Padding:
-    aliases = {"edge": "border", "reflect": "reflection"}  # NumPy's names, which `gl.read` takes
-    mode = check_choice("padding", aliases.get(str(mode), mode), PADDINGS)
+    kernel_names = {pad_mode(each): each for each in PADDINGS}
+    mode = check_choice("padding", kernel_names.get(pad_mode(str(mode)), mode), PADDINGS)
     if real("mask_fill", mask_fill).is_integer():
         mask_fill = int(mask_fill)
     return Padding(mode, mask_fill, revealing and mode == "constant")
