@@ -12,6 +12,7 @@ import torch
 
 from gpuload.errors import ReadError
 from gpuload.formats.codecs.layout import Layout, Sharding
+from gpuload.formats.space import UNKNOWN, Space
 from gpuload.storage.files import Extent
 from gpuload.storage.limits import MAX_AXES, MAX_CHUNK_BYTES
 
@@ -56,6 +57,7 @@ class Array:
     missing = "fill"
     missing_chunks = 0
     remote = False
+    space: Space = UNKNOWN  # if the file itself states a voxel size
     runs_user_code = False  # if so, it is read for one batch at a time
     anchor: str | None = None  # a file beside the chunks, if they can be read from a local disk
 

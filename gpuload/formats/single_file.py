@@ -9,6 +9,8 @@ import numpy as np
 
 from gpuload.formats.array import Array, Finder, chunk_counts, replaced
 from gpuload.formats.codecs.layout import Codec, Layout, axis_order
+from gpuload.formats.memory import IndexedArray
+from gpuload.formats.space import UNKNOWN, Space
 from gpuload.storage.files import Extent, File, damaged, extents_in
 from gpuload.storage.location import Hint, Location
 
@@ -34,6 +36,10 @@ class Contents:
     # For an array that continues in other files: their relative paths, and each chunk's file.
     file_names: tuple[str, ...] = ()
     file_numbers: np.ndarray | None = None
+    files: tuple[Any, ...] = ()  # those files, as they were when they were parsed
+    young: bool = False  # whether one could have changed since then, with no sign of it
+    space: Space = UNKNOWN
+    unscanned: bool = False  # whether the chunks that were never written are so for that reason
     located: bool = True  # if false, no chunk is listed, and `decode` finds each in the file
 
     @classmethod
@@ -77,8 +83,21 @@ def _parse(file: File, span: tuple[int, int, str], parser: Parser, key: Any) -> 
     contents = parser(extent, key)
     if contents.file_numbers is None:
         contents.check_within(extent)
+    contents.young = any(each.version is None for each in contents.files)
     arrays = (contents.offsets, contents.sizes, contents.slots, contents.file_numbers)
     return contents, _CONTENTS_BYTES + sum(each.nbytes for each in arrays if each is not None)
+
+
+class _ByChunk:
+    """A value for each chunk of an array, sliced as if each voxel had it."""
+
+    def __init__(self, values: np.ndarray, array: Array) -> None:
+        self._values, self._steps = values, array.chunks
+        self.shape, self.dtype = array.shape, values.dtype
+
+    def __getitem__(self, window: tuple[slice, ...]) -> np.ndarray:
+        axes = zip(window, self._steps, strict=True)
+        return self._values[np.ix_(*[np.arange(at.start, at.stop) // n for at, n in axes])]
 
 
 class SingleFileArray(Array):
@@ -102,6 +121,7 @@ class SingleFileArray(Array):
             layout=contents.layout,
         )
         self.grid = chunk_counts(self.shape, self.chunks)
+        self.space = contents.space
         self.remote = location.remote
         self.anchor = location.local_path()
         self._signature = contents.signature
@@ -111,7 +131,19 @@ class SingleFileArray(Array):
         return vars(self) | {"_decode": None}  # a closure; the next `finder` brings it back
 
     def _contents(self, extent: Extent) -> Contents:
-        return extent.file.parsed(_parse, extent[1:], self._parser, self._key)
+        contents = extent.file.parsed(_parse, extent[1:], self._parser, self._key)
+        if contents.young:
+            self._forget(extent)
+        return contents
+
+    def _forget(self, extent: Extent) -> None:
+        extent.file.forget(_parse, extent[1:], self._parser, self._key)
+
+    def scanned(self) -> Array | None:
+        contents = self._contents(self._location.find_again(_HEADER_HINT))
+        if not contents.unscanned:
+            return None
+        return IndexedArray(_ByChunk((contents.sizes > 0).reshape(self.grid), self))
 
     def finder(self, *, sparing: bool = False) -> Finder:
         extent = self._location.find_again(_HEADER_HINT)
@@ -134,16 +166,19 @@ class SingleFileArray(Array):
         containers = [extent] * len(rows)
         if contents.file_numbers is not None:
             numbers = contents.file_numbers[rows].tolist()
-            found = {number: self._other_file(contents, number) for number in set(numbers)}
+            found = {number: self._other_file(extent, contents, number) for number in set(numbers)}
             containers = [found[number] for number in numbers]
         files, starts, _, names = zip(*containers, strict=True)
         offsets = contents.offsets[rows].astype(np.int64) + starts
         sizes = contents.sizes[rows].astype(np.int64)
         return extents_in(files, offsets, np.where(listed & (sizes > 0), sizes, -1), names)
 
-    def _other_file(self, contents: Contents, number: int) -> Extent:
+    def _other_file(self, own: Extent, contents: Contents, number: int) -> Extent:
         folder = self._location.parent() or self._location
         extent = (folder / contents.file_names[number]).find_again(_HEADER_HINT)
+        if getattr(extent.file, "stamp", None) != contents.files[number].stamp:
+            self._forget(own)
+            raise extent.file.changed()  # so the reader plans again
         contents.check_within(extent, contents.file_numbers == number)
         return extent
 

@@ -24,12 +24,14 @@ class Space(NamedTuple):
         translation: Empty if the file leaves it out, and None if its format has none.
         units: As the file spells them.
         further: Any other transformation, such as a rotation, as text.
+        position: Like `translation`, but only as exact as a stage, so it aligns nothing.
     """
 
     scale: Mapping[str, float]
     translation: Mapping[str, float] | None
     units: Mapping[str, str]
     further: str = ""
+    position: Mapping[str, float] | None = None
 
     def in_micrometres(self, values: Mapping[str, float]) -> dict[str, float]:
         """Those of the values whose axes have a unit of length."""
@@ -40,7 +42,8 @@ class Space(NamedTuple):
         def rename(values: Any) -> Any:
             return values and {names.get(axis, axis): value for axis, value in values.items()}
 
-        return Space(rename(self.scale), rename(self.translation), rename(self.units), self.further)
+        by_axis = ("scale", "translation", "units", "position")
+        return self._replace(**{name: rename(getattr(self, name)) for name in by_axis})
 
     def in_units_of(self, other: "Space") -> "Space":
         """An axis that lacks a unit on either side is taken to have the same on both."""

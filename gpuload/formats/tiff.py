@@ -1,24 +1,20 @@
 """TIFF, OME-TIFF and SVS. tifffile reads the structure, and decodes what the reader cannot."""
 
-import contextlib
 import functools
-import logging
 import math
 import os
-import threading
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
 
 import numpy as np
 
 from gpuload.common.optional import require
-from gpuload.errors import ReadError
+from gpuload.formats import tiff_series
 from gpuload.formats.array import check_dtype, chunk_counts
+from gpuload.formats.codecs import decoders
 from gpuload.formats.codecs.layout import Codec, Layout, axis_order
 from gpuload.formats.single_file import Contents, SingleFileArray, compact
-from gpuload.storage.files import Extent, LocalFile, as_damage, damaged
+from gpuload.storage.files import Extent, File, LocalFile, as_damage, damaged
 from gpuload.storage.location import LocalPath, Location
 
 # By the value of TIFF's compression tag.
@@ -26,12 +22,14 @@ _CODECS = {1: Codec.RAW, 8: Codec.ZLIB, 32946: Codec.ZLIB, 50000: Codec.ZSTD}
 _JPEG = (6, 7, 33007, 34892)
 _JPEG_END = b"\xff\xd9"
 _NO_PREDICTOR, _FLOAT_PREDICTOR = 1, 3
+_COMPARED_BYTES = 4 << 20
+_AGREED: set[int] = set()  # the encodings of which a tile has been compared with tifffile's
 
 
 class Part(NamedTuple):
     """The key of an array in a TIFF file: one pyramid level of one image."""
 
-    series: int = 0
+    series: int | None = None  # None for the first of `tiff_series.main_series`
     level: int = 0
 
     def __str__(self) -> str:
@@ -45,76 +43,70 @@ def open_tiff(location: Location, key: str) -> SingleFileArray:
             f"{location.name} is a TIFF file, so key={key!r} must be a level, such as 1, or a "
             "series and a level, such as '2/0'"
         )
-    *_, series, level = 0, 0, *map(int, numbers)
+    level = int(numbers[-1]) if numbers else 0
+    series = int(numbers[0]) if len(numbers) == 2 else None
     return SingleFileArray(location, parse_tiff, Part(series, level))
 
 
-@contextlib.contextmanager
-def _raising_logged_damage(name: str) -> Iterator[None]:
-    """tifffile only logs damage, and carries on with less data. This raises `ReadError` instead."""
-    messages: list[str] = []
-    thread = threading.get_ident()
-
-    def intercept(record: logging.LogRecord) -> bool:
-        is_damage = record.levelno >= logging.ERROR or "corrupted file" in record.getMessage()
-        if is_damage and record.thread == thread:
-            messages.append(record.getMessage())
-            return False
-        return True
-
-    logger = logging.getLogger("tifffile")
-    logger.addFilter(intercept)
-    try:
-        with as_damage(name, Exception):  # tifffile raises many types for a bad file
-            yield
-    finally:
-        logger.removeFilter(intercept)
-    if messages:
-        raise damaged(name, messages[0])
-
-
 def parse_tiff(extent: Extent, part: Part) -> Contents:
+    contents, faults = _parse(extent, part)
+    if contents is None:
+        contents, _ = _parse(extent, part, stale=faults[0])
+    if contents is None:
+        raise damaged(extent.name, faults[0])
+    return contents
+
+
+def _parse(extent: Extent, part: Part, stale: str = "") -> tuple[Contents | None, list[str]]:
+    """The contents, or else the faults that tifffile logged. `stale` ignores the description."""
     name = extent.name
     tifffile = require("tifffile", f"read the TIFF file {name}")
     local = isinstance(extent.file, LocalFile)
     source = name if local else extent.file.view()
-    with _raising_logged_damage(name), tifffile.TiffFile(source, _multifile=local) as file:
-        channels = _ome_channels(file, name, part.series)
+    options = tiff_series.WITHOUT_DESCRIPTION if stale else {}
+    with (
+        tiff_series.logged_faults(name) as faults,
+        tifffile.TiffFile(source, _multifile=local, **options) as file,
+    ):
+        root = tiff_series.ome_root(file)
+        # Before tifffile opens them. A name that leaves the folder raises.
+        others = [LocalPath(os.path.dirname(name)) / n for n in tiff_series.named_files(root)]
+        found = [each.find() for each in others] if local else []
         counts = [len(series.levels) for series in file.series]
-        levels = file.series[part.series].levels if _has(counts, part.series) else []
-        contents = _contents(file, levels[part.level], extent) if _has(levels, part.level) else None
-    if not counts:
-        raise damaged(name, "it holds no image")
-    if contents is None:
+        if faults or not counts:
+            return None, faults or ["it holds no image"]
+        if stale:
+            tiff_series.accept_stale_description(file, name, stale)
+        main = tiff_series.main_series(file) if part.series is None else [part.series]
+        levels = file.series[main[0]].levels if _has(counts, main[0]) else []
+        if _has(levels, part.level):
+            contents = _contents(file, levels[part.level], extent)
+            contents.space = tiff_series.space_of(file, root, main[0], part.level)
+    if faults:
+        return None, faults
+    if not _has(levels, part.level):
         raise ValueError(
-            f"{name} has no level {part.level} in series {part.series}: its series have "
-            f"{counts} levels"
+            f"{name} has no level {part.level} in series {main[0]}: its series have {counts} levels"
         )
     check_dtype(name, contents.dtype)
     contents.axes = _axes(levels[part.level].axes)
-    contents.attrs = {"channel_names": channels, "levels": [list(each.shape) for each in levels]}
+    contents.attrs = {
+        "channel_names": tiff_series.channel_names(root, main[0]),
+        "levels": [list(each.shape) for each in levels],
+    } | ({"series": main} if len(main) > 1 else {})
+    files = {os.path.realpath(each.name): each.file for each in found if each}
+    folder = os.path.dirname(os.path.realpath(name))
+    paths = [os.path.realpath(os.path.join(folder, each)) for each in contents.file_names]
+    contents.files = tuple(files.get(path, extent.file) for path in paths)
     # The decoder keeps its page alive. It needs neither the file nor the long lists of offsets.
     page = levels[part.level].keyframe
     page.parent = types.SimpleNamespace(byteorder=file.byteorder)
     page.dataoffsets = page.databytecounts = page.tags = ()
-    return contents
+    return contents, []
 
 
 def _has(items: list[Any], index: int) -> bool:
     return -len(items) <= index < len(items)
-
-
-def _ome_channels(file: Any, name: str, series: int) -> list[str]:
-    """The channels' names. Call it before `file.series` opens the files that the XML names."""
-    if not file.is_ome:
-        return []
-    root = ElementTree.fromstring(file.ome_metadata)
-    for element in root.iter():
-        if other := element.get("FileName") or element.get("MetadataFile"):
-            _ = LocalPath(os.path.dirname(name)) / other  # raises if it leaves the folder
-    images = root.findall("{*}Image")[series:][:1]
-    names = [each.get("Name", "") for image in images for each in image.findall(".//{*}Channel")]
-    return names if all(names) else []
 
 
 def _axes(letters: str) -> tuple[str, ...] | None:
@@ -127,29 +119,83 @@ def _contents(file: Any, series: Any, extent: Extent) -> Contents:
     page = series.keyframe
     name = extent.name
     shape = tuple(map(int, series.shape))
-    dtype = np.dtype(series.dtype).newbyteorder(file.byteorder)
+    dtype = np.dtype(series.dtype).newbyteorder(page.parent.byteorder)
     if series.dataoffset is not None and page.parent is file and page.is_final:
         return Contents.uncompressed(extent, shape, dtype, series.dataoffset)
     pages = list(series)
     if any(each is None for each in pages):
         raise damaged(name, "some of its planes are absent, or lie in files that cannot be opened")
-    tile, offsets, sizes = _tiles(page, pages)
-    chunks = _chunk_shape(shape, page.shaped, tile, name)
-    count = math.prod(chunk_counts(shape, chunks))
-    if len(offsets) != count or len(sizes) != count:
-        raise damaged(name, f"it lists {len(offsets)} tiles or strips instead of {count}")
-    layout = _layout(page, dtype, chunks, tile, sizes)
-    contents = Contents(shape, dtype, chunks, layout, offsets, np.where(offsets > 0, sizes, 0))
+    contents = _by_tile(pages, shape, dtype, extent) or _by_page(pages, shape, dtype, name)
     contents.fill_value = page.nodata
-    if layout is None:
-        contents.decode = _TileDecoder(pages, shape, chunks, name)
     if any(each.parent is not file for each in pages):
         folder = os.path.dirname(file.filehandle.path)
         paths = [os.path.relpath(each.parent.filehandle.path, folder) for each in pages]
         names, numbers = np.unique(paths, return_inverse=True)
         contents.file_names = tuple(names.tolist())
-        contents.file_numbers = compact(numbers.repeat(count // len(pages)))
+        contents.file_numbers = compact(numbers.repeat(len(contents.sizes) // len(pages)))
     return contents
+
+
+def _by_tile(
+    pages: list[Any], shape: tuple[int, ...], dtype: np.dtype, extent: Extent
+) -> Contents | None:
+    """None unless all pages are encoded alike, in tiles or strips that form a grid."""
+    page = pages[0].keyframe
+    if any(each.hash != page.hash for each in {id(p.keyframe): p.keyframe for p in pages}.values()):
+        return None
+    tile, offsets, sizes = _tiles(page, pages)
+    if (chunks := _chunk_shape(shape, page.shaped, tile)) is None:
+        return None
+    count = math.prod(chunk_counts(shape, chunks))
+    if len(offsets) != count or len(sizes) != count:
+        raise damaged(extent.name, f"it lists {len(offsets)} tiles or strips instead of {count}")
+    layout = _layout(page, dtype, chunks, tile, sizes)
+    if layout and pages[0].parent.filehandle.size == extent.nbytes:
+        layout = layout if _agrees(layout, page, chunks, extent.file) else None
+    contents = Contents(shape, dtype, chunks, layout, offsets, np.where(offsets > 0, sizes, 0))
+    contents.unscanned = page.is_tiled and not contents.sizes.all()
+    if layout is None:
+        contents.decode = _TileDecoder(pages, shape, chunks, extent.name)
+    return contents
+
+
+def _agrees(layout: Layout, page: Any, chunks: tuple[int, ...], file: File) -> bool:
+    """Whether tifffile decodes a page's first tile as `layout` does. Once for each encoding."""
+    nbytes = math.prod(chunks) * layout.stored_dtype.itemsize
+    if page.hash in _AGREED or layout.codec == Codec.RAW or file.remote or nbytes > _COMPARED_BYTES:
+        return True
+    try:
+        data = file.read(page.dataoffsets[0], page.databytecounts[0])
+        expected = page.decode(data.tobytes(), 0, _fullsize=True)[0].astype(layout.stored_dtype)
+    except Exception:  # the tile is absent or damaged, which reading it will show
+        return True
+    try:
+        ours = decoders.STREAM_DECODERS[layout.codec](data, np.empty(nbytes, np.uint8))
+    except decoders.FAULTS:
+        return False
+    if bytes(ours) == expected.tobytes():
+        _AGREED.add(page.hash)
+    return page.hash in _AGREED
+
+
+def _by_page(pages: list[Any], shape: tuple[int, ...], dtype: np.dtype, name: str) -> Contents:
+    """Each page is a chunk, which starts at its directory. tifffile reads it from there."""
+    page_shape = pages[0].keyframe.shaped
+    chunks = _chunk_shape(shape, page_shape, page_shape)
+    if chunks is None or math.prod(chunk_counts(shape, chunks)) != len(pages):
+        raise damaged(name, f"{len(pages)} pages of {page_shape} do not make its shape, {shape}")
+    offsets = compact([each.offset for each in pages])
+    contents = Contents(shape, dtype, chunks, None, offsets, np.ones_like(offsets))
+    contents.decode = functools.partial(_read_page, chunks)
+    return contents
+
+
+def _read_page(chunks: tuple[int, ...], extent: Extent, index: tuple[int, ...]) -> np.ndarray:
+    import tifffile
+
+    with as_damage(extent.name, Exception), tifffile.TiffFile(extent.file.view()) as file:
+        file.filehandle.seek(extent.offset)
+        return tifffile.TiffPage(file, index=0).asarray(maxworkers=1).reshape(chunks)
 
 
 def _tiles(page: Any, pages: list[Any]) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
@@ -165,8 +211,8 @@ def _tiles(page: Any, pages: list[Any]) -> tuple[tuple[int, ...], np.ndarray, np
 
 
 def _chunk_shape(
-    shape: tuple[int, ...], page_shape: tuple[int, ...], tile: tuple[int, ...], name: str
-) -> tuple[int, ...]:
+    shape: tuple[int, ...], page_shape: tuple[int, ...], tile: tuple[int, ...]
+) -> tuple[int, ...] | None:
     """Map a tile from a page's five axes to the series', which may add or drop axes of length 1."""
     unmatched = [(n, step) for n, step in zip(page_shape, tile, strict=True) if n > 1 or step > 1]
     chunks = []
@@ -177,9 +223,7 @@ def _chunk_shape(
             break
         else:
             chunks.append(1)
-    if unmatched:
-        raise ReadError(f"{name} has pages of {page_shape} that do not tile its shape, {shape}")
-    return tuple(map(int, chunks[::-1]))
+    return None if unmatched or len(chunks) < len(shape) else tuple(map(int, chunks[::-1]))
 
 
 def _layout(

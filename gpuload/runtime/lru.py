@@ -40,6 +40,10 @@ class Lru:
             collections.deque(map(self._items.move_to_end, hits), maxlen=0)  # runs the map
         return [item and item[0] for item in found]
 
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            self.nbytes -= self._items.pop(key, (None, 0))[1]
+
     def put(self, key: Hashable, value: Any, nbytes: int) -> None:
         self.put_all([(key, value, nbytes)])
 

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from gpuload.errors import StallWarning
-from gpuload.runtime import threads
+from gpuload.runtime import h5py_lock, threads
 from gpuload.runtime.turns import BatchQueue
 
 _STALL_SECONDS = 30.0  # before the first warning; each later one waits twice as long
@@ -46,6 +46,8 @@ def _describe(queue: BatchQueue, began: float) -> str:
     cause = ", ".join(causes[:_MAX_CAUSES]) or "gpuload's own work, or the GPU"
     if len(causes) > _MAX_CAUSES:
         cause += f" and {len(causes) - _MAX_CAUSES} more"
+    if h5py_lock.is_held():
+        cause += ". This loop holds h5py's lock: iterate over list(group.items()) instead"
     return f"no batch has come for {time.monotonic() - began:.1f} s: it waits for {cause}"
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from gpuload.runtime import h5py_lock
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.fork import after_fork
 
@@ -159,7 +160,8 @@ def run_all(task: Callable[[int], None], count: int, threads: int | None = None)
     The caller works too, so a busy or stalled pool slows a job down but cannot block it.
     """
     job = _Job(task, count)
-    _POOL.offer(job, min(count, threads or thread_count()) - 1)
+    if not h5py_lock.is_held():  # or a helper that calls h5py would wait for the caller forever
+        _POOL.offer(job, min(count, threads or thread_count()) - 1)
     job.work()
     job.finish()
 

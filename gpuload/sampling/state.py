@@ -101,7 +101,9 @@ class Sampler:
         found = list(_differences("source", state.get("source", {}), own["source"]))
         saved = state.get("details", {})
         if names := [
-            name for name, value in own.get("details", {}).items() if saved.get(name, value) != value
+            name
+            for name, value in own.get("details", {}).items()
+            if saved.get(name, value) != value
         ]:
             found.append(f"its {' and '.join(names)} differ")
         if strict and found:

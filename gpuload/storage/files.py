@@ -104,6 +104,10 @@ class File:
                 INDEX_CACHE.put(key, value, nbytes)
         return value  # type: ignore[return-value]
 
+    def forget(self, parse: Callable[..., Any], *arguments: Hashable) -> None:
+        """Drop what `parsed` has cached, because it also depends on a file that has changed."""
+        INDEX_CACHE.discard((self.version, parse, arguments))
+
 
 class Extent(NamedTuple):
     """A byte range with a name of its own: a whole file, a member of an archive, or a chunk."""

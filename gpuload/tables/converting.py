@@ -21,6 +21,11 @@ class Cells(NamedTuple):
     text: Any  # an Arrow array
     plain_point: bool = True  # nothing suggests that "1.234" might mean 1234
     decimal: str | None = None  # the decimal mark, if the user stated it
+    files: np.ndarray | None = None  # each row's, if several; all with semicolons count as -1
+
+    def take(self, rows: np.ndarray) -> "Cells":
+        files = None if self.files is None else self.files[rows]
+        return self._replace(text=self.text.take(rows), files=files)
 
 
 class NotNumberError(ValueError):
@@ -139,7 +144,7 @@ def parse_numbers(cells: Cells) -> Any:
     """An Arrow array of int64 if all are integers, as "12.0" is, and else of float64."""
     text = _with_nulls(cells.text)
     if not _all(text, r"-?\d+"):
-        text = _normalize_marks(pc.replace_substring(text, "−", "-"), cells)
+        text = _normalize_by_file(pc.replace_substring(text, "−", "-"), cells)
         if not _all(text, r"[+-]?\d+(\.0*)?"):
             return text.cast(pa.float64())
         text = pc.replace_substring_regex(text, r"^\+|\.0*$", "")
@@ -148,6 +153,23 @@ def parse_numbers(cells: Cells) -> Any:
     except pa.ArrowInvalid:
         row = pc.index(_matches(text, r"-?\d{19,}"), True).as_py()
         raise NotNumberError(row, "is too large a number") from None
+
+
+def _normalize_by_file(text: Any, cells: Cells) -> Any:
+    """A comma in one file says nothing about a point in a file that was saved in another way."""
+    if cells.files is None or cells.decimal:
+        return _normalize_marks(text, cells)
+    has_comma = np.asarray(pc.match_substring(text, ",").fill_null(False))
+    kinds = np.where(cells.files < 0, -1, np.isin(cells.files, cells.files[has_comma]))
+    parts = []
+    for kind in np.unique(kinds).tolist():
+        rows = np.flatnonzero(kinds == kind)
+        try:
+            part = _normalize_marks(text.take(rows), cells._replace(plain_point=kind >= 0))
+        except NotNumberError as error:
+            raise NotNumberError(rows[error.args[0]], error.args[1]) from None
+        parts += getattr(part, "chunks", [part])
+    return pa.chunked_array(parts, text.type).take(kinds.argsort(kind="stable").argsort())
 
 
 def _normalize_marks(text: Any, cells: Cells) -> Any:

@@ -1,23 +1,20 @@
-"""CSV as people save it. This finds the encoding, the delimiter and the header; Arrow parses."""
+"""CSV as people save it. Arrow parses it, and this checks that no row was lost."""
 
 import codecs
-import collections
 import csv
 import functools
 import io
 import itertools
-import re
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuload.tables.arrow import pa, pa_csv, pc
-from gpuload.tables.converting import MISSING
+from gpuload.tables.header import find_header, long_cells
 
-_HEAD_BYTES, _HEAD_ROWS = 1 << 20, 200  # how much of a file is examined for its header
-_DELIMITERS = ",;\t|"
-
-_Row = tuple[int, list[str]]  # its line number, and its cells
+_HEAD_BYTES = 1 << 20  # how much of a file is examined for its header
+_BLOCK_BYTES = 64 << 20  # Arrow refuses a longer row
 
 
 class Sheet(NamedTuple):
@@ -26,25 +23,25 @@ class Sheet(NamedTuple):
     delimiter: str
 
 
-def read_csv(path: str) -> Sheet:
-    """A name that ends in .gz, .bz2 or .zst is decompressed."""
+def read_csv(path: str, header: int | None = None) -> Sheet:
+    """`header` is its line, from 1. A name that ends in .gz, .bz2 or .zst is decompressed."""
     with pa.input_stream(path) as stream:
         head = stream.read(_HEAD_BYTES)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return _read(path, head, "utf-16")
+        return _read(path, head, "utf-16", header)
     if b"\0" in head or head.startswith(b"PK\3\4"):
         raise ValueError(
             f"{path} is not a CSV, Parquet or SQLite file: save it as one, or pass a data frame"
         )
     try:
-        return _read(path, head, "utf-8")
+        return _read(path, head, "utf-8", header)
     except UnicodeError:
-        return _read(path, head, "cp1252")  # what Excel writes on Windows
+        return _read(path, head, "cp1252", header)  # what Excel writes on Windows
 
 
-def _read(path: str, head: bytes, encoding: str) -> Sheet:
+def _read(path: str, head: bytes, encoding: str, header: int | None) -> Sheet:
     text = codecs.getincrementaldecoder(encoding)().decode(head).removeprefix("\ufeff")
-    delimiter, header_line, names = _header(text, path)
+    delimiter, header_line, names = find_header(text, path, header, len(head) == _HEAD_BYTES)
     try:
         cells, lines = _parse(path, encoding, delimiter, header_line, len(names))
     except pa.ArrowInvalid as error:  # Arrow has one type for every fault, so look for the cause
@@ -52,6 +49,11 @@ def _read(path: str, head: bytes, encoding: str) -> Sheet:
         if len(io.StringIO(text, newline="").readlines()) <= header_line:
             raise ValueError(f"{path} has a header, but no rows") from None
         raise ValueError(f"{path} cannot be read as CSV: {error}") from None
+    if any(
+        pc.any(pc.match_substring_regex(each, r"\S\s*[\r\n]|[\r\n]\s*\S")).as_py()
+        for each in cells.columns
+    ):
+        lines = _check_quotes(Sheet(cells, lines, delimiter), path, encoding)
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in cells.columns]
     kept = functools.reduce(pc.or_, filled).to_numpy(zero_copy_only=False)
     if not kept.all():
@@ -68,12 +70,14 @@ def _parse(path: str, encoding: str, delimiter: str, skip: int, width: int) -> t
     refused: list[Any] = []
 
     def on_wrong_width(row: Any) -> str:
-        harmless = not row.text.strip(f' \t\x1a"{delimiter}') or row.text.startswith("#")
+        is_comment = row.text.startswith("#") and len(row.text.splitlines()) == 1
+        harmless = not row.text.strip(f' \t\x1a"{delimiter}') or is_comment
         ignored.append(row.number) if harmless else refused.append(row)
         return "skip" if harmless else "error"
 
     names = [str(i) for i in range(width)]
     reading = pa_csv.ReadOptions(skip_rows=skip, column_names=names, encoding=encoding)
+    reading.block_size = _BLOCK_BYTES
     reading.use_threads = False  # only then does Arrow know the number of a row
     parsing = pa_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_wrong_width)
     parsing.newlines_in_values = True
@@ -99,60 +103,31 @@ def _check_encoding(path: str, encoding: str) -> None:
             pass
 
 
-def _header(text: str, path: str) -> tuple[str, int, list[str]]:
-    """The delimiter, the header's line number, and the columns' names."""
-    stated = re.match(r'"?sep=(.)"?\s*[\r\n]', text)
-    best_score, best_delimiter, best_header = (False, 0, 0), "", None
-    for delimiter in stated[1] if stated else _DELIMITERS:
-        stream = io.StringIO(text, newline="")
-        reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, row) for row in itertools.islice(reader, _HEAD_ROWS)]
-        except csv.Error:
-            continue
-        rows = [(line, row) for line, row in rows[1 if stated else 0 :] if "".join(row).strip()]
-        if not rows:
-            raise ValueError(f"{path} is empty")
-        widths = collections.Counter(len(row) for _, row in rows)
-        width = max(widths, key=lambda n: (widths[n], n))
-        header = _find_header([(line, row) for line, row in rows if len(row) == width], width)
-        # Decimal commas split rows evenly too, but leave the header out.
-        score = (width > 1 and header is not None, widths[width], width)
-        if score > best_score:
-            best_score, best_delimiter, best_header = score, delimiter, header
-    line, names = best_header or (0, [])
-    unsplit = len(names) == 1 and any(delimiter in names[0] for delimiter in _DELIMITERS)
-    if not names or unsplit:
-        raise ValueError(
-            f"{path} has no header with a name for each cell of its rows: add one. If numbers "
-            "have decimal commas, separate the cells by semicolons"
-        )
-    return best_delimiter, line, [name.strip().removeprefix("#").strip() for name in names]
+def _check_quotes(sheet: Sheet, path: str, encoding: str) -> np.ndarray:
+    """Arrow lets a stray quote take the next rows into one cell. Returns each row's true line."""
+    counts = [pc.count_substring_regex(each, r"\r\n|\r|\n") for each in sheet.cells.columns]
+    breaks = functools.reduce(pc.add, counts).to_numpy()
+    lines = sheet.lines + breaks.cumsum() - breaks
+    with io.TextIOWrapper(pa.input_stream(path), encoding, newline="") as stream, long_cells():
+        position = 1
+        for row in np.flatnonzero(breaks).tolist():
+            line, count = int(lines[row]), int(breaks[row]) + 1
+            written = list(itertools.islice(stream, line - position, line - position + count))
+            position = line + count
+            _check_record(written, sheet, f"line {line} of {path}")
+    return lines
 
 
-def _find_header(rows: list[_Row], width: int) -> _Row | None:
-    """The first row that is about as full as the data. A title is shorter, or above a header."""
-    used = [i for i in range(width) if any(row[i].strip() for _, row in rows)]
-    for position, (line, row) in enumerate(rows):
-        filled = sum(bool(row[i].strip()) for i in used)
-        has_index = used[0] == 0 and not row[0].strip()  # pandas leaves its index unnamed
-        full = filled >= len(used) - has_index or (filled > 2 and 2 * filled > len(used))
-        if full and not _starts_with_header([row for _, row in rows[position + 1 :]], used):
-            return None if _is_data(row) else (line, row)
-    return None
-
-
-def _starts_with_header(rows: list[list[str]], used: list[int]) -> bool:
-    """Whether the first row has only words, above a column that has only numbers."""
-    if len(rows) < 2 or not all(re.search(r"[^\W\d]", rows[0][i]) for i in used):
-        return False
-    if any(rows[0][i].strip().lower() in MISSING or _is_data([rows[0][i]]) for i in used):
-        return False
-    return any(all(row[i].strip() and _is_data([row[i]]) for row in rows[1:]) for i in used)
-
-
-def _is_data(row: list[str]) -> bool:
-    """Columns may be called "0" and "1", but not every one, and none by a fraction."""
-    cells = [cell.strip() for cell in row if cell.strip()]
-    numeric = [re.fullmatch(r"[-+\d.,;\t|]+", cell) is not None for cell in cells]
-    return all(numeric) or any(re.fullmatch(r"-?\d+[.,]\d+", cell) for cell in cells)
+def _check_record(written: list[str], sheet: Sheet, where: str) -> None:
+    """One row that goes on over several lines."""
+    rest = [each for each in written[1:] if each.strip()]
+    advice = "close it, or write a quote that is part of a cell twice, within quotes"
+    try:
+        next(csv.reader(written, delimiter=sheet.delimiter, strict=True))
+    except csv.Error:
+        if rest:
+            raise ValueError(f"a quote in {where} takes in the lines after it: {advice}") from None
+    width = sheet.cells.num_columns
+    if rest and width > 1 and all(each.count(sheet.delimiter) == width - 1 for each in written):
+        message = f"a quoted cell in {where} holds lines that look like rows. If they are, {advice}"
+        warnings.warn(message, stacklevel=1)

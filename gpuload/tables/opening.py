@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuload.common.optional import require
-from gpuload.common.options import as_names, check_choice
+from gpuload.common.options import as_names, check_choice, check_int
 from gpuload.storage import paths, patterns
 from gpuload.storage.location import LocalPath
 from gpuload.tables.arrow import pa, pa_parquet
@@ -33,6 +33,7 @@ def table(
     *,
     text: str | Iterable[str] = (),
     decimal: str | None = None,
+    header: int | None = None,
 ) -> Table:
     """Open a table of samples. Functions that take a table also take its frame or its path.
 
@@ -43,12 +44,14 @@ def table(
         name: The table to take from an SQLite file that has several.
         text: Columns to keep as text, though they look like numbers. "007" stays text anyway.
         decimal: "." or ",", for a CSV file in which "1,234" could be read in two ways.
+        header: The line of a CSV file, from 1, that names the columns. By default it is found.
     """
     check_choice("decimal", decimal, (None, ".", ","))
+    header = None if header is None else check_int("header", header)
     if isinstance(where, Table):
         return where
     if isinstance(where, str | os.PathLike):
-        raw, origin = _from_files(where, name, decimal)
+        raw, origin = _from_files(where, name, decimal, header)
     else:
         raw = _from_memory(where)
         origin = Origin("the table")
@@ -89,7 +92,7 @@ def _from_memory(frame: Any) -> dict[str, Any]:
 
 
 def _from_files(
-    where: str | os.PathLike[str], name: str | int | None, decimal: str | None
+    where: str | os.PathLike[str], name: str | int | None, decimal: str | None, header: int | None
 ) -> tuple[dict[str, Any], Origin]:
     require("pyarrow", "read tables")
     if paths.is_url(where):
@@ -98,7 +101,7 @@ def _from_files(
     matches = [patterns.Match(path, "", {})] if os.path.exists(path) else patterns.expand(where)
     if not matches:
         raise LocalPath(path).not_found()
-    parts, sheets = zip(*[_read_file(match, name) for match in matches], strict=True)
+    parts, sheets = zip(*[_read_file(match, name, header) for match in matches], strict=True)
     try:
         if any(sheets) and not all(sheets):
             raise TypeError("only some are CSV")
@@ -110,14 +113,18 @@ def _from_files(
     if not any(sheets):
         return raw, origin
     plain_point = all(sheet.delimiter != ";" for sheet in sheets)
-    raw |= {n: Cells(raw[n], plain_point, decimal) for n in raw if n not in matches[0].named}
+    numbers = [-1 if sheet.delimiter == ";" else n for n, sheet in enumerate(sheets)]
+    files = np.repeat(np.int32(numbers), [*map(len, parts)]) if len(set(numbers)) > 1 else None
+    raw |= {n: Cells(raw[n], plain_point, decimal, files) for n in raw if n not in matches[0].named}
     return raw, origin._replace(lines=np.concatenate([sheet.lines for sheet in sheets]))
 
 
-def _read_file(match: patterns.Match, name: str | int | None) -> tuple[Any, Sheet | None]:
+def _read_file(
+    match: patterns.Match, name: str | int | None, header: int | None
+) -> tuple[Any, Sheet | None]:
     """An Arrow table, with a column for each placeholder; and for a CSV file, its `Sheet`."""
     part = _read_binary(match.path, name)
-    sheet = read_csv(match.path) if part is None else None
+    sheet = read_csv(match.path, header) if part is None else None
     part = sheet.cells if sheet else part
     _by_name(part.column_names, part.columns, match.path)  # refuses repeated names
     for placeholder, value in match.named.items():

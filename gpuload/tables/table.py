@@ -1,7 +1,10 @@
 """`Table`: named columns, each converted when it is first used."""
 
+import collections
 import copy
+import decimal
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +28,15 @@ class Origin(NamedTuple):
 
 def _normalize(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def _number(value: Any) -> decimal.Decimal | None:
+    """Exact, because IDs may have more digits than a float."""
+    try:
+        number = decimal.Decimal(str(value))
+    except decimal.InvalidOperation:
+        return None
+    return number if number.is_finite() else None
 
 
 class Table:
@@ -92,6 +104,7 @@ class Table:
         several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
         allowed = list(wanted) if several else [wanted]
         column = self.column(name)
+        self._check_spellings(name, allowed, several)
         if column.labels is not None or any(isinstance(each, str) for each in allowed):
             column = self.text(name)
             allowed = [None if each is None else str(each) for each in allowed]
@@ -103,6 +116,32 @@ class Table:
             shown = np.asarray(distinct[:8], object).tolist()
             raise ValueError(f"no row has {name}={wanted!r}: the column holds {shown}")
         return matching[groups]
+
+    def _check_spellings(self, name: str, allowed: list[Any], several: bool) -> None:
+        """IDs such as "007" and "1.10" may be text in one table and numbers in another."""
+        is_numeric = self.column(name).labels is None
+        if is_numeric and not isinstance(self._raw[self._name(name)], Cells):
+            return
+        # Text that is compared with text needs no check, nor does one number with numbers.
+        doubtful = [
+            v for v in allowed if isinstance(v, str) == is_numeric or (is_numeric and several)
+        ]
+        if not doubtful:
+            return
+        text = self.text(name)
+        spellings = collections.defaultdict(set)
+        for cell in text.take(text.groups()[1]):
+            spellings[_number(cell)].add(str(cell).removesuffix(".0"))
+        advice = f"open both tables with text={name!r}, or give the values as they are written"
+        for value in doubtful:
+            cells = set() if _number(value) is None else spellings[_number(value)]
+            exact = str(value).removesuffix(".0")
+            problem = f"{name}={exact} could mean {sorted(cells)} in {self._origin.name}: {advice}"
+            if is_numeric and not isinstance(value, str):
+                if len(cells) > 1:
+                    warnings.warn(f"{problem}. All of them are kept", stacklevel=4)
+            elif cells - {exact} and not (isinstance(value, str) and exact in cells):
+                raise ValueError(problem)
 
     def take(self, positions: np.ndarray) -> "Table":
         """The rows at these positions. They keep their numbers."""
@@ -161,7 +200,7 @@ class Table:
         if not isinstance(cells, Cells):
             cells = Cells(pa.array(text.labels).cast(pa.string()).take(text.values))
         elif self._kept is not None:
-            cells = cells._replace(text=cells.text.take(self._kept))
+            cells = cells.take(self._kept)
         try:
             return converting.convert(converting.parse_numbers(cells)).values
         except converting.NotNumberError as error:

@@ -154,3 +154,57 @@ def test_rows_do_not_become_python_objects(tmp_path):
     source = gl.patches(np.zeros((9, 9)), (1, 1), gl.corners(tmp_path / "t.csv"))
     assert source[count - 1]["literal"] == f"cell {count - 1}"
     assert sys.getallocatedblocks() - before < count / 4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('x,note\n1,ok\n3,"big one\n5,ok\n7,ok\n', "quote in line 3"),
+        ('x,note\n1,"a\nb"\n3,"big\n5,ok\n7,"small\n', "quote in line 4"),
+        ('x,note,y\n1,"big,2\n3,ok,4\n5,"small,6\n', "line 2"),
+        ("name,x\nsample,pixels\na,1\nb,2\n", "line 1 or line 2 .* header="),
+        ('"kind","file"\n"1","a","p.tif"\n"2","b","q.tif"\n"3","b","r.tif"\n', "line 1 or line 2"),
+        ("kind,file\na,p.tif,\nb,q.tif,\nc,r.tif,\n", "line 1 or line 2"),
+    ],
+)
+def test_no_row_is_lost_silently(tmp_path, text, message):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        gl.table(tmp_path / "t.csv")
+
+
+def test_the_header_is_the_first_row_or_the_one_that_is_named(tmp_path):
+    (path := tmp_path / "t.csv").write_text("image,grade\na.tif,unknown\nb.tif,1\nc.tif,2\n")
+    assert gl.table(path)["grade"].tolist() == ["unknown", "1", "2"]
+    path.write_text("name,x\nsample,pixels\na,1\nb,2\n")
+    assert gl.table(path, header=1)["name"].tolist() == ["sample", "a", "b"]
+    assert gl.table(path, header=2)["pixels"].tolist() == [1, 2]
+
+
+def test_long_cells_and_cells_over_several_lines(tmp_path):
+    polygon = "1 2, " * 500_000 + "3"
+    (path := tmp_path / "t.csv").write_text(f'x,shape\n1,"{polygon}"\n2,"a\n\nb"\n,c\n')
+    assert gl.table(path)["shape"].tolist() == [polygon, "a\n\nb", "c"]
+    with pytest.raises(ValueError, match="line 6"):
+        gl.table(path).numbers("x")
+    path.write_text('x,size\n1,"big\n2,ok\n3,5"\n4,ok\n')
+    with pytest.warns(UserWarning, match="line 2 .* look like rows"):
+        gl.table(path)
+
+
+@pytest.mark.parametrize("first", ["x;y\n1,5;2\n", "x\ty\n1,5\t2\n"])
+def test_each_file_of_a_glob_keeps_its_decimal_mark(tmp_path, first):
+    for name, text in {"1": first, "2": "x,y\n1.250,2\n", "3": first}.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    assert gl.table(tmp_path / "*.csv")["x"].tolist() == [1.5, 1.25, 1.5]
+
+
+def test_filter_does_not_guess_between_spellings_of_an_id(tmp_path):
+    (path := tmp_path / "t.csv").write_text("ID,n,dose\n1.10,7,1.10\n1.1,8,1.1\n007,9,2\n")
+    table = gl.table(path)
+    for values in ({"ID": [1.1]}, {"ID": [7, 3]}, {"n": ["007", "8"]}):
+        with pytest.raises(ValueError, match=r"could mean .* text="):
+            table.filter(**values)
+    with pytest.warns(UserWarning, match="could mean"):
+        assert table.filter(dose=[1.1]).rows.tolist() == [0, 1]
+    assert table.filter(ID=["1.10"]).rows.tolist() == table.filter(dose="1.10").rows.tolist() == [0]

@@ -3,12 +3,15 @@
 import functools
 import json
 
+import h5py
 import numpy as np
 import pytest
+import tifffile
 
 from gpuload import cli
 from gpuload import transforms as T
 from gpuload.reading.cuda import libraries
+from gpuload.reading.host import executor
 from gpuload.tools.check import check
 from tests import stores
 
@@ -84,6 +87,26 @@ def test_a_wrong_route_or_compiled_result_fails_the_check(run, tmp_path, machine
     assert "failed   staged bytes" in output
     assert "ok       host bytes" in output
     assert "failed   host transforms      RuntimeError: images differ by up to 0.01" in output
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.tif"])
+def test_a_wrong_host_executor_fails_the_check(run, tmp_path, monkeypatch, name):
+    data = np.arange(4096, dtype="u2").reshape(64, 64)
+    tifffile.imwrite(tmp_path / "a.tif", data, tile=(16, 16), compression="zlib")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=data, chunks=(16, 16), compression="gzip")
+    assert run(tmp_path / name, "--device", "cpu")[0] == 0
+    execute = executor.execute
+
+    def sabotaged(plan, out):
+        cost = execute(plan, out)
+        out.view("u1")[:] ^= 1
+        return cost
+
+    monkeypatch.setattr(executor, "execute", sabotaged)
+    status, output = run(tmp_path / name, "--device", "cpu")
+    assert status == 1
+    assert "has wrong values" in output
 
 
 def test_a_bad_store_is_one_clear_line(run, tmp_path):

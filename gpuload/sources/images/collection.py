@@ -17,6 +17,7 @@ from gpuload.formats.array import Array
 from gpuload.formats.open import Target, open_array, target_of
 from gpuload.formats.registry import FOLDER
 from gpuload.formats.space import UNKNOWN, Space
+from gpuload.formats.tiff_series import other_series_warning
 from gpuload.formats.zarr import ome
 from gpuload.runtime import threads
 from gpuload.sources.core.details import describe_array, evenly_spaced
@@ -127,7 +128,7 @@ class Images:
     """
 
     _widened: np.dtype | None = None  # a dtype for all images so far, once they have differed
-    _channels_differ = False
+    _channels_differ = _has_other_series = False  # each is warned of once
 
     def __init__(self, refs: list[ImageRef], options: _Options) -> None:
         self._refs = refs
@@ -231,6 +232,8 @@ class Images:
         group = target.location if target and target.is_group() else None
         stored = _open_ome(ref, group, options) if group else _open_bare(ref, target, options)
         image = _select(stored, options)
+        if target and target.format.is_image:
+            self._warn_of_other_series(image.array)
         if (scope := self.statistics) is None:
             return image
         values = stored_stats.in_store(group, image.array, scope)
@@ -242,6 +245,11 @@ class Images:
             values, scope, image.channel_keys, self.statistic_names or None, where
         )
         return image._replace(statistics=statistics, by_timepoint=scope == "timepoint")
+
+    def _warn_of_other_series(self, array: Array) -> None:
+        if "series" in array.attrs and not self._has_other_series:
+            self._has_other_series = True
+            warnings.warn(other_series_warning(array.name, array.attrs["series"]), stacklevel=1)
 
     def _check_channels(self, image: Image, first: Image) -> None:
         names, expected = image.channel_names, first.channel_names
@@ -305,7 +313,7 @@ def _open_bare(ref: ImageRef, target: Target | None, options: _Options) -> _Stor
         )
     array = target.open() if target else open_array(ref.where)
     names = tuple(array.attrs.get("channel_names", ())) if is_image else ()
-    return _Stored(array, array.axes, names)
+    return _Stored(array, array.axes, names, array.space)
 
 
 def _select(stored: _Stored, options: _Options) -> Image:

@@ -122,11 +122,12 @@ class ForegroundMask:
             values = scan.read_patches([patch], self._aligned.axes)[0]
             result = self._is_foreground(values)
             self._probe(values, result)
+            result = self._without_unscanned(patch, result)
             if not self._is_voxelwise:
                 self._wholes.put(number, result, result.nbytes)
         return result
 
-    def _test_part(self, values: np.ndarray) -> np.ndarray:
+    def _test_part(self, patch: scan.Patch, values: np.ndarray) -> np.ndarray:
         result = self._is_foreground(values)
         self._probe(values, result)
         if self._is_voxelwise is False:
@@ -136,7 +137,15 @@ class ForegroundMask:
                 "mask, such as gl.images(slides, level=-1), or use a fixed threshold",
                 stacklevel=1,
             )
-        return result
+        return self._without_unscanned(patch, result)
+
+    def _without_unscanned(self, patch: scan.Patch, result: np.ndarray) -> np.ndarray:
+        """Tiles that a slide scanner left out read as black, which a test would take for tissue."""
+        image, low, high = patch
+        if self._test is None or (scanned := image.array.scanned()) is None:
+            return result
+        patch = (image._replace(array=scanned), low, high)
+        return result & scan.read_patches([patch], self._aligned.axes)[0].all(axis=0)
 
     def fractions(self, numbers: Sequence[int], corners: np.ndarray) -> np.ndarray:
         """The fraction of each patch that is foreground."""
@@ -149,7 +158,7 @@ class ForegroundMask:
             else:
                 result[row] = whole[tuple(map(slice, low, high))].mean()
         parts = scan.read_patches(list(unread.values()), self._aligned.axes)
-        for row, mask in zip(unread, map(self._test_part, parts), strict=True):
+        for row, mask in zip(unread, map(self._test_part, unread.values(), parts), strict=True):
             result[row] = np.count_nonzero(mask) / mask.size
         return result
 
@@ -161,6 +170,6 @@ class ForegroundMask:
         for block in scan.blocks(self.image(number), axes, *self.scaled(number, low[0], high[0])):
             _, start, end = block
             if whole is None:
-                yield start, self._test_part(scan.read_patches([block], axes)[0])
+                yield start, self._test_part(block, scan.read_patches([block], axes)[0])
             else:
                 yield start, whole[tuple(map(slice, start, end))]

@@ -2,14 +2,12 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-import zarr
 from torch import Tensor
 
 from gpuload import random
@@ -21,6 +19,7 @@ from gpuload.runtime.device import Cuda
 from gpuload.sources.images.collection import images
 from gpuload.sources.patches.anywhere import anywhere
 from gpuload.sources.patches.source import patches
+from gpuload.tools.check.reference import reference_window
 
 Outcome = tuple[str, dict[str, float]]
 _WINDOW_BYTES = 4 << 20
@@ -66,15 +65,18 @@ class Trials:
             self._gpu.block(self._gpu.record())
 
     def bytes(self) -> Outcome:
+        reference = "the reference reader's"
         for array in self._arrays:
-            reference = _reference(array)
             origins, result = self._read(array, 2)
             for origin, window in zip(origins.tolist(), result.cpu().numpy(), strict=True):
                 stop = np.add(origin, window.shape).tolist()
-                expected = reference[tuple(map(slice, origin, stop))]
+                expected = reference_window(array, tuple(map(slice, origin, stop)))
+                if expected is None:
+                    reference = "the host route's, which is no independent reference,"
+                    expected = read(array, [origin], window.shape, "cpu")[0].numpy()
                 if window.tobytes() != expected.astype(array.dtype).tobytes():
                     raise RuntimeError(f"the window at {origin} of {array.name} has wrong values")
-        return f"equal to the reference reader's in {len(self._arrays)} arrays", {}
+        return f"equal to {reference} in {len(self._arrays)} arrays", {}
 
     def speed(self) -> Outcome:
         times: list[float] = []
@@ -166,21 +168,3 @@ class Trials:
         if not (error < 1e-3 and moved < 0.01):  # a mask voxel at an exact tie may go either way
             raise RuntimeError(f"images differ by up to {error:.2g}, and {moved:.1%} of the mask")
         return f"compiled is within {error:.1g} of eager on the CPU", {"largest_error": error}
-
-
-def _reference(array: Array) -> Any:
-    """The same data through its format's own library or, failing that, through the host route."""
-    if os.path.isdir(array.name):
-        return zarr.open_array(array.name, mode="r")
-    if array.name.endswith(".npy") and os.path.isfile(array.name):
-        return np.load(array.name, mmap_mode="r")
-    return _OnHost(array)
-
-
-class _OnHost:
-    def __init__(self, array: Array) -> None:
-        self._array = array
-
-    def __getitem__(self, window: tuple[slice, ...]) -> np.ndarray:
-        origin, shape = [s.start for s in window], [s.stop - s.start for s in window]
-        return read(self._array, [origin], shape, "cpu")[0].numpy()
