@@ -155,7 +155,8 @@ class SingleFileArray(Array):
 
     def _find(self, extent: Extent, contents: Contents, slots: np.ndarray) -> list[Extent | None]:
         if not contents.located:
-            return [extent._replace(nbytes=1)] * len(slots)  # so that nothing is fetched ahead
+            # One byte, so that nothing is fetched ahead. Caches tell the chunks apart by name.
+            return [extent._replace(nbytes=1, name=f"{self.name}, chunk {n}") for n in slots]
         if len(contents.sizes) == 0:
             return [None] * len(slots)
         rows = slots

@@ -75,6 +75,9 @@ def _parse(extent: Extent, part: Part, stale: str = "") -> tuple[Contents | None
         counts = [len(series.levels) for series in file.series]
         if faults or not counts:
             return None, faults or ["it holds no image"]
+        first = file.series[0]
+        if first.is_truncated and (first.dataoffset or 0) + first.nbytes > extent.nbytes:
+            return None, [f"it has too few bytes for {first.shape} {first.dtype}"]
         if stale:
             tiff_series.accept_stale_description(file, name, stale)
         main = tiff_series.main_series(file) if part.series is None else [part.series]

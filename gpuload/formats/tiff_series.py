@@ -125,7 +125,7 @@ def _factor(finest: int, length: int) -> float:
 
 def _lengths(stated: dict[str, tuple[Any, Any]]) -> dict[str, float]:
     """Pairs of a number and a unit, in micrometres."""
-    result = {}
+    result: dict[str, float] = {}
     for axis, (number, unit) in stated.items():
         with contextlib.suppress(TypeError, ValueError):
             length = float(str(number).replace(",", ".")) * (micrometres_in(unit) or math.nan)

@@ -161,7 +161,7 @@ def _normalize_by_file(text: Any, cells: Cells) -> Any:
         return _normalize_marks(text, cells)
     has_comma = np.asarray(pc.match_substring(text, ",").fill_null(False))
     kinds = np.where(cells.files < 0, -1, np.isin(cells.files, cells.files[has_comma]))
-    parts = []
+    parts: list[Any] = []
     for kind in np.unique(kinds).tolist():
         rows = np.flatnonzero(kinds == kind)
         try:

@@ -64,15 +64,15 @@ def test_random_datasets(tmp_path, libver, userblock):
 
 
 @pytest.mark.parametrize("maxshape", [(4, None, 6), (4, 6, None), (9, None, 8), (None, None, 6)])
-def test_a_later_unlimited_axis(tmp_path, monkeypatch, maxshape):
+def test_a_later_unlimited_axis(tmp_path, monkeypatch, maxshape, device):
     data = np.arange(144).reshape(4, 6, 6)
     with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
         file.create_dataset("x", data=data, chunks=(2, 2, 3), maxshape=maxshape)
     array = stores.assert_reads(tmp_path / "a.h5/x", data)
     monkeypatch.setattr("gpuload.storage.files.SETTLING_NS", 0)
-    cache = gl.Cache("1MiB")
+    cache = gl.Cache("1MiB", device)
     for _ in range(2):
-        np.testing.assert_array_equal(whole(array, cache=cache), data)
+        np.testing.assert_array_equal(gl.read(array, [[0, 0, 0]], data.shape, device, cache=cache)[0].cpu(), data)
 
 
 def test_opening_reads_no_chunk_and_keeps_the_fast_path(tmp_path, monkeypatch):

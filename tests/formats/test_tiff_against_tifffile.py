@@ -159,7 +159,7 @@ def test_tifffile_takes_over_where_a_tile_decodes_differently(tmp_path, monkeypa
 def test_tiles_that_were_not_scanned_are_no_tissue(tmp_path):
     tiles = [np.full((16, 16, 3), value, "u1") for value in (100, 250)]
     options = {"shape": (32, 32, 3), "dtype": "u1", "tile": (16, 16), "photometric": "rgb"}
-    tifffile.imwrite(path := tmp_path / "a.tif", iter([None, *tiles, None]), **options)
+    tifffile.imwrite(path := tmp_path / "a.tif", iter([tiles[1], tiles[0], None, None]), **options)
     at = gl.grid(mask="image", test=lambda rgb: rgb.mean(axis=0) < 220)
     source = gl.patches(gl.images(path), (16, 16), at)
     assert [source[i]["origin"].tolist() for i in range(len(source))] == [[0, 16]]

@@ -1,9 +1,11 @@
 """HTTP and S3, against servers on loopback."""
 
 import base64
+import http.server
 import os
 import pickle
 import shutil
+import threading
 import traceback
 
 import boto3
@@ -16,6 +18,7 @@ import zarr
 from moto.server import ThreadedMotoServer
 
 import gpuload as gl
+from gpuload.storage.s3_region import region_of
 from tests import stores
 from tests.batches import Corners
 from tests.servers import serve
@@ -235,3 +238,44 @@ def test_google_cloud_storage(tmp_path, server):
     )
     options = {"service_account_key": account, "client_options": {"allow_http": True}}
     assert_reads(gl.open_array("gs://bucket/a", storage_options=options), values())
+
+
+def test_a_url_with_no_known_suffix(tmp_path, server):
+    tifffile.imwrite(tmp_path / "download", values(), photometric="minisblack")
+    with h5py.File(tmp_path / "a.nc4", "w") as file:
+        file["x"] = values()
+    for name in ("download", "a.nc4/x"):
+        assert_reads(f"{server.url}/{name}", values())
+
+
+def test_only_not_found_means_absent_in_another_library_s_store():
+    class Unsure(zarr.storage.MemoryStore):
+        async def getsize(self, key):
+            raise FileNotFoundError(key)  # as fsspec does for any HTTP status
+
+        async def get(self, key, *args, **options):
+            if failing and key.startswith("c/"):
+                raise OSError("503")
+            return await super().get(key, *args, **options)
+
+    failing = False
+    array = zarr.create_array(Unsure(), data=values(), chunks=(1, 8, 8), shards=(1, 16, 16))
+    assert_reads(array, values())
+    failing = True
+    with pytest.raises(gl.ReadError, match="503"):
+        gl.read(array, *CORNER)
+
+
+def test_the_region_of_a_bucket_is_taken_from_any_reply():
+    class Redirect(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(301)
+            self.send_header("x-amz-bucket-region", self.path[1:])
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Redirect) as started:
+        threading.Thread(target=started.serve_forever, daemon=True).start()
+        options = {"endpoint": f"http://127.0.0.1:{started.server_port}"}
+        assert region_of("eu-west-2", options) == "eu-west-2"
+        assert region_of("no.region", options) is None
+        started.shutdown()
