@@ -19,7 +19,7 @@ def _advice(step: str, option: str, value: Any) -> Iterator[str]:
     if value is None:
         return
     match option:
-        case "gain" | "contrast":
+        case "gain" | "contrast" if step != "random_color_jitter":  # it follows torchvision
             yield from _factor(value)
         case "offset" if is_number(value) and value > 0:
             yield _exact(value, -value, value)

@@ -39,7 +39,7 @@ def resample(
         coords: Positions in the image; see the module.
         padding: What surrounds the image: the "constant" `fill`, its "border", or its "reflection".
 
-    Reperiods:
+    Returns:
         float32, (B, C, *out).
     """
     check_choice("padding", padding, PADDINGS)
