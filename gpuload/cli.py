@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gpuload.common.terminal import printable
-from gpuload.sources.images.collection import AxesError
+from gpuload.sources.images.opening import AxesError
 from gpuload.tools.bench import bench
 from gpuload.tools.check.check import check
 from gpuload.tools.info import info

@@ -98,6 +98,18 @@ RANDOM = {
         {"size": (7, 8), "weights": "mask"},
         {"p": 0.5},
     ),
+    "random_resized_crop": (T.random_resized_crop, {"size": (12, 15)}, {"area": (0.2, 0.5)}),
+    "apply drawn": (
+        T.apply,
+        {"fn": kornia.enhance.adjust_brightness, "draw": {"factor": (0, 0.5)}, "p": 1},
+        {"draw": {"factor": 0.1}},
+    ),
+    "apply moving": (
+        T.apply,
+        {"fn": kornia.geometry.rotate, "draw": {"angle": (20, 40)}, "p": 1}
+        | {"moves": True, "per_slice": True},
+        {"draw": {"angle": (-9, 9)}},
+    ),
     "random_gamma": (T.random_gamma, {"gamma": (0.5, 0.9)}, {"gamma": 1.1}),
     "random_gain": (T.random_gain, {"gain": (2, 3), "per_channel": True}, {"gain": 0.5}),
     "random_offset": (T.random_offset, {"channels": 1}, {"offset": 5}),
@@ -124,13 +136,13 @@ RANDOM = {
 STEPS = FIXED | RANDOM
 VOLUMES_ONLY = ("project_z", "random_affine full")
 # They hold a user's function, so only Dynamo compiles them.
-WITH_FUNCTIONS = ("apply", "views", "solarize", "warp")
+WITH_FUNCTIONS = ("apply", "apply drawn", "apply moving", "views", "solarize", "warp")
 # Every step, in a few pipelines. Tracing one of them takes far less time than its steps alone.
 CHAINS = {
     "geometry": (
         *("random_affine", "random_affine full", "random_zoom", "random_elastic", "random_flip"),
         *("random_quarter_turn", "random_transpose", "one_of", "pad", "zoom", "random_crop"),
-        *("center_crop", "resize"),
+        *("center_crop", "resize", "random_resized_crop"),
     ),
     "colour": ("random_color_jitter", "random_hsv", "random_stain_jitter"),
     "intensity": (

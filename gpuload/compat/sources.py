@@ -4,6 +4,8 @@ MOVED = {
     "sources.concatenation": "sources.combine.concat",
     "sources.gridded": "sources.time_windows.store",
     "sources.gridded:Timeline": "sources.time_windows.timeline:Timeline",
+    "sources.images.collection:AxesError": "sources.images.opening:AxesError",
+    "sources.images.collection:_Options": "sources.images.opening:Options",
     "sources.indexing": "sources.core.indexed",
     "sources.mapping": "sources.combine.map",
     "sources.patches": "sources.patches.source",
@@ -45,6 +47,12 @@ def _upgrade_mask(state: dict) -> dict:
     return state
 
 
+def _upgrade_patches(state: dict) -> dict:
+    if "scene" in state:
+        state |= {"aligned": state.pop("scene"), "_other_axes": state.pop("_others")}
+    return {"read_sizes": {}, "masks": frozenset(), "_of_images": {}} | state
+
+
 STATES: dict = {
     "sources.combine.concat:Concat": _upgrade_concat,
     "sources.combine.map:Map": {"_count": "_worker_count"},
@@ -60,7 +68,7 @@ STATES: dict = {
     "sources.patches.anywhere:RandomPlaces": {"share": "fraction"},
     "sources.patches.foreground_mask:ForegroundMask": _upgrade_mask,
     "sources.patches.placement:Places": {"scene": "aligned"},
-    "sources.patches.source:Patches": {"scene": "aligned", "_others": "_other_axes"},
+    "sources.patches.source:Patches": _upgrade_patches,
     "sources.rows.fields:Field": {
         "constant": "per_file",
         "unit": "item_shape",

@@ -12,6 +12,8 @@ MOVED = {
     "transforms.color": "transforms.intensity.color",
     "transforms.compiler": "transforms.compiling.compile",
     "transforms.control": "transforms.engine.compose",
+    "transforms.control:_Apply": "transforms.engine.apply:Apply",
+    "transforms.control:apply": "transforms.engine.apply:apply",
     "transforms.elastic": "transforms.geometry.elastic",
     "transforms.filters": "transforms.intensity.filters",
     "transforms.framing": "transforms.geometry.crop",

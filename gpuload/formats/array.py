@@ -57,6 +57,7 @@ class Array:
     missing = "fill"
     missing_chunks = 0
     remote = False
+    one_stream = False  # it can only be decoded whole, so it is cached even with no `cache=`
     space: Space = UNKNOWN  # if the file itself states a voxel size
     runs_user_code = False  # if so, it is read for one batch at a time
     anchor: str | None = None  # a file beside the chunks, if they can be read from a local disk

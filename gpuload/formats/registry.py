@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from gpuload.formats import png
 from gpuload.formats.array import Array
 from gpuload.formats.folder import open_folder
 from gpuload.formats.hdf5 import open_hdf5
+from gpuload.formats.nifti import open_nifti
 from gpuload.formats.npy import open_npy
 from gpuload.formats.tiff import open_tiff
 from gpuload.storage.location import Location
@@ -38,6 +40,8 @@ FORMATS = [
         open_tiff,
         is_image=True,
     ),
+    Format("NIfTI", (), (".nii", ".nii.gz"), open_nifti),
+    Format("PNG", (png.MAGIC,), (".png",), png.open_png),
 ]
 
 

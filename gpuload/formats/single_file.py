@@ -40,6 +40,7 @@ class Contents:
     young: bool = False  # whether one could have changed since then, with no sign of it
     space: Space = UNKNOWN
     unscanned: bool = False  # whether the chunks that were never written are so for that reason
+    one_stream: bool = False  # as in `Array`
     located: bool = True  # if false, no chunk is listed, and `decode` finds each in the file
 
     @classmethod
@@ -122,6 +123,7 @@ class SingleFileArray(Array):
         )
         self.grid = chunk_counts(self.shape, self.chunks)
         self.space = contents.space
+        self.one_stream = contents.one_stream
         self.remote = location.remote
         self.anchor = location.local_path()
         self._signature = contents.signature

@@ -17,6 +17,24 @@ def micrometres_in(unit: str | None) -> float | None:
     return _MICROMETRES.get("micron" if name == "microns" else name)
 
 
+def check_unit(unit: str) -> float:
+    """The micrometres in a unit that a user has given."""
+    if (factor := micrometres_in(unit)) is None:
+        raise ValueError(f"unit={unit!r} is no unit of length: use 'um', 'nm' or 'mm'")
+    return factor
+
+
+def level_factor(finest: int, length: int, stated: float | None = None) -> float:
+    """How many of the finest level's voxels make one of a level that has this length.
+
+    Lengths are rounded, so their ratio is the last resort, after a stated and a whole factor.
+    """
+    for factor in (stated, max(round(finest / length), 1)):
+        if factor and abs(finest / factor - length) <= 1:
+            return factor
+    return finest / length
+
+
 class Space(NamedTuple):
     """The centre of voxel `i` lies at `translation + i * scale`. Each is a dict by axis.
 
@@ -37,6 +55,17 @@ class Space(NamedTuple):
         """Those of the values whose axes have a unit of length."""
         factors = {axis: micrometres_in(self.units.get(axis)) for axis in values}
         return {axis: values[axis] * factor for axis, factor in factors.items() if factor}
+
+    def with_sizes(self, micrometres: Mapping[str, float]) -> "Space":
+        """With these voxel sizes. The image starts as many voxels from the origin as before."""
+        factors = {a: size / (self.scale.get(a) or size) for a, size in micrometres.items()}
+
+        def convert(starts: Any) -> Any:
+            return starts and {a: start * factors.get(a, 1) for a, start in starts.items()}
+
+        scale = {**self.scale, **micrometres}
+        units = {**self.units, **dict.fromkeys(micrometres, "micrometer")}
+        return Space(scale, convert(self.translation), units, self.further, convert(self.position))
 
     def renamed(self, names: Mapping[str, str]) -> "Space":
         def rename(values: Any) -> Any:

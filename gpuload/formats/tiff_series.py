@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from gpuload.formats.space import UNKNOWN, Space, micrometres_in
+from gpuload.formats.space import UNKNOWN, Space, level_factor, micrometres_in
 from gpuload.storage.files import as_damage, damaged
 
 # The tags without which pixels cannot be decoded or arranged.
@@ -111,16 +111,10 @@ def space_of(file: Any, root: ElementTree.Element | None, number: int, level: in
     sizes = {a: size for a, size in _lengths(stated).items() if size > 0 and a in chosen}
     if not sizes:
         return UNKNOWN
-    scale = {axis: size * _factor(finest[axis], chosen[axis]) for axis, size in sizes.items()}
+    scale = {axis: size * level_factor(finest[axis], chosen[axis]) for axis, size in sizes.items()}
     stage = {} if pixels is None else _lengths(_ome_position(pixels))
     position = {a: stage.get(a, 0) + (scale[a] - sizes[a]) / 2 for a in scale}
     return Space(scale, None, dict.fromkeys(scale, "micrometer"), position=position)
-
-
-def _factor(finest: int, length: int) -> float:
-    """A level's length is rounded, so the ratio of lengths only comes near a whole factor."""
-    whole = max(round(finest / length), 1)
-    return whole if abs(finest / whole - length) <= 1 else finest / length
 
 
 def _lengths(stated: dict[str, tuple[Any, Any]]) -> dict[str, float]:

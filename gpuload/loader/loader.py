@@ -96,6 +96,7 @@ class Loader:
         self._source = as_source(source, collate_fn, check_int("threads", threads))
         self.batch_size = check_int("batch_size", batch_size)
         self._rule = sampler or Rule()
+        self._source = self._source.stratified(self._rule.names())
         self._limits = Limits.of(depth, memory, timeout)
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self._cache_is_sized = False  # whether a cache on the GPU knows the size of the data
@@ -234,7 +235,8 @@ class Loader:
         self._start_sources()
         spec = next(order.specs(start, keyed=takes_keys(self.transform)))
         specs = self._head_start.when_idle(spec)
-        batches = self._stages.prefetch(specs, self._stages.load, self._limits, self.transform)
+        load = functools.partial(self._stages.load, canvases=self._stages.canvases(self.transform))
+        batches = self._stages.prefetch(specs, load, self._limits, self.transform)
         self._running.add(batches)
         report = self._report
         compile_before = report.compile_seconds

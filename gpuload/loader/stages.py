@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpuload.loader import fusing
 from gpuload.loader.report import Report
 from gpuload.prefetcher import Limits, PrefetchIterator, Stage
 from gpuload.reading.reader import Reader
 from gpuload.runtime import turns
 from gpuload.sampling.batching import BatchSpec, Cursor
-from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.sources.core.builtin import BuiltinSource, Canvases
 
 Transform = Callable[..., Any]
 _NOTHING = contextlib.nullcontext()
@@ -34,6 +35,7 @@ class Loaded(NamedTuple):
     keys: Any
     samples: int
     after: Cursor
+    canvases: Canvases | None = None
 
 
 class Stages:
@@ -64,21 +66,30 @@ class Stages:
         overlap = overlap and any(source.reads_storage for source in self._source.walk())
         return PrefetchIterator(specs, gpu, self._stream, limits, load, stage, ordered, overlap)
 
-    def load(self, spec: BatchSpec) -> Loaded:
+    def canvases(self, transform: Transform | None) -> Canvases:
+        return fusing.canvases_for(self._source, transform)
+
+    def load(self, spec: BatchSpec, canvases: Canvases | None = None) -> Loaded:
+        arguments = spec.indices, spec.source_keys, self._reader
         elapsed = turns.stopwatch()
         try:
             with profiled("load"):
-                batch = self._source.load(spec.indices, spec.source_keys, self._reader)
+                if canvases:
+                    batch = self._source.load_unresampled(*arguments, canvases)
+                    batch = fusing.for_warp(batch, canvases)
+                else:
+                    batch = self._source.load(*arguments)
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the source raised StopIteration at {spec.indices}") from error
         seconds = elapsed()  # before the sum is read, since other threads add to it too
         self.report.load_seconds += seconds
-        return Loaded(batch, spec.transform_keys, len(spec.indices), spec.after)
+        return Loaded(batch, spec.transform_keys, len(spec.indices), spec.after, canvases)
 
     def _transform(self, transform: Transform, loaded: Loaded) -> Loaded:
         began = time.perf_counter()
         graphs_before = _graphs()
         batch, keys = loaded.batch, loaded.keys
+        keys = keys if keys is None else fusing.keys_for(batch, keys, transform)
         try:
             with profiled("transform"):
                 batch = transform(batch) if keys is None else transform(batch, keys)

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -118,3 +118,11 @@ _UNDER_WAY: weakref.WeakValueDictionary[Hashable, _Decoding] = weakref.WeakValue
 def shared_cache(budget: int) -> Cache:
     """The cache that calls of `gl.read` share when they give only a budget."""
     return Cache(budget)
+
+
+_STREAMS = Cache("2GiB")
+
+
+def stream_cache(arrays: Iterable[Array]) -> Cache | None:
+    """For reads with no cache of their own: a `.nii.gz` or PNG is not decoded for every patch."""
+    return _STREAMS if any(array.one_stream for array in arrays) else None

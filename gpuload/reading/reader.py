@@ -13,7 +13,7 @@ from torch import Tensor
 from gpuload.common.options import parse_bytes
 from gpuload.errors import ReadError, RouteError
 from gpuload.formats.array import Array
-from gpuload.reading.cache import Cache
+from gpuload.reading.cache import Cache, stream_cache
 from gpuload.reading.cuda import caching, executor
 from gpuload.reading.cuda.engine import Engine, engine_of
 from gpuload.reading.cuda.fetch import Staged, transport_of
@@ -89,7 +89,7 @@ class Reader:
         def attempt() -> Tensor:
             elapsed = turns.stopwatch()
             if self.cache is self._host_cache or not caching.can_hold(arrays[0].torch_dtype):
-                plan = make_plan(arrays, windows, pad, self._host_cache)
+                plan = make_plan(arrays, windows, pad, self._host_cache or stream_cache(arrays))
                 planning = elapsed()
                 result = self._runner.run(plan, shape, out)
             else:

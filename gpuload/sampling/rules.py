@@ -33,6 +33,15 @@ class Rule:
         ]
         return f"sampler({', '.join(shown)})"
 
+    def names(self) -> tuple[str, ...]:
+        """The columns that it refers to."""
+        named = [
+            v
+            for v in (self.weights, self.balance, self.group)
+            if isinstance(v, str) or _is_names(v)
+        ]
+        return tuple(name for each in named for name in as_names(each))
+
     def bind(
         self, source: Any, shuffle: bool, global_batch_size: int, drop_last: bool
     ) -> tuple[EpochOrder, dict[str, Any]]:

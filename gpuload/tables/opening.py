@@ -114,7 +114,11 @@ def _from_files(
         return raw, origin
     plain_point = all(sheet.delimiter != ";" for sheet in sheets)
     numbers = [-1 if sheet.delimiter == ";" else n for n, sheet in enumerate(sheets)]
-    files = np.repeat(np.array(numbers, np.int32), [*map(len, parts)]) if len(set(numbers)) > 1 else None
+    files = (
+        np.repeat(np.array(numbers, np.int32), [*map(len, parts)])
+        if len(set(numbers)) > 1
+        else None
+    )
     raw |= {n: Cells(raw[n], plain_point, decimal, files) for n in raw if n not in matches[0].named}
     return raw, origin._replace(lines=np.concatenate([sheet.lines for sheet in sheets]))
 

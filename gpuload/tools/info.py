@@ -42,6 +42,8 @@ def info(
         "shape": list(array.shape),
         "dtype": array.dtype.name,
         "channels": list(first.channel_names or first.channels),
+        "spacing_um": {axis: round(size, 6) for axis, size in first.spacing.items()} or None,
+        "offset_um": {axis: round(start, 6) for axis, start in first.offset.items()} or None,
         "labels": found.labels,
         "chunks": list(array.chunks) if array.chunked else None,
         "shards": np.multiply(array.chunks, array.grid).tolist() if sharded else None,

@@ -12,7 +12,8 @@ import numpy as np
 from gpuload.common.moments import Moments
 from gpuload.common.progress import progress
 from gpuload.sources.images import scan
-from gpuload.sources.images.collection import Image, Images, images
+from gpuload.sources.images.collection import Images, images
+from gpuload.sources.images.image import Image
 from gpuload.sources.images.stored_stats import FILE_VERSION, SCOPES, default_file, within
 from gpuload.storage import paths
 from gpuload.tools import quantiles

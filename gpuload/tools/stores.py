@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuload.sources.images.collection import AxesError, Images, images
+from gpuload.sources.images.collection import Images, images
+from gpuload.sources.images.opening import AxesError
 from gpuload.sources.patches.aligned import PatchTooLarge
 from gpuload.sources.patches.anywhere import anywhere
 from gpuload.sources.patches.source import Patches, patches

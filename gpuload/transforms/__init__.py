@@ -2,7 +2,8 @@
 
 from gpuload.transforms import functional
 from gpuload.transforms.compiling.compile import Compiled, compile
-from gpuload.transforms.engine.compose import apply, cast, compose, one_of, views
+from gpuload.transforms.engine.apply import apply
+from gpuload.transforms.engine.compose import cast, compose, one_of, views
 from gpuload.transforms.engine.inspect import drawn, invert, read_size
 from gpuload.transforms.engine.repeat import repeat
 from gpuload.transforms.engine.transform import Transform
@@ -11,7 +12,7 @@ from gpuload.transforms.geometry.crop import center_crop, pad, random_crop, rand
 from gpuload.transforms.geometry.elastic import random_elastic
 from gpuload.transforms.geometry.flip import random_flip, random_quarter_turn, random_transpose
 from gpuload.transforms.geometry.project import project_z
-from gpuload.transforms.geometry.resize import resize, zoom
+from gpuload.transforms.geometry.resize import random_resized_crop, resize, zoom
 from gpuload.transforms.geometry.warp import warp
 from gpuload.transforms.intensity.color import random_color_jitter, random_hsv, random_stain_jitter
 from gpuload.transforms.intensity.custom import step
@@ -85,6 +86,7 @@ __all__ = [
     "random_offset",
     "random_poisson_noise",
     "random_quarter_turn",
+    "random_resized_crop",
     "random_sharpen",
     "random_stain_jitter",
     "random_transpose",

@@ -72,7 +72,9 @@ def test_a_later_unlimited_axis(tmp_path, monkeypatch, maxshape, device):
     monkeypatch.setattr("gpuload.storage.files.SETTLING_NS", 0)
     cache = gl.Cache("1MiB", device)
     for _ in range(2):
-        np.testing.assert_array_equal(gl.read(array, [[0, 0, 0]], data.shape, device, cache=cache)[0].cpu(), data)
+        np.testing.assert_array_equal(
+            gl.read(array, [[0, 0, 0]], data.shape, device, cache=cache)[0].cpu(), data
+        )
 
 
 def test_opening_reads_no_chunk_and_keeps_the_fast_path(tmp_path, monkeypatch):

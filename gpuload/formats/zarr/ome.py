@@ -147,13 +147,18 @@ def _steps(owner: dict[str, Any]) -> list[dict[str, Any]]:
     return [step for steps in nested for step in steps]
 
 
+def pyramid(image: Multiscale) -> list[Level]:
+    """VisCy lists a mask after the numbered levels, as if it were the coarsest."""
+    is_numbered = image.levels[0].name.isdigit()
+    return [each for each in image.levels if each.name.isdigit() or not is_numbered]
+
+
 def pick_level(image: Multiscale, level: int | str | None) -> Level:
     """An integer is a position in the pyramid, and text is a level's path. None is the finest."""
     names = [each.name for each in image.levels]
     if isinstance(level, str) and level in names:
         return image.levels[names.index(level)]
-    # VisCy lists a mask after the numbered levels, as if it were the coarsest.
-    levels = [each for each in image.levels if each.name.isdigit() or not names[0].isdigit()]
+    levels = pyramid(image)
     position = level or 0
     if isinstance(position, str) or not -len(levels) <= position < len(levels):
         raise ValueError(

@@ -12,6 +12,8 @@ from gpuload.sources.combine.wrapper import Subset, part
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
 from gpuload.sources.images import match_names
+from gpuload.sources.images.cohort import check_complete
+from gpuload.sources.images.collection import Images
 from gpuload.tables.column import Column, joint_groups
 
 
@@ -39,7 +41,9 @@ def subset(source: Any, indices: Any) -> Any:
 def split(
     source: Any, shares: Sequence[float], by: str | Sequence[str] | None = None, *, seed: int = 0
 ) -> list[Any]:
-    """Disjoint parts of a source or a table, such as `train, test = split(source, [0.8, 0.2])`.
+    """Disjoint parts of a source, a table or a collection of images.
+
+    Call it as `train, test = split(source, [0.8, 0.2])`.
 
     An image's part depends only on its collection and the seed, however the image is sampled.
     Time windows are split into consecutive periods, and no window lies across two.
@@ -48,10 +52,13 @@ def split(
         shares: The fraction of the groups that each part gets. Each gets at least one group.
         by: Columns whose equal values form a group that stays together. For patches, and for a
             table that names images, the default is the image. A field of view or a slide is then
-            never on both sides. For other sources the default is "index": each sample alone.
+            never on both sides. Images can also be split by "well", by "plate", or by the columns
+            of their `table=`. For other sources the default is "index": each sample alone.
     """
-    inner = as_source(source)
     fractions = check_weights("shares", shares, np.size(shares), "parts")
+    if isinstance(source, Images):
+        return _split_images(source, fractions, as_names(by) or ("image",), seed)
+    inner = as_source(source)
     names = _group_columns(inner, by)
     partition = inner.partition(() if names == ("index",) else names)
     by_sample = names == ("index",) or partition.consecutive
@@ -70,6 +77,23 @@ def split(
     for number, each in enumerate(parts):
         each.dealt_images = frozenset(image for image in images if images[image] == number)
     return [each if each.table is None else each.table for each in parts]
+
+
+def _split_images(
+    images: Images, fractions: np.ndarray, names: tuple[str, ...], seed: int
+) -> list[Images]:
+    columns = []
+    for name in names:
+        column = images.column("image" if name in ("index", "image_index") else name)
+        if column is None:
+            known = ["image", *(images.table.names if images.table else ())]
+            raise ValueError(
+                f"these images have no {name!r}, only {known}: 'well' and 'plate' are for plates, "
+                "and other names need gl.images(table=)"
+            )
+        columns.append(check_complete(column, name, images))
+    parts, _ = _deal(Partition(columns), [], fractions, seed, f"values of {list(names)}")
+    return [images[parts == number] for number in range(len(fractions))]
 
 
 def _group_columns(source: BuiltinSource, by: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -51,6 +51,10 @@ class Wrapper(BuiltinSource):
         partition = self.inner.partition(by)
         return partition._replace(build=lambda kept: self.wrap(part(self.inner, partition, kept)))
 
+    def stratified(self, names: tuple[str, ...]) -> BuiltinSource:
+        inner = self.inner.stratified(names)
+        return self if inner is self.inner else self.wrap(inner)
+
     def wrap(self, inner: BuiltinSource) -> BuiltinSource:
         """A source like this one, around another."""
         raise NotImplementedError
@@ -84,6 +88,12 @@ class Subset(Wrapper):
                 "split first, and then take subsets"
             )
         return BuiltinSource.partition(self, by)
+
+    def wrap(self, inner: BuiltinSource) -> BuiltinSource:
+        return Subset(inner, self.indices)
+
+    def canvas(self, name: str, is_mask: bool) -> tuple[int, ...] | None:
+        return self.inner.canvas(name, is_mask)
 
     def fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
         return self.inner.fixed_tiles(self.indices[indices])

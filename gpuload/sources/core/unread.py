@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from gpuload.formats.array import Array
 from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.reader import Reader
+from gpuload.sources.core.resample import Grids, enlarge, resample
 
 
 class PatchWindows(NamedTuple):
@@ -67,13 +68,18 @@ def patch_windows(
 
 @dataclass
 class UnreadPatches:
-    """One patch of `shape`, which is (C, *size), for each sample. It is delivered as `dtype`."""
+    """One patch of `shape`, which is (C, *size), for each sample. It is delivered as `dtype`.
+
+    With `grids`, the inputs and corners are those of stored windows, which are then resampled.
+    """
 
     inputs: list[tuple[Array, PatchWindows]]
     corners: np.ndarray  # (B, coordinates)
     shape: tuple[int, ...]
     pads: list[Pad]
     dtype: np.dtype
+    grids: Grids | None = None
+    canvas: tuple[int, ...] | None = None  # deliver the windows in this shape, and do not resample
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -85,28 +91,36 @@ class UnreadPatches:
     def take(self, rows: np.ndarray) -> "UnreadPatches":
         inputs = [self.inputs[row] for row in rows.tolist()]
         pads = [self.pads[row] for row in rows.tolist()]
-        return UnreadPatches(inputs, self.corners[rows], self.shape, pads, self.dtype)
+        grids = self.grids and self.grids.take(rows)
+        return UnreadPatches(inputs, self.corners[rows], self.shape, pads, self.dtype, grids)
 
     @classmethod
     def join(cls, entries: Sequence["UnreadPatches"]) -> "UnreadPatches":
         width = max(entry.corners.shape[1] for entry in entries)
+        grids = None
+        if any(entry.grids for entry in entries):
+            grids = Grids.join([e.grids or Grids.unchanged(len(e), e.shape[1:]) for e in entries])
         return cls(
             [each for entry in entries for each in entry.inputs],
             np.concatenate([_widen(entry.corners, width, 0, right=True) for entry in entries]),
             entries[0].shape,
             [pad for entry in entries for pad in entry.pads],
             np.result_type(*[entry.dtype for entry in entries]),
+            grids,
         )
 
     def as_stored(self) -> list[tuple[list[int], "UnreadPatches"]]:
-        """The rows of each stored dtype, and those patches as they are to be read."""
-        rows: dict[np.dtype, list[int]] = {}
-        for row, (array, _) in enumerate(self.inputs):
-            rows.setdefault(array.dtype, []).append(row)
-        return [
-            (each, replace(self if len(rows) == 1 else self.take(np.array(each)), dtype=dtype))
-            for dtype, each in rows.items()
-        ]
+        """The rows of each stored dtype and voxel size, and those patches as they are read."""
+        kinds = self.grids.kinds() if self.grids else [()] * len(self)
+        rows: dict[tuple[np.dtype, Any], list[int]] = {}
+        for row, ((array, _), kind) in enumerate(zip(self.inputs, kinds, strict=True)):
+            rows.setdefault((array.dtype, kind), []).append(row)
+        groups = []
+        for (dtype, _), each in rows.items():
+            part = self if len(rows) == 1 else self.take(np.array(each))
+            shape = (self.shape[0], *part.grids.sizes[0].tolist()) if part.grids else self.shape
+            groups.append((each, replace(part, dtype=dtype, shape=shape, grids=None)))
+        return groups
 
 
 class ReadCost(NamedTuple):
@@ -122,12 +136,25 @@ def read_all(
     The others each have their own plan, and so their own route, unless `together`.
     """
     groups = [entry.as_stored() for entry in entries]
-    stored = iter(_read_stored([each for group in groups for _, each in group], reader, together))
+    owners = [number for number, group in enumerate(groups) for _ in group]
+    parts = [each for group in groups for _, each in group]
+    stored = iter(_read_stored(parts, [0] * len(owners) if together else owners, reader))
     results = []
     for entry, group in zip(entries, groups, strict=True):
-        parts = [next(stored).to(getattr(torch, entry.dtype.name)) for _ in group]
-        results.append(_in_order(parts, [rows for rows, _ in group], reader))
+        finished = [_finish(next(stored), entry, rows, reader) for rows, _ in group]
+        results.append(_in_order(finished, [rows for rows, _ in group], reader))
     return results
+
+
+def _finish(stored: Tensor, entry: UnreadPatches, rows: list[int], reader: Reader) -> Tensor:
+    def upload(values: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(values)
+        return reader.gpu.upload(tensor) if reader.gpu else tensor
+
+    if entry.grids is not None and entry.canvas is None:
+        return resample(stored, entry.grids.take(rows), entry.shape[1:], entry.dtype, upload)
+    stored = stored if entry.canvas is None else enlarge(stored, entry.canvas, upload)
+    return stored.to(getattr(torch, entry.dtype.name))
 
 
 def _in_order(parts: list[Tensor], rows: list[list[int]], reader: Reader) -> Tensor:
@@ -140,9 +167,11 @@ def _in_order(parts: list[Tensor], rows: list[list[int]], reader: Reader) -> Ten
     return joined.index_select(0, order).view(parts[0].dtype)
 
 
-def _read_stored(entries: Sequence[UnreadPatches], reader: Reader, together: bool) -> list[Tensor]:
+def _read_stored(
+    entries: Sequence[UnreadPatches], owners: list[int], reader: Reader
+) -> list[Tensor]:
     results: dict[int, Tensor] = {}
-    for group in _plan_groups(entries, together):
+    for group in _plan_groups(entries, owners):
         members = [entries[number] for number in group]
         sizes = [entry.numel for entry in members]
         arrays, windows, pad = _to_windows(members)
@@ -157,7 +186,7 @@ def _read_stored(entries: Sequence[UnreadPatches], reader: Reader, together: boo
 def cost_of(entries: Sequence[UnreadPatches]) -> ReadCost:
     """Plan the reading of these patches, but do not run the plans."""
     stored = [each for entry in entries for _, each in entry.as_stored()]
-    groups = [[stored[i] for i in group] for group in _plan_groups(stored, together=True)]
+    groups = [[stored[i] for i in group] for group in _plan_groups(stored, [0] * len(stored))]
     decoded = sum(make_plan(*_to_windows(group)).decoded_nbytes() for group in groups)
     return ReadCost(decoded, sum(entry.numel * entry.dtype.itemsize for entry in entries))
 
@@ -167,13 +196,14 @@ def _array_id(array: Array) -> Hashable:
     return (array.name, array.missing, array.shape) if array.anchor else id(array)
 
 
-def _plan_groups(entries: Sequence[UnreadPatches], together: bool) -> list[list[int]]:
-    """The numbers of the entries that go into each plan. A plan has one dtype."""
+def _plan_groups(entries: Sequence[UnreadPatches], owners: list[int]) -> list[list[int]]:
+    """The numbers of the entries that go into each plan. It has one dtype, and all of an owner's."""
     groups: list[tuple[np.dtype, set[Hashable], list[int]]] = []
     for number, entry in enumerate(entries):
         arrays = {_array_id(array) for array, _ in entry.inputs} if len(entries) > 1 else set()
+        arrays.add(("owner", owners[number]))
         for dtype, group_arrays, members in groups:
-            if dtype == entry.dtype and (together or group_arrays & arrays):
+            if dtype == entry.dtype and group_arrays & arrays:
                 group_arrays |= arrays
                 members.append(number)
                 break

@@ -1,147 +1,118 @@
 """`gl.images`: a lazy, named collection of images."""
 
+import contextlib
 import copy
+import math
 import numbers
 import operator
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, overload
 
 import numpy as np
 
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import check_choice
 from gpuload.formats.array import Array
-from gpuload.formats.open import Target, open_array, target_of
+from gpuload.formats.open import target_of
 from gpuload.formats.registry import FOLDER
-from gpuload.formats.space import UNKNOWN, Space
+from gpuload.formats.space import check_unit
 from gpuload.formats.tiff_series import other_series_warning
 from gpuload.formats.zarr import ome
 from gpuload.runtime import threads
 from gpuload.sources.core.details import describe_array, evenly_spaced
-from gpuload.sources.core.unread import PatchWindows, patch_windows
-from gpuload.sources.images import dtypes, stored_stats
+from gpuload.sources.images import cohort, dtypes, stored_stats
 from gpuload.sources.images.discover import ImageRef, find_images
+from gpuload.sources.images.image import Image, axis_names
+from gpuload.sources.images.opening import Options, level_count, open_image
 from gpuload.storage import pairing
-from gpuload.storage.location import Location
+from gpuload.tables import opening as tables
+from gpuload.tables.column import Column
+from gpuload.tables.table import Table
 
-_IMPLIED_AXES = {2: "yx", 5: "tczyx"}
-_AXIS_ALIASES = {"channel": "c", "channels": "c"}
 _WIDENING = threading.Lock()
 _IMAGES_DESCRIBED = 1024
-
-
-class AxesError(ValueError):
-    """An array's axes do not each have a name of their own. `problem` leaves out the remedy."""
-
-    def __init__(self, message: str, ndim: int = 0, problem: str = "", example: str = "") -> None:
-        super().__init__(message)
-        self.ndim = ndim
-        self.problem, self.example = problem, example
-
-
-class Overlay(NamedTuple):
-    """How an image lies over another, whose coordinates it then takes."""
-
-    lengths: dict[str, int]
-    shift: dict[str, int]  # the other's voxel at which it starts
-    repeated: tuple[str, ...] = ()  # the axes along which its one plane holds everywhere
-
-
-class Image(NamedTuple):
-    """One array, with what its axes and channels mean."""
-
-    array: Array
-    axes: tuple[str, ...]  # lower case; "c" is the channel axis
-    channels: tuple[int, ...]  # the numbers of the chosen channels, in output order
-    channel_names: tuple[str, ...]  # of the chosen ones; empty if the store names none
-    implied: bool = False  # nothing names the axes, so they are taken to be the usual ones
-    statistics: np.ndarray | None = None  # (timepoints or 1, statistics, channels)
-    by_timepoint: bool = False
-    space: Space = UNKNOWN
-    is_label: bool = False  # by its OME-Zarr metadata
-    overlay: Overlay | None = None
-
-    @property
-    def lengths(self) -> dict[str, int]:
-        """The length of each axis but the channels'."""
-        if self.overlay is not None:
-            return self.overlay.lengths
-        return {a: n for a, n in zip(self.axes, self.array.shape, strict=True) if a != "c"}
-
-    def windows(self, axes: tuple[str, ...], size: tuple[int, ...]) -> PatchWindows:
-        """The windows of a patch at the origin. The arguments are those of `patch_windows`."""
-        if self.overlay is None:
-            return patch_windows(self.axes, self.channels, axes, size)
-        stored = tuple("" if axis in self.overlay.repeated else axis for axis in self.axes)
-        shift = tuple(self.overlay.shift.get(axis, 0) for axis in self.axes)
-        return patch_windows(stored, self.channels, axes, size, shift)
-
-    @property
-    def channel_keys(self) -> list[str]:
-        """What statistics call the channels: by name if all have their own, else by number."""
-        names = self.channel_names
-        distinct = all(names) and len(set(names)) == len(set(self.channels))
-        return list(names) if distinct else [str(channel) for channel in self.channels]
-
-    def pick(self, channel: str | int | None) -> "Image":
-        """One of the chosen channels, by name or position. None keeps them all."""
-        if channel is None:
-            return self
-        at = _channel_number(channel, self.channel_names, len(self.channels), self.array.name)
-        return self._replace(
-            channels=self.channels[at : at + 1],
-            channel_names=self.channel_names[at : at + 1],
-            statistics=None if self.statistics is None else self.statistics[..., at : at + 1],
-        )
-
-    def statistics_at(self, t: int) -> np.ndarray:
-        assert self.statistics is not None
-        values = self.statistics[t if self.by_timepoint else 0 :][:1]
-        if not len(values) or np.isnan(values).any():
-            raise ValueError(f"{self.array.name} lacks some of its statistics at t={t}")
-        return values[0]
-
-
-class _Options(NamedTuple):
-    """The arguments of `gl.images`, after checking."""
-
-    channels: tuple[str | int, ...] | None
-    label: str | None
-    level: int | str | None
-    axes: tuple[str, ...] | None
-    missing: str | None
-    storage: Mapping[str, Any] | None
-    statistics: str | None
-    side_file: stored_stats.SideFile | None
-    dtype: np.dtype | None = None
 
 
 class Images:
     """See `gl.images`. Each image is opened when it is first needed.
 
+    A number gives one `Image`. A slice, a list of numbers or a boolean mask gives a collection.
+
     Attributes:
+        table: A row for each image, in their order, or None.
         names: For a plate, each image's place in it, such as "A/1/0"; otherwise its path.
         statistic_names: The stored statistics that come with each sample, such as "mean".
     """
 
+    table: Table | None = None
+    _naming_columns: Sequence[str] = ()
+    _taken_from: "tuple[Images, np.ndarray] | None" = None  # a whole collection, and numbers in it
     _widened: np.dtype | None = None  # a dtype for all images so far, once they have differed
     _channels_differ = _has_other_series = False  # each is warned of once
 
-    def __init__(self, refs: list[ImageRef], options: _Options) -> None:
-        self._refs = refs
+    def __init__(self, refs: list[ImageRef], options: Options, table: Table | None = None) -> None:
         self._options = options
         self._aligned = True  # whether all images must have the same channels
+        self.statistics = options.statistics
+        self.statistic_names: tuple[str, ...] = ()
+        self._list(refs)
+        if table is not None:
+            self.table, self._naming_columns = cohort.rows_for(self, table)
+        self[0]  # so that mistakes show at once
+
+    def _list(self, refs: list[ImageRef]) -> None:
+        self._refs = refs
         self._opened: dict[int, Image] = {}
         self.names = [ref.name for ref in refs]
         self.places = [ref.place for ref in refs]
         self.keys = ["/".join(filter(None, [ref.key, ref.place])) or None for ref in refs]
         self.paths = [ref.path for ref in refs]
-        self.statistics = options.statistics
-        self.statistic_names: tuple[str, ...] = ()
-        self[0]  # so that mistakes show at once
+
+    def _take(self, chosen: Any) -> "Images":
+        if not isinstance(chosen, slice) and np.size(chosen) == 0:
+            chosen = slice(0)
+        if not isinstance(chosen, slice) and np.asarray(chosen).dtype.kind not in "biu":
+            raise TypeError(f"images are chosen by numbers, a slice or a mask, not by {chosen!r}")
+        rows = np.arange(len(self))[chosen if isinstance(chosen, slice) else np.asarray(chosen)]
+        if not len(rows):
+            raise ValueError(f"that chooses none of the {len(self):,} images")
+        whole, numbers = self.taken_from
+        result = copy.copy(self)
+        result._list([self._refs[row] for row in rows.tolist()])
+        result._taken_from = whole, numbers[rows]
+        result.table = self.table and self.table.take(rows)
+        result._check_channels(result[0], self[0])  # the others are compared with the first
+        return result
+
+    @property
+    def taken_from(self) -> "tuple[Images, np.ndarray]":
+        """The collection that this one was sliced or split from, and its images' numbers there."""
+        return self._taken_from or (self, np.arange(len(self)))
+
+    def column(self, name: str) -> Column | None:
+        """A value for each image: from the table, or its "image", "well" or "plate"."""
+        if name == "image":
+            return Column.of_objects(self.identities().tolist())
+        if self.table is not None and self.table.find(name):
+            return self.table.column(name)
+        if name not in ("well", "plate") or not all(p and "/" in p for p in self.places):
+            return None
+        depth = 1 if name == "well" else 3
+        return Column.of_objects([_above(str(path), depth) for path in self.paths])
+
+    def table_entries(self) -> dict[str, Column]:
+        """The table's columns. Those that name the images stay text."""
+        if (table := self.table) is None:
+            return {}
+        naming = set(map(table.find, self._naming_columns))
+        return {n: table.text(n) if n in naming else table.column(n) for n in table.names}
+
+    @property
+    def naming_columns(self) -> set[str | None]:
+        return set(map(self.table.find, self._naming_columns)) if self.table else set()
 
     def endings(self, above: int = 1) -> list[str]:
         """Short, distinct names: the ends of the paths, or numbers for images in memory.
@@ -162,6 +133,30 @@ class Images:
         """What batches hold."""
         known = (self._options.dtype, self._widened, self[0].array.dtype)
         return next(dtype for dtype in known if dtype is not None)
+
+    def partners(self, name: str, other: "Images", other_name: str) -> Sequence[int]:
+        """Which image of `other` goes with each of these. A slice pairs as its whole does."""
+        (ours, numbers), (theirs, taken) = self.taken_from, other.taken_from
+        if (ours is self and theirs is other) or len(ours) != len(theirs):
+            return self._pair(name, other, other_name)
+        positions = {number: at for at, number in enumerate(taken.tolist())}
+        wanted = np.asarray(ours._pair(name, theirs, other_name))[numbers].tolist()
+        for own, number in zip(self.names, wanted, strict=True):
+            if number not in positions:
+                raise ValueError(
+                    f"{name!r} has {own}, but its partner {theirs.names[number]} is not in this "
+                    f"part of {other_name!r}: pass the whole collection for {other_name!r}"
+                )
+        return [positions[number] for number in wanted]
+
+    def _pair(self, name: str, other: "Images", other_name: str) -> Sequence[int]:
+        if all(other.places) and all(self.places) and set(other.places) != set(self.places):
+            unmatched = min(map(str, set(other.places) ^ set(self.places)))
+            raise ValueError(
+                f"{name!r} and {other_name!r} hold different wells, such as {unmatched}: to "
+                "pair them in order anyway, give lists of image paths"
+            )
+        return pairing.pair(self.listing(name), other.listing(other_name), "images")
 
     def listing(self, field: str) -> pairing.Listing:
         return pairing.Listing(field, self.keys, self.paths)
@@ -201,10 +196,16 @@ class Images:
     def __len__(self) -> int:
         return len(self._refs)
 
-    def __getitem__(self, index: int) -> Image:
+    @overload
+    def __getitem__(self, index: int) -> Image: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> "Images": ...
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not int and (isinstance(index, slice) or np.ndim(index)):
+            return self._take(index)
         index = range(len(self))[operator.index(index)]
         if index not in self._opened:
-            image = self._open(self._refs[index])
+            image = self._with_given_spacing(self._open(self._refs[index]), index)
             if self._options.dtype is not None:
                 dtypes.check_conversion(image.array, self._options.dtype)
             if index:
@@ -228,12 +229,8 @@ class Images:
 
     def _open(self, ref: ImageRef) -> Image:
         options = self._options
-        target = target_of(ref.where, options=options.storage)
-        group = target.location if target and target.is_group() else None
-        stored = _open_ome(ref, group, options) if group else _open_bare(ref, target, options)
-        image = _select(stored, options)
-        if target and target.format.is_image:
-            self._warn_of_other_series(image.array)
+        image, group = open_image(ref, options)
+        self._warn_of_other_series(image.array)
         if (scope := self.statistics) is None:
             return image
         values = stored_stats.in_store(group, image.array, scope)
@@ -246,8 +243,40 @@ class Images:
         )
         return image._replace(statistics=statistics, by_timepoint=scope == "timepoint")
 
+    def _with_given_spacing(self, image: Image, index: int) -> Image:
+        sizes: dict[str, float] = {}
+        for axis, size in (self._options.spacing or {}).items():
+            if axis not in image.lengths:
+                raise ValueError(
+                    f"spacing names {axis!r}, but {image.array.name} is {image.lengths}"
+                )
+            if isinstance(size, str) and self.table is not None:
+                row = self.table.take(np.array([index]))
+                if row.column(size).absent()[0]:
+                    continue
+                size = float(row.numbers(size)[0])
+            if not isinstance(size, numbers.Real) or not 0 < float(size) < math.inf:
+                raise ValueError(
+                    f"spacing[{axis!r}] is {size!r} for {image.array.name}, but must be a number "
+                    "above 0, or a column of table="
+                )
+            sizes[axis] = float(size) * check_unit(self._options.unit)
+        return image._replace(space=image.space.with_sizes(sizes)) if sizes else image
+
+    def coarser_levels(self, index: int) -> list[Image]:
+        """The rest of an image's pyramid, with its statistics. None if `level=` has chosen one."""
+        ref, finest, found = self._refs[index], self[index], []
+        count = level_count(ref, finest, self._options) if self._options.level is None else 1
+        for level in range(1, count):
+            # A label may lack a level, and a store may list one that was left out of a copy.
+            with contextlib.suppress(ValueError, FileNotFoundError):
+                image, _ = open_image(ref, self._options._replace(level=level))
+                if (image.axes, image.array.dtype) == (finest.axes, finest.array.dtype):
+                    found.append(finest._replace(array=image.array, space=image.space))
+        return found
+
     def _warn_of_other_series(self, array: Array) -> None:
-        if "series" in array.attrs and not self._has_other_series:
+        if array.attrs.keys() >= {"series", "levels"} and not self._has_other_series:
             self._has_other_series = True
             warnings.warn(other_series_warning(array.name, array.attrs["series"]), stacklevel=1)
 
@@ -274,118 +303,12 @@ class Images:
                 self._widened = dtypes.widen(self.dtype, image.array, first.array, image.is_label)
 
 
-class _Stored(NamedTuple):
-    """An array, and what its file says about it."""
-
-    array: Array
-    axes: Sequence[str] | None
-    channel_names: tuple[str, ...]
-    space: Space = UNKNOWN
-    is_label: bool = False
-
-
-def _open_ome(ref: ImageRef, group: Location, options: _Options) -> _Stored:
-    if ref.place is None and not ome.is_image(group):
-        raise ValueError(
-            f"{ref.name} holds {len(ome.find_images(group))} images, but the list starts with a "
-            "single one: give plates a list of their own"
-        )
-    image = ome.multiscale(group)
-    level = ome.pick_level(image, options.level)
-    array = open_array(level.path)
-    if options.label is not None:
-        label = ome.label_of(image, options.label)
-        level, array = _paired_level(image, level, array, label)
-        image = label
-    axes = image.axes or array.axes
-    return _Stored(array, axes, image.channel_names, level.space, image.is_label)
-
-
-def _open_bare(ref: ImageRef, target: Target | None, options: _Options) -> _Stored:
-    """Anything but OME-Zarr. Only an image format, such as TIFF, has levels and channel names."""
-    is_image = target is not None and target.format.is_image
-    if target and is_image and not target.key and options.label is None:
-        target = target._replace(key=str(options.level or 0))
-    elif options.label is not None or options.level not in (None, 0):
-        raise ValueError(
-            f"{ref.name} is a bare array, which has no labels or levels: give the "
-            "OME-Zarr image, or the path of the array that you want"
-        )
-    array = target.open() if target else open_array(ref.where)
-    names = tuple(array.attrs.get("channel_names", ())) if is_image else ()
-    return _Stored(array, array.axes, names, array.space)
-
-
-def _select(stored: _Stored, options: _Options) -> Image:
-    """Name the axes, and choose the channels."""
-    array, stored_axes, names, space, is_label = stored
-    axes = options.axes or axis_names(stored_axes or _IMPLIED_AXES.get(array.ndim, ()))
-    if len(axes) != array.ndim or len(set(axes)) != len(axes):
-        fault = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
-        problem = f"{array.name} has shape {array.shape}, and {fault}"
-        example = "tczyx"[-array.ndim :]
-        raise AxesError(f"{problem}: pass axes=, like {example!r}", array.ndim, problem, example)
-    count = array.shape[axes.index("c")] if "c" in axes else 1
-    names = names if len(names) == count else ()
-    wanted = range(count) if options.channels is None else options.channels
-    channels = tuple(_channel_number(each, names, count, array.name) for each in wanted)
-    names = tuple(names[c] for c in channels) if names else ()
-    implied = not (options.axes or stored_axes)
-    if options.axes and stored_axes:
-        space = space.renamed(dict(zip(axis_names(stored_axes), axes, strict=False)))
-    array = open_array(array, missing=options.missing)
-    return Image(array, axes, channels, names, implied, space=space, is_label=is_label)
+def _above(path: str, levels: int) -> str:
+    return path.replace(os.sep, "/").rsplit("/", levels)[0]
 
 
 def _shown_channels(image: Image) -> list[Any]:
     return list(image.channel_names or image.channels)
-
-
-def axis_names(names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(_AXIS_ALIASES.get(name.lower(), name.lower()) for name in names)
-
-
-def _channel_number(wanted: str | int, names: tuple[str, ...], count: int, where: str) -> int:
-    if isinstance(wanted, str):
-        if names.count(wanted) == 1:
-            return names.index(wanted)
-    elif -count <= wanted < count:
-        return int(wanted) % count
-    problem = "more than one" if wanted in names else "no"
-    known = f"one of {list(names)}, or " if names else ""
-    raise ValueError(
-        f"{where} has {problem} channel {wanted!r}: give {known}a number from 0 to {count - 1}"
-    )
-
-
-def _paired_level(
-    image: ome.Multiscale, level: ome.Level, array: Array, label: ome.Multiscale
-) -> tuple[ome.Level, Array]:
-    """The label's level that fits the image's. Size counts before scale, which writers omit."""
-
-    def lengths_of(owner: ome.Multiscale, array: Array) -> dict[str, int]:
-        lengths = zip(owner.axes or _IMPLIED_AXES[5], array.shape, strict=False)
-        return {axis: n for axis, n in lengths if axis not in ("t", "c") and n > 1}
-
-    wanted = lengths_of(image, array)
-    found = []
-    for each in sorted(label.levels, key=lambda each: not ome.same_scale(level, each)):
-        found.append((each, candidate := open_array(each.path)))
-        # Halving an odd length rounds up in some writers, and down in others.
-        lengths = lengths_of(label, candidate).items()
-        fits = all(
-            abs(wanted.get(axis, 1) - n) <= ome.same_scale(level, each) for axis, n in lengths
-        )
-        is_cutout = each.space.translation and each.space.translation != level.space.translation
-        if (fits and lengths) or (is_cutout and ome.same_scale(level, each)):
-            return found[-1]
-    if found and ome.same_scale(level, found[0][0]):
-        return found[0]
-    raise ValueError(
-        f"no level of {label.path} has the scale {level.space.scale} or the size {wanted} of "
-        f"{level.path}; it has {[lengths_of(label, each) for _, each in found]}: pass the "
-        "same level= for the image and the label, choosing one that both have"
-    )
 
 
 def images(
@@ -395,6 +318,9 @@ def images(
     level: int | str | None = None,
     axes: str | Sequence[str] | None = None,
     *,
+    table: Any = None,
+    spacing: Mapping[str, float | str] | None = None,
+    unit: str = "um",
     statistics: str | None = None,
     statistics_file: str | os.PathLike[str] | None = None,
     dtype: Any = None,
@@ -405,12 +331,18 @@ def images(
 
     Args:
         where: An OME-Zarr image, well or plate; anything that `open_array` takes; a glob or a
-            template, such as "slides/{ID}.zarr"; or a list of these.
+            template, such as "slides/{ID}.zarr"; or a list of these. A dict of them gives a
+            channel each, for modalities in separate files: {"t1": "*_t1.nii.gz", "t2": ...}.
         channels: Names or numbers, in output order. Names are looked up in each image.
         label: Take this label image instead of the image itself.
         level: The pyramid level, by position (0 is the finest) or, as text, by path. For a label
             it still means the image's level: the label's is paired with it by size and scale.
         axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
+        table: Anything that `gl.table` takes, with a row for each image. A column names the image
+            by the end of its path. The columns come with every sample.
+        spacing: The voxel size by axis, in place of what the files say. The name of a column gives
+            each image its own, and an empty cell there leaves it to the file.
+        unit: Of `spacing`: "um", "nm" or "mm".
         statistics: Add stored statistics to each batch, such as "image_mean" of shape (B, C).
             Choose those of the "dataset", the "image" (also called "fov") or the "timepoint".
         statistics_file: A file that `gl.stats` wrote, to take them from. The default is
@@ -436,5 +368,11 @@ def images(
     label = None if label is None else str(label)
     axes = None if axes is None else axis_names(axes)
     dtype = None if dtype is None else dtypes.checked_dtype(dtype)
-    options = _Options(chosen, label, level, axes, missing, storage_options, scope, file, dtype)
-    return Images(refs, options)
+    check_unit(unit)
+    if not isinstance(spacing, Mapping | None):
+        raise TypeError(f"spacing={spacing!r} must name its axes, such as {{'y': 0.5, 'x': 0.5}}")
+    sizes = spacing and dict(zip(axis_names(spacing), spacing.values(), strict=True))
+    options = Options(
+        chosen, label, level, axes, missing, storage_options, scope, file, dtype, sizes, unit
+    )
+    return Images(refs, options, None if table is None else tables.table(table))

@@ -8,7 +8,7 @@ from gpuload.errors import ReadError
 from gpuload.formats.array import Array
 from gpuload.formats.open import open_array, target_of
 from gpuload.formats.zarr import ome
-from gpuload.storage import paths, patterns
+from gpuload.storage import pairing, paths, patterns
 from gpuload.storage.location import Location
 
 # Of a longer list only the first is looked at, to tell whether it lists plates or single images.
@@ -22,6 +22,7 @@ class ImageRef(NamedTuple):
     where: Any  # a path or URL, a `Location` or an `Array`
     place: str | None = None  # the path within its plate or well
     key: str | None = None  # what a pattern's wildcards stood for
+    channels: tuple[tuple[str, "ImageRef"], ...] = ()  # by name, if each has a file of its own
 
     @property
     def path(self) -> str | None:
@@ -34,6 +35,8 @@ class ImageRef(NamedTuple):
 
 def find_images(where: Any, options: Mapping[str, Any] | None) -> list[ImageRef]:
     """Expand lists and patterns, and then plates and wells."""
+    if isinstance(where, dict) and where:
+        return _by_channel({str(name): find_images(each, options) for name, each in where.items()})
     if getattr(getattr(where, "dtype", None), "kind", "f") in "OUT":  # a column of paths
         where = list(where)
     items = _expand(where)
@@ -56,6 +59,19 @@ def find_images(where: Any, options: Mapping[str, Any] | None) -> list[ImageRef]
             if place
         ] or [item]
     return found
+
+
+def _by_channel(found: dict[str, list[ImageRef]]) -> list[ImageRef]:
+    """Pair the files of the channels. An image goes by the name of its first."""
+    listings = [
+        pairing.Listing(name, [ref.key for ref in refs], [ref.path for ref in refs])
+        for name, refs in found.items()
+    ]
+    paired = [
+        [(each.field, found[each.field][i]) for i in pairing.pair(listings[0], each, "files")]
+        for each in listings
+    ]
+    return [parts[0][1]._replace(channels=parts) for parts in zip(*paired, strict=True)]
 
 
 def _expand(where: Any) -> list[ImageRef]:

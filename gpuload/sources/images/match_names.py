@@ -5,14 +5,17 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpuload.common.options import as_names, suggestion
-from gpuload.sources.images.collection import Images
 from gpuload.storage import pairing
 from gpuload.tables.column import joint_groups
 from gpuload.tables.table import Table
+
+if TYPE_CHECKING:
+    from gpuload.sources.images.collection import Images
 
 # The columns that are tried, in this order. Several are joined as a path.
 _USUAL = (
@@ -34,12 +37,12 @@ def usual_columns(table: Table) -> list[str]:
     return next(filter(all, candidates), [])
 
 
-def image_columns(table: Table, images: Images, given: str | Sequence[str] | None) -> list[str]:
+def image_columns(table: Table, images: "Images", given: str | Sequence[str] | None) -> list[str]:
     """The columns that name the image. None are needed where there is only one."""
     found = usual_columns(table) if given is None else list(as_names(given))
     if given is None and found and found[0].casefold() == "id" and len(images) == 1:
         is_numeric = table.column(found[0]).labels is None
-        if is_numeric and (_match(table, images, found)[0] < 0).all():
+        if is_numeric and (match(table, images, found)[0] < 0).all():
             return []  # beside one slide, a numeric ID may be anything
     if not found and len(images) > 1:
         raise ValueError(
@@ -49,7 +52,7 @@ def image_columns(table: Table, images: Images, given: str | Sequence[str] | Non
     return found
 
 
-def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.ndarray:
+def image_numbers(table: Table, images: "Images", columns: Sequence[str]) -> np.ndarray:
     """Each row's position in `images`. The columns hold names or, in `image_index`, positions."""
     if not columns:
         return np.zeros(len(table), np.int32)
@@ -62,7 +65,7 @@ def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.nd
                 f"numbered from 0 to {len(images) - 1}"
             )
         return given.astype(np.int32)
-    numbers, groups, texts = _match(table, images, columns)
+    numbers, groups, texts = match(table, images, columns)
     if (bad := np.flatnonzero(numbers < 0)).size:
         text = texts[groups[bad[0]]]
         row = table.describe(bad[0]) + table.others(bad)
@@ -82,8 +85,8 @@ def image_numbers(table: Table, images: Images, columns: Sequence[str]) -> np.nd
     return numbers
 
 
-def _match(
-    table: Table, images: Images, columns: Sequence[str]
+def match(
+    table: Table, images: "Images", columns: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Each row's image, below 0 for none; each row's group; and what each group calls its image."""
     parts = [table.text(name) for name in columns]
@@ -146,7 +149,11 @@ def _aliases(path: str) -> Iterator[str]:
     """Each ending of a path, with and without extensions such as ".ome.zarr"."""
     *folders, name = _normalize(path).split("/")
     stem, extension = os.path.splitext(name)
-    bare = [stem, stem.removesuffix(".ome")] if not extension[1:].isdigit() else []
+    bare = (
+        [stem, stem.removesuffix(".ome").removesuffix(".nii")]
+        if not extension[1:].isdigit()
+        else []
+    )
     for start in range(len(folders) + 1):
         for ending in (name, *bare):
             yield "/".join([*folders[start:], ending])

@@ -4,7 +4,7 @@ import math
 import warnings
 
 from gpuload.formats.space import Space
-from gpuload.sources.images.collection import Image, Overlay
+from gpuload.sources.images.image import Image, Overlay
 
 _SCALE_TOLERANCE = 0.02  # writers round, and derive scales from lengths that do not halve evenly
 _EXTENT_TOLERANCE = 0.05
@@ -62,17 +62,35 @@ def _shift(image: Image, lead: Image) -> dict[str, int]:
     if not all(
         math.isclose(space.scale[a], _step(lead, a), rel_tol=_SCALE_TOLERANCE) for a in long
     ):
+        _check_same_orientation(image, lead)
         _check_same_extent(image, space, lead, long)
         return {}
     if space.translation is None or lead.space.translation is None:
+        _check_same_orientation(image, lead)
         return {}
     distances = {a: (_start(space, a) - _start(lead.space, a)) / _step(lead, a) for a in axes}
     # Levels of a pyramid start up to half a voxel apart, depending on their writer.
     shift = {axis: round(voxels) for axis, voxels in distances.items() if abs(voxels) > 0.51}
     same_shape = all(image.lengths[axis] == lead.lengths[axis] for axis in long)
     if shift and same_shape and _is_translation_left_out(image, lead):
+        _check_same_orientation(image, lead)
         return {}
     return shift
+
+
+def _check_same_orientation(image: Image, lead: Image) -> None:
+    """A mask that was saved without its image's affine would be turned the wrong way."""
+    ours, theirs = (each.array.attrs.get("stored_orientation") for each in (image, lead))
+    if (
+        ours
+        and theirs
+        and ours != theirs
+        and sorted(image.lengths.values()) == sorted(lead.lengths.values())
+    ):
+        raise ValueError(
+            f"{image.array.name} is stored as {ours} and {lead.array.name} as {theirs}, and their "
+            "affines put them in different places: save the one with the other's affine"
+        )
 
 
 def _step(image: Image, axis: str) -> float:

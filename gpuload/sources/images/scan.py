@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuload.reading.reader import Reader
 from gpuload.sources.core.unread import UnreadPatches, read_all
-from gpuload.sources.images.collection import Image
+from gpuload.sources.images.image import Image
 
 Patch = tuple[Image, np.ndarray, np.ndarray]  # with where it starts and ends
 _BLOCK_VALUES = 1 << 23

@@ -8,8 +8,10 @@ import numpy as np
 
 from gpuload.runtime import threads
 from gpuload.sources.images import overlay
-from gpuload.sources.images.collection import Image, Images, axis_names
-from gpuload.storage import pairing
+from gpuload.sources.images.collection import Images
+from gpuload.sources.images.image import Image, axis_names
+from gpuload.sources.patches import spacing
+from gpuload.tables.column import Column
 
 
 class PatchTooLarge(ValueError):
@@ -48,6 +50,7 @@ class AlignedImages:
     size: dict[str, int]
     within: dict[str, tuple[int, int | None]]
     padded: bool  # whether a patch may leave its image
+    spacing: dict[str, float] | None = None  # in micrometres. All lengths are then at that spacing
 
     def __post_init__(self) -> None:
         self.lead_name, self.lead = next(iter(self.fields.items()))
@@ -74,14 +77,7 @@ class AlignedImages:
 
     def pair(self, name: str, field: Images) -> Sequence[int]:
         """Which image of `field` goes with each of the first field's."""
-        lead = self.lead
-        if all(field.places) and all(lead.places) and set(field.places) != set(lead.places):
-            unmatched = min(map(str, set(field.places) ^ set(lead.places)))
-            raise ValueError(
-                f"{self.lead_name!r} and {name!r} hold different wells, such as {unmatched}: to "
-                "pair them in order anyway, give lists of image paths"
-            )
-        return pairing.pair(lead.listing(self.lead_name), field.listing(name), "images")
+        return self.lead.partners(self.lead_name, field, name)
 
     def check_axis_order(self, name: str, image: Image) -> None:
         """Refuse to assume (y, x) for an image with unnamed axes, if another one is (x, y)."""
@@ -127,6 +123,9 @@ class AlignedImages:
         """Check that an image's fields agree, and record its lengths and chunks."""
         images = self._overlay(number)
         owners: dict[str, str] = {}  # the first field that has each axis
+        if self.spacing:
+            images = self._resample(number, images, self.spacing)
+        self._overlaid |= {(n, number): e for n, e in images.items() if e.overlay or e.scaling}
         for name, image in images.items():
             self._check_patch_fits(name, image)
             for axis, length in _own_lengths(image).items():
@@ -140,6 +139,8 @@ class AlignedImages:
                     )
         lead = images[self.lead_name]
         chunks = dict(zip(lead.axes, lead.array.chunks, strict=True))
+        ratios = lead.scaling.ratios if lead.scaling else {}
+        chunks |= {a: max(round(chunks[a] / r), 1) for a, r in ratios.items() if a in chunks}
         lengths = {axis: images[name].lengths[axis] for axis, name in owners.items()}
         self._chunks[number] = [chunks.get(axis, 1) for axis in self.axes]
         self._lengths[number] = [lengths.get(axis, 1) for axis in self.axes]
@@ -159,9 +160,38 @@ class AlignedImages:
                     f"by its translation, {name!r} ({image.array.name}) covers only a part of "
                     f"{lead.array.name}: pass pad= for the rest, or make {name!r} the first field"
                 )
-            if image.overlay is not None:
-                self._overlaid[name, number] = image
         return images
+
+    def _resample(
+        self, number: int, images: dict[str, Image], sizes: dict[str, float]
+    ) -> dict[str, Image]:
+        lead = images[self.lead_name]
+        grid = spacing.target_grid(lead, sizes)
+        return {
+            name: spacing.at_best_level(
+                image, self.fields[name].coarser_levels(self._partners[name][number]), lead, grid
+            )
+            for name, image in images.items()
+        }
+
+    def voxels_per_voxel(self, number: int) -> dict[str, float]:
+        """How many voxels of the first field, as it is stored, make one of a patch."""
+        return spacing.target_grid(self.lead[number], self.spacing or {}).ratios
+
+    def column(self, name: str) -> Column | None:
+        """A value for each image, from the first field that has one."""
+        for field, images in self.fields.items():
+            if (column := images.column(name)) is not None:
+                return column[np.asarray(self._partners[field])]
+        return None
+
+    def table_entries(self) -> dict[str, Column]:
+        """The columns of the fields' tables, with a row for each image."""
+        return {
+            name: column[np.asarray(self._partners[field])]
+            for field, images in reversed(self.fields.items())
+            for name, column in images.table_entries().items()
+        }
 
     def _check_patch_fits(self, name: str, image: Image) -> None:
         lengths = image.lengths

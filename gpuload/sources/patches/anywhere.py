@@ -33,6 +33,7 @@ class RandomPlaces(Places):
     _text: str
     _count: int
     _seed: int | None  # None unless the places are the same in every epoch
+    _classes: np.ndarray | None = None  # of each image, if every sample keeps to one class
 
     def __len__(self) -> int:
         return self._count
@@ -55,6 +56,32 @@ class RandomPlaces(Places):
         count = max(round(self._count * kept.mean()), 1)
         return dataclasses.replace(self, pool=self.pool[kept], _count=count)
 
+    def stratified(self, classes: np.ndarray) -> Places:
+        if (found := len(np.unique(classes[self.pool]))) > self._count:
+            raise ValueError(f"{self} has fewer samples than the {found:,} classes of its sampler")
+        pool = self.pool[classes[self.pool].argsort(kind="stable")]
+        return dataclasses.replace(self, pool=pool, _classes=classes)
+
+    def _choices(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each sample, where in `pool` its possible images start, and how many they are.
+
+        A class gets one sample, and a share of the rest that matches its share of the images.
+        """
+        if self._classes is None:
+            return np.zeros_like(indices), np.full_like(indices, len(self.pool))
+        _, starts, counts = np.unique(
+            self._classes[self.pool], return_index=True, return_counts=True
+        )
+        spare = self._count - len(starts)
+        first_samples = np.arange(len(starts)) + starts * spare // len(self.pool)
+        own = first_samples.searchsorted(indices, "right") - 1
+        return starts[own], counts[own]
+
+    def images_like(self, name: str) -> np.ndarray:
+        if self._classes is None:
+            self.column(name)  # it raises
+        return self.pool[self._choices(np.arange(len(self)))[0]]
+
     def is_fixed(self) -> bool:
         return False
 
@@ -67,19 +94,20 @@ class RandomPlaces(Places):
     def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
         if self._seed is not None:
             keys = random.fold(random.key_of(self._seed), indices)
-        at = self._draw(keys)
+        at = self._draw(keys, indices)
         if self.mask is not None:
             self._apply_mask(self.mask, at, indices, keys)
         return at
 
-    def _draw(self, keys: np.ndarray) -> PatchCorners:
+    def _draw(self, keys: np.ndarray, indices: np.ndarray) -> PatchCorners:
         """Draw each corner uniformly, in two stages.
 
         A key's leading bits choose the image, and the chunk under the patch's centre. The whole key
         chooses the place there. Keys with the same leading bits thus give patches in one chunk.
         """
         leading = random.leading(keys)
-        image = self.pool[random.below(leading, len(self.pool))]
+        starts, counts = self._choices(indices)
+        image = self.pool[starts + random.below(leading, counts)]
         first, last = self.aligned.corner_limits(image)
         chunks = self.aligned.chunks(image)
         axes = np.arange(first.shape[1])
@@ -104,7 +132,7 @@ class RandomPlaces(Places):
             if not len(rows):
                 return
             best = max(best, fractions[rejected].max())
-            again = self._draw(random.fold(random.fold(keys[rows], _RETRY), attempt))
+            again = self._draw(random.fold(random.fold(keys[rows], _RETRY), attempt), indices[rows])
             at.image[rows], at.corner[rows] = again.image, again.corner
         raise ValueError(
             f"none of {_ATTEMPTS} patches had min_share={self.fraction} of foreground (the best "
@@ -129,8 +157,13 @@ class ForegroundPlaces(RandomPlaces):
         rows = [r for r, i in enumerate(indices.tolist()) if i * centred % len(self) < centred]
         voxel_keys = random.fold(keys, _VOXEL)
         draw_keys = random.fold(voxel_keys[:, None], np.arange(len(self.aligned.axes) + 1))
+        starts, counts = self._choices(indices)
         for row in rows:
-            number, voxels = self._find_image(mask, int(at.image[row]), voxel_keys[row : row + 1])
+            pool = self.pool[starts[row] :][: counts[row]]
+            found = self._find_image(mask, int(at.image[row]), pool, voxel_keys[row : row + 1])
+            if found is None:  # a class, such as healthy slides, may have no foreground at all
+                continue
+            number, voxels = found
             coarse, full = mask.lengths(number)
             flat = voxels[random.below(draw_keys[row, :1], len(voxels))[0]]
             voxel = np.array(np.unravel_index(flat, coarse))
@@ -142,15 +175,17 @@ class ForegroundPlaces(RandomPlaces):
             at.corner[row] = np.clip(centre - self.aligned.extent // 2, first[0], last[0])
 
     def _find_image(
-        self, mask: ForegroundMask, number: int, key: np.ndarray
-    ) -> tuple[int, np.ndarray]:
-        """This image and its foreground. If it has none, a random image that has some."""
+        self, mask: ForegroundMask, number: int, pool: np.ndarray, key: np.ndarray
+    ) -> tuple[int, np.ndarray] | None:
+        """This image and its foreground. If it has none, a random one of `pool` that has some."""
         if len(voxels := self._foreground(mask, number)):
             return number, voxels
-        shuffled = self.pool[random.fold(random.fold(key, _RETRY), self.pool).argsort()]
+        shuffled = pool[random.fold(random.fold(key, _RETRY), pool).argsort()]
         for other in shuffled.tolist():
             if len(voxels := self._foreground(mask, other)):
                 return other, voxels
+        if len(pool) < len(self.pool):
+            return None
         raise ValueError(f"{self} found no foreground in any of {len(self.pool):,} images")
 
     def _foreground(self, mask: ForegroundMask, number: int) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 from gpuload.runtime import turns
 from gpuload.runtime.lru import Lru
 from gpuload.sources.images import overlay, scan
-from gpuload.sources.images.collection import Image, Images, images
+from gpuload.sources.images.collection import Images, images
+from gpuload.sources.images.image import Image
 from gpuload.sources.patches.aligned import AlignedImages
 
 ForegroundTest = Callable[[np.ndarray], np.ndarray]

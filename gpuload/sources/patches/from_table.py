@@ -53,10 +53,10 @@ class TablePlaces(Places):
         self._total = len(table)
         names = _coordinate_columns(aligned, table, options.coordinates)
         self._given = np.array([aligned.axes.index(axis) for axis in names])  # those axes
-        coordinates = [self._coordinate(a, name, options.downsample) for a, name in names.items()]
-        self._corner = np.column_stack(coordinates)  # (rows, given axes)
         self._image_columns = match_names.image_columns(table, aligned.lead, options.image)
         self._image = match_names.image_numbers(table, aligned.lead, self._image_columns)
+        coordinates = [self._coordinate(a, name, options.downsample) for a, name in names.items()]
+        self._corner = np.column_stack(coordinates)  # (rows, given axes)
         self._select_rows(warn=options.border is None)
         table = self._table
         self._channel = None if options.channel is None else table.column(options.channel)
@@ -87,7 +87,13 @@ class TablePlaces(Places):
         values = self._table.numbers(name)
         length = self.aligned.size.get(axis, 0)
         scale = downsample if axis in ("y", "x") else 1
-        rounded = np.floor(values.astype(np.float64) / scale + 0.5)
+        positions = values.astype(np.float64) / scale
+        if axis in (self.aligned.spacing or ()):  # the table counts stored voxels
+            used, rows = np.unique(self._image, return_inverse=True)
+            ratios = np.array([self.aligned.voxels_per_voxel(n)[axis] for n in used.tolist()])
+            half = 0.5 if self._centred else 0
+            positions = (positions + half) / ratios[rows] - half
+        rounded = np.floor(positions + 0.5)
         too_far = np.abs(rounded) > _MAX_COORDINATE - length
         if (bad := np.flatnonzero(too_far | ((rounded != values) & (axis == "t")))).size:
             raise ValueError(
@@ -208,6 +214,9 @@ class TablePlaces(Places):
         if name in self._given_axes and self._table.find(name) is None:
             return Column(self._corner[:, self._given_axes.index(name)])
         return self._table.column(name)
+
+    def has_column(self, name: str) -> bool:
+        return name != "image" and (name in self.columns or self._table.find(name) is not None)
 
     def all_rows(self, names: tuple[str, ...]) -> list[Column] | None:
         table = self._whole_table

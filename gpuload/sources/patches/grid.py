@@ -18,7 +18,7 @@ from gpuload.sources.patches.placement import PatchCorners, Placement, Places
 class GridPlaces(Places):
     """Tiles are numbered by image, then by the axes that `size` leaves out, then by its own."""
 
-    def __init__(self, aligned: AlignedImages, text: str, overlap: Any, shift: bool) -> None:
+    def __init__(self, aligned: AlignedImages, text: str, overlap: Any, border: str) -> None:
         self.aligned = aligned
         self._text = text
         every_image = np.arange(len(aligned))
@@ -26,13 +26,17 @@ class GridPlaces(Places):
         room = np.maximum(high - self._low - aligned.extent, 0)
         self._step = _steps(aligned, overlap, room.any(axis=0))
         self._counts = -(-room // self._step) + 1  # the tiles along each axis: (images, axes)
+        if border == "drop":
+            self._counts = np.maximum((high - self._low - aligned.extent) // self._step + 1, 0)
         # What lies beyond `within` is data and not padding, so the last tile always shifts there.
-        shifted = shift | (high < aligned.lengths(every_image))
+        shifted = (border == "shift") | (high < aligned.lengths(every_image))
         self._last = self._low + np.where(shifted, room, (self._counts - 1) * self._step)
         self._order = np.roll(np.arange(len(aligned.axes)), -len(aligned.size))
         tiles = self._counts.prod(axis=1)
         self._starts = starts(tiles)
         self._total = int(tiles.sum())
+        if not self._total:
+            raise ValueError(f"no image has room for a whole tile of {aligned.size}")
         self._kept: np.ndarray | None = None  # the tiles that a mask has kept
 
     def __len__(self) -> int:
@@ -136,23 +140,24 @@ def grid(
     Args:
         overlap: Between neighbours, in voxels or as a fraction below 1. Give one for all axes, or
             one for each.
-        border: The last tile on an axis may "shift" inward, or hang over and "pad".
+        border: The last tile on an axis may "shift" inward, or hang over and "pad". "drop"
+            leaves out the tiles that would hang over.
         mask: Skip the tiles that are background here. It is the name of a field, or separate
             images. Those may be coarser, such as `gl.images(slides, level=-1)`.
         min_share: The least fraction of foreground in a tile that is kept. It must have some.
         test: Takes the mask's values as (C, ...), and returns True for foreground. By default,
             foreground is whatever is not 0. It may depend on the whole mask, as Otsu's does.
     """
-    shift = check_choice("border", border, ("shift", "pad")) == "shift"
+    check_choice("border", border, ("shift", "pad", "drop"))
     fraction = check_fraction("min_share", min_share)
     text = f"grid(overlap={overlap})"
     if mask is None and (min_share or test):
         raise ValueError("min_share and test need mask=")
 
     def bind(aligned: AlignedImages) -> Places:
-        if not (shift or aligned.padded):
+        if border == "pad" and not aligned.padded:
             raise ValueError("border='pad' needs a value: pass pad= to gl.patches")
-        places = GridPlaces(aligned, text, overlap, shift)
+        places = GridPlaces(aligned, text, overlap, border)
         if mask is not None:
             places.skip_background(ForegroundMask(aligned, mask, test), fraction)
         return places

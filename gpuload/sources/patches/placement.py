@@ -66,6 +66,18 @@ class Places:
         image, corner, _ = self.corners_without_keys(np.arange(len(self)))
         return Column(image if name == "image_index" else corner[:, axes.index(name)])
 
+    def has_column(self, name: str) -> bool:
+        """Whether its own table has it. That comes before a column of the images."""
+        return False
+
+    def images_like(self, name: str) -> np.ndarray:
+        """For each sample, an image that has the sample's value in this column of the images."""
+        return self.column("image_index").values
+
+    def stratified(self, classes: np.ndarray) -> "Places":
+        """The places in `pool`, with each sample kept to one class. Each image has a class."""
+        raise NotImplementedError
+
     def all_rows(self, names: tuple[str, ...]) -> list[Column] | None:
         """These columns of its table, with the rows that have no patch. None if it lacks one."""
         return None

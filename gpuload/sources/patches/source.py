@@ -1,23 +1,29 @@
 """`gl.patches`: aligned patches from one or more collections of images."""
 
-import numbers
+import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gpuload.common.options import check_int
 from gpuload.formats.array import Array
-from gpuload.reading.plan.windows import Pad, padding
+from gpuload.reading.plan.windows import Pad
 from gpuload.reading.reader import Reader
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
-from gpuload.sources.core.details import Details
+from gpuload.sources.core.details import Details, hash_columns
+from gpuload.sources.core.resample import window_sizes
 from gpuload.sources.core.unread import UnreadPatches
-from gpuload.sources.images.collection import Image, Images, images
+from gpuload.sources.images.cohort import check_complete
+from gpuload.sources.images.collection import Images, images
+from gpuload.sources.patches import arguments
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
-from gpuload.tables.column import Column
+from gpuload.sources.patches.reading import FieldReading
+from gpuload.tables.column import Column, joint_groups
+
+_MAX_CANVAS = 10  # patches; beyond that, it is cheaper to shrink before a warp than within it
 
 
 class Patches(BuiltinSource):
@@ -25,7 +31,17 @@ class Patches(BuiltinSource):
 
     reads_storage = True
 
-    def __init__(self, aligned: AlignedImages, places: Places, pads: dict[str, Pad]) -> None:
+    def __init__(
+        self,
+        aligned: AlignedImages,
+        places: Places,
+        pads: dict[str, Pad],
+        read_sizes: dict[str, tuple[int, ...]],
+        masks: frozenset[str],
+    ) -> None:
+        self.read_sizes = read_sizes
+        self.masks = masks
+        self._of_images = _table_entries(aligned, places)
         self.aligned = aligned
         self.places = places
         self.fields = aligned.fields
@@ -38,7 +54,8 @@ class Patches(BuiltinSource):
 
     def __repr__(self) -> str:
         fields = "".join(f"\n    {name}: {field}" for name, field in self.fields.items())
-        return f"patches of size {self.size} at {self.places}{fields}"
+        spacing = f" and spacing {self.aligned.spacing} µm" if self.aligned.spacing else ""
+        return f"patches of size {self.size}{spacing} at {self.places}{fields}"
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -55,7 +72,15 @@ class Patches(BuiltinSource):
             "images": lambda: [self.fields[name].describe() for name in sorted(self.fields)],
             "padding": lambda: pads,
             "voxels": self._probe_patches,
+            "spacing": lambda: self.aligned.spacing and (self.aligned.spacing, sorted(self.masks)),
+            "read size": lambda: sorted(self.read_sizes.items()),
+            "image table": self._hash_image_table,
         }
+
+    def _hash_image_table(self) -> list[str]:
+        """Without the images' names, which change when the data moves."""
+        naming = {name for field in self.fields.values() for name in field.naming_columns}
+        return hash_columns({n: each for n, each in self._of_images.items() if n not in naming})
 
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         at = self.places.corners(indices, keys)
@@ -66,6 +91,7 @@ class Patches(BuiltinSource):
         entries["image_index"] = at.image.astype(np.int64)
         for i, axis in enumerate(self._other_axes, len(self.size)):
             entries[axis] = at.corner[:, i].copy()
+        entries |= {name: each.take(at.image) for name, each in self._of_images.items()}
         return entries | {name: each.take(indices) for name, each in self.places.columns.items()}
 
     def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
@@ -75,18 +101,20 @@ class Patches(BuiltinSource):
     def _field_entries(self, name: str, at: PatchCorners) -> Entries:
         """A field's unread patches, and the stored statistics that come with them."""
         aligned = self.aligned
-        size = tuple(self.size.values())
         count = len(at.image)
         channels = at.channel if name == aligned.lead_name else None
         # A choice is an image's number and a channel. Each distinct one is looked up once.
         choices = list(zip(at.image.tolist(), channels or [None] * count, strict=True))
-        chosen = {(n, c): aligned.image(name, n).pick(c) for n, c in set(choices)}
-        inputs = {c: (each.array, each.windows(aligned.axes, size)) for c, each in chosen.items()}
-        shape = (len(chosen[choices[0]].channels), *size)
-        pads = [_pad_of(chosen[choice], self._pads[name]) for choice in choices]
-        dtype = self.fields[name].dtype
-        unread = UnreadPatches([inputs[c] for c in choices], at.corner, shape, pads, dtype)
-        entries: Entries = {name: unread}
+        chosen = {(n, c): aligned.image(name, n).pick(c) for n, c in dict.fromkeys(choices)}
+        positions = {choice: position for position, choice in enumerate(chosen)}
+        reading = self._reading(name)
+        corners = at.corner
+        if name in self.read_sizes:  # rounded so that `T.center_crop` takes the smaller of the two
+            margins = np.subtract(reading.size, list(self.size.values()))
+            corners = corners.copy()
+            corners[:, : len(margins)] -= np.sign(margins) * (abs(margins) // 2)
+        rows = [positions[choice] for choice in choices]
+        entries: Entries = {name: reading.unread(list(chosen.values()), rows, corners)}
         if statistics := self.fields[name].statistic_names:
             has_time = "t" in self._other_axes
             times = at.corner[:, aligned.axes.index("t")] if has_time else [0] * count
@@ -96,8 +124,12 @@ class Patches(BuiltinSource):
         return entries
 
     def arrays(self) -> Iterator[tuple[Array, float]]:
-        for field in self.fields.values():
-            for image in map(field.__getitem__, range(len(field))):
+        aligned = self.aligned
+        for name in self.fields:
+            for number in range(len(aligned)):
+                if aligned.spacing:
+                    aligned.lengths(np.array([number]))  # this chooses its level
+                image = aligned.image(name, number)
                 fraction = 1.0
                 if "c" in image.axes:
                     axis = image.axes.index("c")
@@ -106,14 +138,49 @@ class Patches(BuiltinSource):
                     fraction = sum(min(step, count - i * step) for i in used) / count
                 yield image.array, fraction
 
-    def column(self, name: str) -> Column:
-        if name == "image":
-            return self._image_ids(self.places.column("image_index").values)
-        return self.places.column(name)
+    def _reading(self, name: str) -> FieldReading:
+        field, is_mask = self.fields[name], name in self.masks
+        size = self.read_sizes.get(name) or tuple(self.size.values())
+        interpolated = self.aligned.spacing and not is_mask and field[0].dtype is None
+        dtype = np.dtype(np.float32) if interpolated else field.dtype
+        return FieldReading(self.aligned.axes, size, self._pads[name], dtype, is_mask)
 
-    def _image_ids(self, numbers: np.ndarray) -> Column:
-        """Unlike an image's number, its id is the same in every source that has it."""
-        return Column.of_objects(self.aligned.lead.identities().tolist())[numbers]
+    def canvas(self, name: str, is_mask: bool) -> tuple[int, ...] | None:
+        """This opens every image, so that all batches have one shape and compile once."""
+        aligned = self.aligned
+        if not aligned.spacing or name not in self.fields or is_mask != (name in self.masks):
+            return None
+        reading, numbers = self._reading(name), np.arange(len(aligned))
+        aligned.lengths(numbers)
+        ratios = np.array([reading.ratios(aligned.image(name, n)) for n in numbers.tolist()])
+        canvas = window_sizes(reading.size, ratios, is_mask).max(axis=0)
+        is_affordable = canvas.prod() <= _MAX_CANVAS * math.prod(reading.size)
+        return tuple(canvas.tolist()) if is_affordable and len(canvas) in (2, 3) else None
+
+    def column(self, name: str) -> Column:
+        if self.places.has_column(name) or (of_images := self.aligned.column(name)) is None:
+            return self.places.column(name)
+        return of_images[self.places.images_like(name)]
+
+    def _image_columns(self, names: tuple[str, ...]) -> list[Column] | None:
+        """These columns with a row for each image. None unless all describe images."""
+        found = {n: None if self.places.has_column(n) else self.aligned.column(n) for n in names}
+        lead = self.aligned.lead
+        columns = [check_complete(c, name, lead) for name, c in found.items() if c is not None]
+        return columns if names and len(columns) == len(names) else None
+
+    def stratified(self, names: tuple[str, ...]) -> BuiltinSource:
+        known = tuple(name for name in names if self.aligned.column(name) is not None)
+        if self.places.pool is None or (columns := self._image_columns(known)) is None:
+            return self
+        return self._at(self.places.stratified(joint_groups(columns, len(self.aligned))))
+
+    def _at(self, places: Places) -> "Patches":
+        return Patches(self.aligned, places, self._pads, self.read_sizes, self.masks)
+
+    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        yield from super().numeric_columns()
+        yield from ((n, c.values) for n, c in self._of_images.items() if c.labels is None)
 
     def table_entries(self) -> Mapping[str, Column]:
         return self.places.columns
@@ -125,68 +192,40 @@ class Patches(BuiltinSource):
         return (self, indices) if self.places.is_fixed() else None
 
     def population(self, by: tuple[str, ...]) -> Population | None:
-        if by != ("image",):
+        if (columns := self._image_columns(by)) is None:
             columns = self.places.all_rows(by)
             return None if columns is None else Population(columns, None)
         pool = self.places.pool
         numbers = np.arange(len(self.aligned)) if pool is None else pool
-        return Population([self._image_ids(numbers)], self.aligned.lead.identities()[numbers])
+        return Population(
+            [each[numbers] for each in columns], self.aligned.lead.identities()[numbers]
+        )
 
     def partition(self, by: tuple[str, ...]) -> Partition:
         places = self.places
         if places.pool is None:
             return super().partition(by)
-        if by != ("image",):
-            raise ValueError(f"{places} draws its patches at random, so it is split only by image")
-        return Partition(
-            [self._image_ids(places.pool)],
-            lambda kept: Patches(self.aligned, places.restricted_to(kept), self._pads),
+        if (columns := self._image_columns(by)) is None:
+            raise ValueError(
+                f"{places} draws its patches at random, so it is split only by image, by well, by "
+                "plate, or by a column of gl.images(table=)"
+            )
+        units = [each[places.pool] for each in columns]
+        return Partition(units, lambda kept: self._at(places.restricted_to(kept)))
+
+
+def _table_entries(aligned: AlignedImages, places: Places) -> dict[str, Column]:
+    """The columns of the images' tables whose names the batch does not use already."""
+    taken = {*RESERVED, *aligned.fields, *aligned.axes[len(aligned.size) :]}
+    naming = {name for field in aligned.fields.values() for name in field.naming_columns}
+    columns = aligned.table_entries()
+    if hidden := sorted((columns.keys() & taken) - naming):
+        warnings.warn(
+            f"the batch has an entry {hidden[0]!r} already, so it lacks that column of the "
+            "images' table: rename the column or the field",
+            stacklevel=1,
         )
-
-
-def _pad_of(image: Image, pad: Pad) -> Pad:
-    """Where a translated label does not cover its image, it is 0 unless `pad` is a number."""
-    is_cutout = image.is_label and image.overlay is not None and image.overlay.shift
-    return 0 if is_cutout and (pad is None or isinstance(pad, str)) else pad
-
-
-def _parse_size(size: Any) -> dict[str, int]:
-    if not isinstance(size, Mapping):
-        if not isinstance(size, Sequence) or len(size) not in (2, 3):
-            raise TypeError(f"size={size!r} must name its axes, such as {{'y': 256, 'x': 256}}")
-        size = dict(zip("zyx"[-len(size) :], size, strict=True))
-    lengths = by_axis(size)
-    if not size or len(lengths) != len(size) or "c" in lengths:
-        raise ValueError(
-            f"size={size} must name each axis once, and not 'c': use channels= for that"
-        )
-    return {axis: check_int(f"size[{axis!r}]", n) for axis, n in lengths.items()}
-
-
-def _parse_range(axis: str, bounds: Any) -> tuple[int, int | None]:
-    option = f"within[{axis!r}]"
-    if isinstance(bounds, numbers.Integral):
-        bounds = (bounds, int(bounds) + 1)
-    elif isinstance(bounds, slice | range) and bounds.step in (None, 1):
-        bounds = (bounds.start or 0, bounds.stop)
-    if not isinstance(bounds, Sequence) or len(bounds) != 2 or isinstance(bounds, range):
-        raise TypeError(f"{option}={bounds!r} must be (start, stop), or one position")
-    start = check_int(f"the start of {option}", bounds[0], 0)
-    if bounds[1] is None:
-        return start, None
-    return start, check_int(f"the stop of {option}", bounds[1], start + 1)
-
-
-def _parse_pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:
-    pads = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(fields, pad)
-    if pads.keys() != fields.keys() or (isinstance(pad, Mapping) and None in pads.values()):
-        raise ValueError(f"pad={pad} must give a value or a mode for each of {list(fields)}")
-    for name, each in pads.items():
-        try:
-            padding(each, fields[name][0].array.dtype)
-        except ValueError as error:
-            raise ValueError(f"for {name!r}, {error}") from None
-    return pads
+    return {name: each for name, each in columns.items() if name not in {*taken, *places.columns}}
 
 
 def patches(
@@ -196,6 +235,10 @@ def patches(
     *,
     within: Mapping[str, Any] | None = None,
     pad: Pad | Mapping[str, Pad] = None,
+    read_size: Sequence[int] | Mapping[str, Any] | None = None,
+    spacing: float | Sequence[float] | Mapping[str, float] | None = None,
+    unit: str = "um",
+    masks: str | Sequence[str] | None = None,
 ) -> Patches:
     """Patches that lie at the same place in every field.
 
@@ -210,23 +253,35 @@ def patches(
         within: The range to stay in on some axes, such as `{"z": (15, 45)}`, or one position.
         pad: What lies outside an image, as in `gl.read`. A dict gives each field its own. Without
             it, an image that is smaller than a patch raises.
+        read_size: Place a patch of `size`, but deliver this much around its centre, for a warp
+            and a `T.center_crop` to follow. A dict by field gives each its own.
+        spacing: Resample every image to this voxel size, such as `{"y": 0.5, "x": 0.5}`. Each is
+            read at its best level. Images become float32, unless they have a `dtype=`.
+        unit: Of `spacing`: "um", "nm" or "mm".
+        masks: The fields that `spacing` resamples by nearest neighbour. By default they are those
+            with names such as "mask" or "label". OME-Zarr labels always are.
     """
     given = dict(fields) if isinstance(fields, Mapping) else {"image": fields}
     if not given:
         raise ValueError("fields is empty: give at least one, such as {'image': gl.images(path)}")
     if not isinstance(at, Placement):
         raise TypeError(f"at={at!r} must say where patches lie, such as gl.anywhere(1000)")
-    lengths = _parse_size(size)
-    ranges = {axis: _parse_range(axis, each) for axis, each in by_axis(within or {}).items()}
+    lengths = arguments.parse_size(size)
+    ranges = {
+        axis: arguments.parse_range(axis, each) for axis, each in by_axis(within or {}).items()
+    }
     collections = {name: v if isinstance(v, Images) else images(v) for name, v in given.items()}
     if at.picks_channel:
         lead = next(iter(collections))
         collections[lead] = collections[lead].unaligned()
-    pads = _parse_pads(pad, collections)
-    aligned = AlignedImages(collections, lengths, ranges, pad is not None)
+    pads = arguments.parse_pads(pad, collections)
+    read_sizes = arguments.parse_read_sizes(read_size, lengths, pads)
+    sizes = arguments.parse_spacing(spacing, unit, lengths)
+    nearest = arguments.parse_masks(masks, collections, bool(sizes))
+    aligned = AlignedImages(collections, lengths, ranges, pad is not None, sizes or None)
     if taken := collections.keys() & {*RESERVED, *aligned.axes[len(lengths) :]}:
         raise ValueError(f"a field cannot be named {taken.pop()!r}: the batch uses that name")
     for name, field in collections.items():
         if field.statistics == "timepoint" and "t" in lengths:
             raise ValueError(f"{name!r} has statistics by timepoint, but a patch spans several")
-    return Patches(aligned, at.bind(aligned), pads)
+    return Patches(aligned, at.bind(aligned), pads, read_sizes, nearest)

@@ -21,7 +21,7 @@ from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.details import Details
 from gpuload.sources.core.unread import UnreadPatches, patch_windows, read_all
 from gpuload.sources.images import scan
-from gpuload.sources.images.collection import Image
+from gpuload.sources.images.image import Image
 from gpuload.sources.time_windows.store import Store, Variable
 from gpuload.sources.time_windows.timeline import Timeline
 from gpuload.tables.column import Column

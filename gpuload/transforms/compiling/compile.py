@@ -11,6 +11,7 @@ from torch import Tensor
 from gpuload.errors import FallbackWarning
 from gpuload.transforms.compiling import direct, dynamo, fingerprint
 from gpuload.transforms.compiling.common import Input, Tensors, default_modes, lacks_compiler
+from gpuload.transforms.engine import tuples
 from gpuload.transforms.engine.repeat import Repeated
 from gpuload.transforms.engine.transform import Identity, Transform, checked_keys, leading_tensor
 
@@ -40,6 +41,8 @@ class Compiled:
     def __call__(self, batch: Any, keys: Tensor | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it becomes part of the caller's graph
             return self.uncompiled(batch, keys)
+        if isinstance(batch, tuple | list):
+            return tuples.like(batch, self(tuples.as_dict(batch), keys))
         lead = leading_tensor(batch, self.uncompiled)
         tensors = _tensors(batch)
         if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()]):
@@ -61,7 +64,8 @@ class Compiled:
         if size == 1:  # torch would compile a batch of one separately
             tensors = {name: _doubled(tensor) for name, tensor in tensors.items()}
             keys = _doubled(keys)
-        return _restore(graph(self.uncompiled, tensors, keys), batch, tensors, size)
+        doubled = _doubled_lengths(self.uncompiled) if size == 1 else ()
+        return _restore(graph(self.uncompiled, tensors, keys), batch, tensors, doubled)
 
     def _fall_back(self, failure: Exception, graph: Graph, batch: Any, keys: Tensor) -> Any:
         # A mistake in the batch or in a step raises its own error here, not the compiler's.
@@ -121,15 +125,21 @@ def _doubled(tensor: Tensor) -> Tensor:
     return torch.cat([tensor, tensor]) if tensor.shape[:1] == (1,) else tensor
 
 
-def _restore(result: Any, batch: Any, given: Tensors, size: int) -> Any:
+def _doubled_lengths(transform: Any) -> tuple[int, ...]:
+    """The lengths that results have for a batch of two. A view may repeat its samples."""
+    stages = transform.stages if isinstance(transform, Transform) else ()
+    return (2, *[2 * count for stage in stages for count in getattr(stage.step, "counts", ())])
+
+
+def _restore(result: Any, batch: Any, given: Tensors, doubled: tuple[int, ...]) -> Any:
     """A graph's result, at the batch's own size and with the entries that bypassed the graph."""
     entries = {None: batch} if isinstance(batch, Tensor) else batch
 
     def restore(name: Hashable, value: Any) -> Any:
         if name in given and value is given[name]:
             return entries[name]
-        doubled = size == 1 and isinstance(value, Tensor) and value.shape[:1] == (2,)
-        return value[:1] if doubled else value
+        is_doubled = doubled and isinstance(value, Tensor) and value.ndim and len(value) in doubled
+        return value[: len(value) // 2] if is_doubled else value
 
     if not isinstance(result, dict):
         return restore(None, result)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuload import random
 from gpuload.transforms.engine import entries, options
 from gpuload.transforms.engine.entries import Batch
 from gpuload.transforms.engine.factory import Parameters, Spec, factory, single
@@ -41,7 +42,7 @@ class _Function(Step):
 def _as_transform(step: Any) -> Transform:
     step = getattr(step, "uncompiled", step)
     if isinstance(step, Repeated):
-        raise TypeError("repeat changes the batch size, so it goes around compose, not into it")
+        raise TypeError("repeat changes the batch size, so it goes around compose or into T.views")
     if isinstance(step, Transform):
         if any(isinstance(stage.step, Inverse) for stage in step.stages):
             raise TypeError("an inverse needs its original's keys, so call it outside compose")
@@ -92,11 +93,12 @@ def compose(
     points: Names = None,
     valid: str | None = None,
     p: float | None = None,
+    vectors: Names = None,
 ) -> Transform:
     """Run steps in order. Neighbouring geometric steps resample once, even across nesting.
 
     For the names, None inherits from the enclosing `compose`. Outermost, it means `["image"]` and
-    nothing else.
+    nothing else. Numbers name the items of a tuple, whose first is the image by default.
 
     Args:
         steps: Transforms, or any function `f(batch, keys) -> batch`. Each gets the keys folded
@@ -106,8 +108,10 @@ def compose(
         points: Entries (B, ..., ndim) of positions in voxels, in array order, that move too.
         valid: An entry for geometric steps to write: bool, (B, 1, *spatial), false at padding.
         p: The probability that a sample gets the group at all.
+        vectors: Entries (B, 2 or 3, *spatial) whose channels are directions in array order, such
+            as Cellpose's flows. They move, and turn with the image. Their lengths stay.
     """
-    roles = options.roles(images, masks, points, valid)
+    roles = options.roles(images, masks, points, valid, vectors)
     shown = {role: list(names) for role, names in roles._asdict().items() if names is not None}
     gate = {} if p is None else {"p": options.fraction("p", p)}
     return _group("compose", steps, roles, gate, **shown | {"valid": valid, "p": p})
@@ -131,6 +135,7 @@ def one_of(*steps: AnyStep, weights: Sequence[float] | None = None, p: float = 1
 @dataclass(frozen=True)
 class _Views(Step):
     views: tuple[tuple[str, Roles, tuple[Stage, ...]], ...]
+    counts: tuple[int, ...] = ()  # how often each view repeats a sample; empty if none does
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         self._check_views(batch)
@@ -139,12 +144,14 @@ class _Views(Step):
         shared = {name: value for name, value in batch.items() if not name.startswith(prefixes)}
         made = {}
         replaced = set()
-        for view, view_roles, stages in self.views:
+        for position, (view, view_roles, stages) in enumerate(self.views):
             prefix = f"{view}_"
             own = {name[len(prefix) :]: batch[name] for name in batch if name.startswith(prefix)}
-            given = shared | own
+            given, keys = shared | own, draws.keys
+            if self.counts and self.counts[position] > 1:
+                given, keys = _repeated(given, keys, self.counts[position])
             log: Log | None = None if draws.log is None else {}
-            result = run_stages(stages, given, roles, draws.keys, draws.numbers, log)
+            result = run_stages(stages, given, roles, keys, draws.numbers, log)
             resolved = view_roles.within(roles)
             result = entries.with_untouched_images_float(result, given, resolved.images or ())
             declared = [name for names in resolved for name in names or ()]
@@ -165,55 +172,45 @@ class _Views(Step):
             )
 
 
+def _repeated(batch: Batch, keys: Tensor, count: int) -> tuple[Batch, Tensor]:
+    """Each sample `count` times in a row, with the keys that `T.repeat` gives."""
+
+    def repeat(value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.shape[:1] != keys.shape:
+            return value
+        return value.unsqueeze(1).expand(-1, count, *value.shape[1:]).flatten(0, 1)
+
+    folded = random.fold(keys[:, None], torch.arange(count, device=keys.device))
+    return {name: repeat(value) for name, value in batch.items()}, folded.flatten()
+
+
 def views(**transforms: AnyStep) -> Transform:
     """Independent views of one input, as in `views(anchor=augment, positive=augment)`.
 
     Each image, mask and set of points is replaced by one entry per view, such as "anchor_image".
     Where the batch has such entries already, as from `gl.views`, each view starts from its own, and
     its steps know them as "image", "image_mean" and so on.
+
+    A view that is `T.repeat(f, n)` has B × n samples, as for the crops of DINO. Entries that it
+    does not change, such as a class, keep B.
     """
     if not transforms:
         raise TypeError("views needs a transform for each view, as views(a=augment, b=augment)")
-    members = {name: _as_transform(transform) for name, transform in transforms.items()}
+    repeats = {n: t if isinstance(t, Repeated) else Repeated(t, 1) for n, t in transforms.items()}
+    members = {name: _as_transform(each.transform) for name, each in repeats.items()}
+    counts = tuple(each.count for each in repeats.values())
     joined = _group("views", list(members.values()), Roles(), {})
     parts = tuple(
         (name, member.roles, tuple(stage for stage in joined.stages if stage.path[0] == i))
         for i, (name, member) in enumerate(members.items())
     )
-    text = _text("views", [f"{name}={member.text}" for name, member in members.items()])
-    return single(_Views(parts, name="views"), {"members": joined.numbers.tolist()}, text)
-
-
-@dataclass(frozen=True)
-class _Apply(Step):
-    user: Identity
-    per_slice: bool
-
-    def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        result = dict(batch)
-        for name in self.targets(batch, roles.images):
-            value = batch[name].float() if name in (roles.images or ()) else batch[name]
-            if self.per_slice and entries.image_entry(batch, name, self.name).ndim == 5:
-                slices = self.user.function(value.transpose(1, 2).flatten(0, 1))
-                result[name] = slices.unflatten(0, (-1, value.shape[2])).transpose(1, 2)
-            else:
-                result[name] = self.user.function(value)
-        return result
-
-
-@factory
-def apply(fn: Callable[[Tensor], Tensor], on: Names = None, *, per_slice: bool = False) -> Spec:
-    """Make a step of a tensor-to-tensor function, such as one of kornia's.
-
-    It is called on each image, as float32, or on each entry named in `on`. It must leave its
-    argument unchanged. Masks and points do not follow it, so use `T.warp` to move voxels.
-
-    Args:
-        per_slice: Give it a volume as a batch of 2D images, (B * Z, C, Y, X).
-    """
-    if not callable(fn):
-        raise TypeError(f"fn={fn!r} must be a function from a tensor to a tensor")
-    return _Apply(Identity(fn), bool(per_slice)), {}
+    shown = [
+        each if n == 1 else Repeated(each, n)
+        for each, n in zip(members.values(), counts, strict=True)
+    ]
+    text = _text("views", [f"{name}={each}" for name, each in zip(members, shown, strict=True)])
+    step = _Views(parts, counts if max(counts) > 1 else (), name="views")
+    return single(step, {"members": joined.numbers.tolist()}, text)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,10 @@ def factory(define: Callable[P, Spec]) -> Callable[P, Transform]:
         fields: dict[str, Any] = {"name": define.__name__, "on": options.names("on", given["on"])}
         if "channels" in signature.parameters:
             fields["channels"] = options.optional_integers("channels", given["channels"])
-        if "p" in signature.parameters:
+        if "p" in signature.parameters and (given["p"], signature.parameters["p"].default) != (
+            None,
+            None,
+        ):
             parameters = {"p": options.fraction("p", given["p"]), **parameters}
         if is_builtin:
             habits.warn_of_options(define.__name__, given)

@@ -10,9 +10,10 @@ from torch import Tensor
 from gpuload.transforms.engine import options
 from gpuload.transforms.engine.geometric import Geometric, Inverse
 from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.run import Gate, Log, Stage, flat_log
+from gpuload.transforms.engine.run import DEFAULT_ROLES, Gate, Log, Stage, flat_log
 from gpuload.transforms.engine.step import Roles
 from gpuload.transforms.engine.transform import Transform, checked_keys, leading_tensor
+from gpuload.transforms.engine.tuples import as_dict
 
 
 def _unwrap(transform: Any) -> Transform:
@@ -24,7 +25,7 @@ def _unwrap(transform: Any) -> Transform:
 
 def _geometry(transform: Transform, purpose: str) -> list[tuple[Stage, Geometric]]:
     for stage in transform.stages:
-        if stage.step.name in ("views", "project_z"):
+        if stage.step.name in ("views", "project_z") or getattr(stage.step, "moves", False):
             raise ValueError(f"{purpose} cannot follow {stage.step.name}: give the steps before it")
     return [(stage, stage.step) for stage in transform.stages if isinstance(stage.step, Geometric)]
 
@@ -33,13 +34,24 @@ def _gates(transform: Transform) -> list[Stage]:
     return [stage for stage in transform.stages if isinstance(stage.step, Gate)]
 
 
+def first_moved(transform: Transform) -> dict[str, bool]:
+    """The entries that its first step resamples, each with whether it is a mask."""
+    first = next((stage for stage in transform.stages if not isinstance(stage.step, Gate)), None)
+    if first is None or not isinstance(first.step, Geometric):
+        return {}
+    if first.step.on is not None or first.step.reads_batch():
+        return {}
+    roles = first.roles.within(DEFAULT_ROLES)
+    return dict.fromkeys(roles.images or (), False) | dict.fromkeys(roles.masks or (), True)
+
+
 def drawn(transform: Any, batch: Any, keys: Tensor) -> dict[str, Tensor]:
     """The parameters that `transform(batch, keys)` draws, one row per sample.
 
     Names are such as "1.random_affine/degrees": the step's position in each enclosing group, its
     name, and the parameter. "applied" tells whether its own `p` chose the sample.
     """
-    transform = _unwrap(transform)
+    transform, batch = _unwrap(transform), as_dict(batch)
     lead = leading_tensor(batch, transform)
     log: Log = {}
     transform.run(batch, checked_keys(keys, lead), transform.numbers_on(lead.device), log)
@@ -54,6 +66,7 @@ def invert(
     masks: Names = None,
     points: Names = None,
     valid: str | None = None,
+    vectors: Names = None,
 ) -> Transform:
     """The transform that, given the same keys, moves things back. Only geometric steps are undone.
 
@@ -61,12 +74,12 @@ def invert(
 
     Args:
         size: The spatial shape of the original input. It is needed if any step changes the shape.
-        images, masks, points, valid: As in `compose`, for the batch that is to be moved back.
-            Without the first three, it moves "image", and those of `transform`'s entries that the
-            batch has.
+        images, masks, points, valid, vectors: As in `compose`, for the batch that is to be moved
+            back. With none but `valid`, it moves "image", and those of `transform`'s entries that
+            the batch has.
     """
     transform = _unwrap(transform)
-    roles = options.roles(images, masks, points, valid)
+    roles = options.roles(images, masks, points, valid, vectors)
     geometry = _geometry(transform, "invert")
     if len({step.on for _, step in geometry}) > 1:
         raise ValueError("invert needs geometric steps that all move the same entries")
@@ -74,7 +87,7 @@ def invert(
     inverses: list[Stage] = []
     for stage, step in geometry:
         inverse, own_roles = step.inverse(shape), roles
-        if isinstance(inverse, Inverse) and roles[:3] == (None, None, None):
+        if isinstance(inverse, Inverse) and roles._replace(valid=None) == Roles():
             inverse = dataclasses.replace(inverse, inherits_roles=True)
             own_roles = _inherited_roles(stage, roles.valid or ())
         inverses.insert(0, stage._replace(step=inverse, roles=own_roles))
@@ -86,16 +99,17 @@ def invert(
 
 def _inherited_roles(stage: Stage, valid: tuple[str, ...]) -> Roles:
     """The entries that a stage moved, and "image". What it wrote as `valid` goes back as a mask."""
-    images, masks, points, written = [names or () for names in stage.roles]
+    images, masks, points, written, vectors = [names or () for names in stage.roles]
     masks = (*masks, *written)
-    declared = (*images, *masks, *points)
+    declared = (*images, *masks, *points, *vectors)
     named = declared if stage.step.on is None else stage.step.on
     moved = [name for name in dict.fromkeys(["image", *named]) if name not in valid]
     return Roles(
-        tuple(name for name in moved if name not in (*masks, *points)),
+        tuple(name for name in moved if name not in (*masks, *points, *vectors)),
         tuple(name for name in moved if name in masks),
         tuple(name for name in moved if name in points),
         valid,
+        tuple(name for name in moved if name in vectors),
     )
 
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from gpuload.common.options import check_choice, check_fraction, check_int
 from gpuload.common.padding import pad_mode
 from gpuload.transforms.engine.step import Roles
+from gpuload.transforms.engine.tuples import item_name
 from gpuload.transforms.functional.resampling import PADDINGS
 
 Range = float | Sequence[float]
 Ranges = Range | Sequence[Range]
 Lengths = int | Sequence[int]
-Names = str | Sequence[str] | None
+Names = str | int | Sequence[str | int] | None
 Channels = int | Sequence[int] | None
 Interval = tuple[float, float]
 
@@ -155,17 +156,17 @@ def name(option: str, value: str | None) -> str | None:
 
 
 def names(option: str, value: Names) -> tuple[str, ...] | None:
-    """Distinct names. None stays None, which means the default."""
+    """Distinct names. A number names an item of a tuple. None stays None: the default."""
     if value is None:
         return None
-    items = as_list(value)
+    items = [item_name(i) if type(i) is int and i >= 0 else i for i in as_list(value)]
     if not all(isinstance(item, str) for item in items):
         raise TypeError(f"{option}={value!r} must be an entry's name, or a sequence of names")
     return tuple(dict.fromkeys(map(str, items)))
 
 
-def roles(images: Names, masks: Names, points: Names, valid: str | None) -> Roles:
-    given = (images, masks, points, name("valid", valid))
+def roles(images: Names, masks: Names, points: Names, valid: str | None, vectors: Names) -> Roles:
+    given = (images, masks, points, name("valid", valid), vectors)
     result = Roles(*map(names, Roles._fields, given))
     listed = [each for role in result for each in role or ()]
     if twice := sorted({each for each in listed if listed.count(each) > 1}):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpuload import random
 from gpuload.common.options import check_int
+from gpuload.transforms.engine import tuples
 from gpuload.transforms.engine.transform import checked_keys, leading_tensor
 
 
@@ -21,6 +22,8 @@ class Repeated:
         return f"repeat({self.transform}, {self.count})"
 
     def __call__(self, batch: Any, keys: Tensor | None = None) -> Any:
+        if isinstance(batch, (tuple, list)):
+            return tuples.like(batch, self(tuples.as_dict(batch), keys))
         keys = checked_keys(keys, leading_tensor(batch, self.transform))
         results = [self.transform(batch, random.fold(keys, i)) for i in range(self.count)]
 
@@ -40,7 +43,8 @@ class Repeated:
 def repeat(transform: Callable[..., Any], count: int) -> Repeated:
     """Apply a transform `count` times with independent draws, as for several crops of one read.
 
-    A batch of B becomes one of B × `count`, with each sample's results side by side.
+    A batch of B becomes one of B × `count`, with each sample's results side by side. It goes
+    around a whole pipeline, or around one view of `T.views`.
     """
     if not callable(transform):
         raise TypeError(f"transform={transform!r} is not callable: call T.repeat(transform, count)")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuload.transforms.engine import stored
 from gpuload.transforms.engine.geometric import Geometric, Inverse, Values
 from gpuload.transforms.engine.run import DEFAULT_ROLES, Gate, Stage
 from gpuload.transforms.engine.step import Roles, Step
@@ -46,7 +47,11 @@ class Reviewer:
         tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
         if not self._is_new(tuple([(name, t.ndim, t.dtype) for name, t in tensors.items()])):
             return
-        tensors = {name: value for name, value in tensors.items() if isinstance(name, str)}
+        tensors = {
+            name: value
+            for name, value in tensors.items()
+            if isinstance(name, str) and not stored.is_part(name)
+        }
         unscaled = {n for n, t in tensors.items() if not t.is_floating_point() and _is_image(t)}
         numbers = self._numbers.tolist()
         for subject, message in _review(self._stages, DEFAULT_ROLES, numbers, tensors, unscaled):
@@ -153,9 +158,9 @@ def _left_behind(step: Step, image: Tensor, unlisted: Tensors) -> Findings:
         if value.shape[-1] == len(spatial) and re.search(_POINTS_NAME, name):
             remedy = "list it under points= in compose"
         elif value.shape[-2:] == spatial[-2:]:
-            remedy = "repeat it along Z, and list it under masks= or images= in compose"
+            remedy = "list it under masks= or images= in compose"
         elif value.ndim >= 4 and re.search(_MASK_NAME, name):
-            remedy = "give it the image's spatial shape, and list it under masks= in compose"
+            remedy = "list it under masks= in compose"
         else:
             continue
         message = (

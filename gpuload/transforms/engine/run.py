@@ -10,12 +10,13 @@ from torch import Tensor
 from gpuload import random
 from gpuload.common.inductor import materialize
 from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.fuse import Move, apply_moves
+from gpuload.transforms.engine.fuse import apply_moves
 from gpuload.transforms.engine.geometric import Geometric
+from gpuload.transforms.engine.moves import Move
 from gpuload.transforms.engine.step import FIRST_RANGE, FIRST_UNIFORM, Draws, Roles, Step
 from gpuload.transforms.functional.tensors import select_samples
 
-DEFAULT_ROLES = Roles(("image",), (), (), ())
+DEFAULT_ROLES = Roles(("image",), (), (), (), ())
 Path = tuple[int, ...]
 Log = dict[Path, dict[str, Tensor]]
 
@@ -75,7 +76,7 @@ def run_stages(
             moves.append(Move(step, roles, draws, enabled))
         else:
             result = step.run(batch, roles, draws)
-            batch = result if enabled is None else _merge(step, enabled, result, batch, roles)
+            batch = result if enabled is None else merge_chosen(step, enabled, result, batch, roles)
     return apply_moves(batch, moves) if moves else batch
 
 
@@ -117,7 +118,7 @@ def _admitted(stage: Stage, gates: Sequence[tuple[Stage, Draws]]) -> Tensor | No
     return result
 
 
-def _merge(step: Step, enabled: Tensor, after: Batch, before: Batch, roles: Roles) -> Batch:
+def merge_chosen(step: Step, enabled: Tensor, after: Batch, before: Batch, roles: Roles) -> Batch:
     """The batch with the step's result for the enabled samples, and its input for the others."""
     result = dict(before)
     for name in [*after, *[name for name in before if name not in after]]:

@@ -29,6 +29,7 @@ class Roles(NamedTuple):
     masks: tuple[str, ...] | None = None
     points: tuple[str, ...] | None = None
     valid: tuple[str, ...] | None = None
+    vectors: tuple[str, ...] | None = None
 
     def within(self, outer: "Roles") -> "Roles":
         return Roles(*[o if mine is None else mine for mine, o in zip(self, outer, strict=True)])

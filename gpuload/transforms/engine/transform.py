@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuload import random
+from gpuload.transforms.engine import tuples
 from gpuload.transforms.engine.entries import with_untouched_images_float
 from gpuload.transforms.engine.review import Reviewer
 from gpuload.transforms.engine.run import DEFAULT_ROLES, Log, Stage, run_stages
@@ -78,6 +79,8 @@ class Transform(torch.nn.Module):
 
 
 def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
+    if isinstance(batch, (tuple, list)):
+        return tuples.like(batch, self.forward(tuples.as_dict(batch), keys))
     lead = leading_tensor(batch, self)
     if not torch.compiler.is_compiling():
         self.reviewer.check_batch(batch)
@@ -96,7 +99,9 @@ def leading_tensor(batch: Any, transform: Any) -> Tensor:
     if isinstance(batch, Tensor) and batch.ndim:
         return batch
     if not isinstance(batch, Mapping):
-        raise TypeError(f"a batch is a dict of tensors or one tensor, not a {type(batch).__name__}")
+        raise TypeError(
+            f"a batch is a dict or tuple of tensors, or a tensor, not a {type(batch).__name__}"
+        )
     tensors = {name: v for name, v in batch.items() if isinstance(v, Tensor) and v.ndim}
     roles = transform.roles if isinstance(transform, Transform) else Roles()
     for name in roles.within(DEFAULT_ROLES).images or ():

@@ -26,13 +26,17 @@ class _Projection(Step):
     keepdim: bool
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        images, masks, points, valid = [names or () for names in roles]
+        images, masks, points, valid, _ = [names or () for names in roles]
         written = [name for name in valid if name in batch]
         result = dict(batch)
         for name in self.targets(batch, (*images, *masks, *points, *written)):
             if name in points:
                 flat = batch[name][..., 1:].float()
                 result[name] = torch.nn.functional.pad(flat, (1, 0)) if self.keepdim else flat
+                continue
+            if self.on is None and _is_plane(
+                batch[name], batch[(*images, name)[0]], name in images
+            ):
                 continue
             is_mask = name in masks or name in valid
             volume = entries.mask_entry(batch, name, images, self.name) if is_mask else batch[name]
@@ -62,6 +66,12 @@ class _Projection(Step):
             raise ValueError(f"project_z has {count} modes, but {name!r} has {channels} channels")
         planes = [F.project(volume[:, c : c + 1], mode) for c, mode in enumerate(self.modes)]
         return torch.cat(planes, 1)
+
+
+def _is_plane(entry: Tensor, first: Tensor, is_image: bool) -> bool:
+    """Whether a target beside a volume has no Z to reduce."""
+    lacks_z = entry.ndim == 4 and (is_image or entry.shape[1] != first.shape[2])
+    return first.ndim == 5 and (lacks_z or entry.ndim == 3)
 
 
 @factory

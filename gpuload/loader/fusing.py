@@ -1,0 +1,47 @@
+"""What the loader does for gpuload's own transforms: it leaves resampling to a warp, and makes keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuload import random
+from gpuload.sources.core.builtin import BuiltinSource, Canvases
+from gpuload.transforms.engine import stored
+from gpuload.transforms.engine.inspect import first_moved
+from gpuload.transforms.engine.repeat import Repeated
+from gpuload.transforms.engine.transform import Transform, leading_tensor
+from gpuload.transforms.engine.tuples import as_dict
+
+
+def _pipeline(transform: Any) -> Transform | None:
+    transform = transform.transform if isinstance(transform, Repeated) else transform
+    transform = getattr(transform, "uncompiled", transform)
+    return transform if isinstance(transform, Transform) else None
+
+
+def canvases_for(source: BuiltinSource, transform: Any) -> Canvases:
+    """The fields that are read at a spacing, and that the transform's first step resamples anyway."""
+    pipeline = _pipeline(transform)
+    moved = {} if pipeline is None else first_moved(pipeline)
+    found = {name: source.canvas(name, is_mask) for name, is_mask in moved.items()}
+    return {name: canvas for name, canvas in found.items() if canvas is not None}
+
+
+def for_warp(batch: dict[str, Any], canvases: Canvases) -> dict[str, Any]:
+    """Put the entries that `canvases` names in the form that a geometric step takes."""
+    for name in canvases:
+        batch |= stored.as_entries(name, *batch[name])
+    return batch
+
+
+def keys_for(batch: Any, keys: Tensor, transform: Any) -> Tensor:
+    """A key for each sample. A collate function may make several of an item, or leave some out."""
+    if (pipeline := _pipeline(transform)) is None:
+        return keys
+    count = len(leading_tensor(as_dict(batch), pipeline))
+    if count == len(keys):
+        return keys
+    samples = torch.arange(count, device=keys.device)
+    items = samples * len(keys) // count
+    return random.fold(keys[items], samples - (items * count + len(keys) - 1) // len(keys))

@@ -1,0 +1,129 @@
+"""Check the arguments of `gl.patches`."""
+
+import math
+import numbers
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpuload.common.options import as_names, check_int
+from gpuload.formats.space import check_unit
+from gpuload.reading.plan.windows import Pad, padding
+from gpuload.sources.images.collection import Images
+from gpuload.sources.patches.aligned import by_axis
+
+_MASK_NAME = re.compile(r"(?i)(^|[\W_])(mask|label|seg|segmentation)s?\d*($|[\W_])")
+
+
+def parse_size(size: Any) -> dict[str, int]:
+    if not isinstance(size, Mapping):
+        if not isinstance(size, Sequence) or len(size) not in (2, 3):
+            raise TypeError(f"size={size!r} must name its axes, such as {{'y': 256, 'x': 256}}")
+        size = dict(zip("zyx"[-len(size) :], size, strict=True))
+    lengths = by_axis(size)
+    if not size or len(lengths) != len(size) or "c" in lengths:
+        raise ValueError(
+            f"size={size} must name each axis once, and not 'c': use channels= for that"
+        )
+    return {axis: check_int(f"size[{axis!r}]", n) for axis, n in lengths.items()}
+
+
+def parse_range(axis: str, bounds: Any) -> tuple[int, int | None]:
+    option = f"within[{axis!r}]"
+    if isinstance(bounds, numbers.Integral):
+        bounds = (bounds, int(bounds) + 1)
+    elif isinstance(bounds, slice | range) and bounds.step in (None, 1):
+        bounds = (bounds.start or 0, bounds.stop)
+    if not isinstance(bounds, Sequence) or len(bounds) != 2 or isinstance(bounds, range):
+        raise TypeError(f"{option}={bounds!r} must be (start, stop), or one position")
+    start = check_int(f"the start of {option}", bounds[0], 0)
+    if bounds[1] is None:
+        return start, None
+    return start, check_int(f"the stop of {option}", bounds[1], start + 1)
+
+
+def parse_pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:
+    pads = dict(pad) if isinstance(pad, Mapping) else dict.fromkeys(fields, pad)
+    if pads.keys() != fields.keys() or (isinstance(pad, Mapping) and None in pads.values()):
+        raise ValueError(f"pad={pad} must give a value or a mode for each of {list(fields)}")
+    for name, each in pads.items():
+        try:
+            padding(each, fields[name].dtype)
+        except ValueError as error:
+            raise ValueError(f"for {name!r}, {error}") from None
+    return pads
+
+
+def parse_spacing(spacing: Any, unit: str, size: dict[str, int]) -> dict[str, float]:
+    """In micrometres. One number is for every axis of space, and a tuple for the last axes."""
+    factor = check_unit(unit)
+    if spacing is None:
+        return {}
+    if isinstance(spacing, numbers.Real):
+        spacing = {axis: spacing for axis in size if axis != "t"}
+    sizes = _for_axes("spacing", spacing, size)
+    if not all(isinstance(n, numbers.Real) and 0 < float(n) < math.inf for n in sizes.values()):
+        raise ValueError(f"spacing={spacing!r} must hold numbers above 0")
+    return {axis: float(each) * factor for axis, each in sizes.items()}
+
+
+def _for_axes(option: str, given: Any, size: dict[str, int]) -> dict[str, Any]:
+    if isinstance(given, Mapping) and by_axis(given).keys() <= size.keys():
+        return by_axis(given)
+    if isinstance(given, Sequence) and 0 < len(given) <= len(size):
+        return dict(zip(list(size)[-len(given) :], given, strict=True))
+    raise ValueError(f"{option}={given!r} must have values for the axes of size, {list(size)}")
+
+
+def parse_read_sizes(
+    given: Any, size: dict[str, int], pads: dict[str, Pad]
+) -> dict[str, tuple[int, ...]]:
+    """For each field that has one, the length along every axis of `size`."""
+    if given is None:
+        return {}
+    by_field = isinstance(given, Mapping) and given.keys() <= pads.keys()
+    result = {}
+    for name, each in (given if by_field else dict.fromkeys(pads, given)).items():
+        lengths = size | _for_axes("read_size", each, size)
+        result[name] = tuple(check_int("read_size", n) for n in lengths.values())
+        if pads[name] is None and any(lengths[axis] > n for axis, n in size.items()):
+            raise ValueError(
+                f"read_size={each!r} is larger than size={size}, so it leaves the image near a "
+                "border: pass pad=, such as 0 or 'reflect'"
+            )
+    for lengths_by_field in zip(*[result.get(name, size.values()) for name in pads], strict=True):
+        if any(1 < a < b and b % a == 0 for a in lengths_by_field for b in lengths_by_field):
+            warnings.warn(
+                f"with read_size={given!r}, one field is a whole multiple of another. A geometric "
+                "transform would take that for another resolution: read them at one size, and "
+                "crop one afterwards with T.center_crop(on=)",
+                stacklevel=3,
+            )
+    return result
+
+
+def parse_masks(given: Any, fields: dict[str, Images], resampled: bool) -> frozenset[str]:
+    """The fields that hold labels, and so must not be interpolated."""
+    if unknown := set(as_names(given)) - fields.keys():
+        raise ValueError(f"masks names {unknown.pop()!r}, but the fields are {list(fields)}")
+    known = {n for n, f in fields.items() if f[0].is_label or f.dtype.kind == "b"}
+    if given is not None:
+        return frozenset(known | set(as_names(given)))
+    known |= {name for name in fields if _MASK_NAME.search(name)}
+    for position, (name, field) in enumerate(fields.items()):
+        if name in known:
+            continue
+        if resampled and position and field.dtype.kind in "iu":
+            warnings.warn(
+                f"{name!r} holds integers, and spacing= interpolates it as an image. If they are "
+                f"labels, pass masks=[{name!r}]; if not, pass masks={sorted(known)}",
+                stacklevel=3,
+            )
+        elif not position and field[0].array.attrs.get("palette") is True:
+            warnings.warn(
+                f"{field[0].array.name} has a palette, so {name!r} holds indices and not colours: "
+                f"save it as RGB, or pass masks=[{name!r}] if they are labels",
+                stacklevel=3,
+            )
+    return frozenset(known)
