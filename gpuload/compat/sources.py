@@ -53,6 +53,36 @@ def _upgrade_patches(state: dict) -> dict:
     return {"read_sizes": {}, "masks": frozenset(), "_of_images": {}} | state
 
 
+def _upgrade_stitcher(state: dict) -> dict:
+    """It wrote the store itself, and took one prediction of a tile's size for each tile."""
+    if "_scene" not in state:
+        return state
+    import numpy as np
+
+    from gpuload.tools.stitch.cells import Cells
+    from gpuload.tools.stitch.outputs import ZarrOutput
+
+    aligned, weights, kind = state.pop("_scene"), state["_weights"], state["_kind"]
+    output = object.__new__(ZarrOutput)
+    vars(output).update(path=state["path"], folder=state.pop("_folder"), _root=state.pop("_root"))
+    vars(output).update(_aligned=aligned, _overwrite=state.pop("_overwrite"), _renaming=False)
+    ones = (1,) * weights.ndim
+    return state | {
+        "_aligned": aligned,
+        "_output": output,
+        "_read_size": weights.shape,
+        "_blend": "mean" if (weights == 1).all() else "gaussian",
+        "_passes": 1,
+        "_corner": np.roll(state["_corner"], weights.ndim, axis=1),
+        "_added": state.pop("_seen").astype(np.int32),
+        "_kind": kind and ((kind[0], *weights.shape), kind[1]),
+        "_cells": Cells(ones, ones, (0,) * weights.ndim),
+        "_sketches": None,
+        "_warned": True,  # it has no sketch of the tiles so far
+        "_blending": False,
+    }
+
+
 STATES: dict = {
     "sources.combine.concat:Concat": _upgrade_concat,
     "sources.combine.map:Map": {"_count": "_worker_count"},
@@ -76,5 +106,5 @@ STATES: dict = {
     },
     "sources.rows.source:Rows": {"_held": "_preloaded", "_widths": "_row_lengths"},
     "sources.time_windows.timeline:Timeline": {"stretch": "gaps_before"},
-    "tools.stitch.stitcher:Stitcher": {"_scene": "_aligned"},
+    "tools.stitch.stitcher:Stitcher": _upgrade_stitcher,
 }

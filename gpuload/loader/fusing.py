@@ -1,4 +1,4 @@
-"""What the loader does for gpuload's own transforms: it leaves resampling to a warp, and makes keys."""
+"""For gpuload's own transforms, the loader leaves resampling to a warp, and fits the keys."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _pipeline(transform: Any) -> Transform | None:
 
 
 def canvases_for(source: BuiltinSource, transform: Any) -> Canvases:
-    """The fields that are read at a spacing, and that the transform's first step resamples anyway."""
+    """The fields that are read at a spacing, and that the first step resamples anyway."""
     pipeline = _pipeline(transform)
     moved = {} if pipeline is None else first_moved(pipeline)
     found = {name: source.canvas(name, is_mask) for name, is_mask in moved.items()}

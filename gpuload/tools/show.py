@@ -19,6 +19,9 @@ from gpuload.loader.stages import takes_keys
 from gpuload.runtime import pytree
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.source import Source
+from gpuload.sources.images.collection import Images
+from gpuload.tools.thumbnails import thumbnails
+from gpuload.transforms.engine.tuples import as_dict
 
 _MASK_NAME = re.compile(r"mask|label|seg|valid", re.IGNORECASE)
 _FEW_LABELS = 16
@@ -35,7 +38,7 @@ class _Row(NamedTuple):
 
 
 def _arrays(batch: Any, count: int) -> dict[str, np.ndarray]:
-    entries = batch if isinstance(batch, Mapping) else {"image": batch}
+    entries = as_dict(batch) if isinstance(batch, Mapping | tuple | list) else {"image": batch}
     tensors = {n: v for n, v in entries.items() if isinstance(v, Tensor) and 3 <= v.ndim <= 5}
     hosted = {name: value[:count].detach().cpu() for name, value in tensors.items()}
     return {n: (v.float() if v.is_floating_point() else v).numpy() for n, v in hosted.items()}
@@ -145,21 +148,23 @@ def _draw(rows: list[_Row]) -> Any:
     return figure
 
 
-def _first_batch(given: Any, count: int, seed: int) -> tuple[Any, dict[str, Sequence[str]]]:
-    """A batch of a source or a loader, with each field's channel names. A batch stays as it is."""
+def _first_batch(given: Any, count: int, seed: int, z: Any) -> tuple[Any, dict[str, Images]]:
+    """A batch of a source, a loader or collections, with their fields. A batch stays as it is."""
+    named = {"image": given} if isinstance(given, Images) else given
+    if isinstance(named, dict) and named and all(isinstance(v, Images) for v in named.values()):
+        return thumbnails(named, count, all_planes=z != "middle"), named
     if isinstance(given, Source):
         given = Loader(given, count, shuffle=True, seed=seed, device="cpu", world_size=1)
     if not isinstance(given, Loader):
         return given, {}
     sources = given.source.walk() if isinstance(given.source, BuiltinSource) else ()
-    fields = [field for source in sources for field in source.fields.items()]
-    return given.peek(), {name: images[0].channel_names for name, images in fields}
+    return given.peek(), dict(field for source in sources for field in source.fields.items())
 
 
 @torch.no_grad()
 def _transformed(batch: Any, transform: Any, image_name: str, seed: int) -> Any:
     batch = pytree.map_tensors(Tensor.clone, batch)
-    count = len(batch[image_name] if isinstance(batch, Mapping) else batch)
+    count = len(batch if isinstance(batch, Tensor) else as_dict(batch)[image_name])
     return transform(batch, random.keys(count, seed)) if takes_keys(transform) else transform(batch)
 
 
@@ -187,7 +192,8 @@ def show(
     The samples of a row share one contrast, whose range is in the row's label.
 
     Args:
-        batch: A batch; or a source or a loader, which also give the channels' names.
+        batch: A batch; or a source or a loader, which also give the channels' names. Of a
+            collection from `gl.images`, or a dict of those, whole images are drawn small.
         transform: Draw the batch before and after this. It may also be the batch that came out.
         images, masks: The entries to draw and to outline. By default names and values decide.
         z: For volumes, a slice's number, "middle", or the projection "max" or "mean"; or a list.
@@ -200,7 +206,8 @@ def show(
         The matplotlib figure. A notebook shows it; in a script, call its `savefig`.
     """
     count = check_int("samples", samples)
-    batch, channel_names = _first_batch(batch, count, seed)
+    batch, fields = _first_batch(batch, count, seed, z)
+    channel_names: dict[str, Sequence[str]] = {n: f[0].channel_names for n, f in fields.items()}
     if channels is not None:
         channel_names = {"": channels}
     batch = pytree.map_tensors(Tensor.detach, batch)
@@ -218,7 +225,10 @@ def show(
     known = [name for arrays in stages.values() for name in arrays]
     if unknown := {*as_names(images), *as_names(masks)} - set(known):
         raise ValueError(f"the batch has no image {min(unknown)!r}, only {known}")
-    colour = before[first].dtype == np.uint8 if rgb is None else rgb
+    is_resampled = first in fields and before[first].dtype == np.float32
+    colour = (
+        (fields[first] if is_resampled else before[first]).dtype == np.uint8 if rgb is None else rgb
+    )
     depths: Any = [z] if isinstance(z, str | numbers.Integral) else z
     rows = []
     for stage, arrays in stages.items():

@@ -44,7 +44,11 @@ def test_an_option_from_another_library_warns_at_the_callers_line(make, advice):
 MISTAKES = [
     (T.random_affine(30, on=["image", "mask"]), {"image": BYTES, "mask": MASK}, "masks="),
     (T.resize(4, on=["image", "y"]), {"image": IMAGE, "y": MASK}, "masks="),
-    (T.compose(T.random_flip(), T.center_crop(2)), {"image": STACK, "y": MASK}, "along Z"),
+    (
+        T.compose(T.random_flip(), T.center_crop(2)),
+        {"image": STACK, "y": MASK},
+        "list it under masks=",
+    ),
     (T.random_flip(), {"image": IMAGE, "keypoints": POINTS}, "points="),
     (T.compose(T.random_flip(), T.random_hsv(0.1, white=1)), BYTES, "white=255"),
     (T.views(a=T.random_flip(), b=T.random_invert(1)), {"image": BYTES}, "maximum=255"),
@@ -69,7 +73,7 @@ def test_compiled_steps_warn_once_and_compile_once():
         return graph
 
     back = T.compile(T.invert(T.compose(T.random_flip(), masks="mask")), backend=backend)
-    with pytest.warns(UserWarning, match="without keys|along Z") as caught:
+    with pytest.warns(UserWarning, match="without keys|list it under") as caught:
         for _ in range(3):
             back({"image": STACK, "plane": MASK})
     assert (len(caught), len(graphs)) == (2, 1)

@@ -93,7 +93,7 @@ class BuiltinSource(Source):
     def load_unresampled(
         self, indices: np.ndarray, keys: np.ndarray, reader: Reader, canvases: Canvases
     ) -> Any:
-        """Like `load`, but each entry of `canvases` is its windows, its packed grids and its size."""
+        """Like `load`, but an entry of `canvases` is its windows, packed grids and size."""
         entries = self._gather_and_replace(indices, keys, reader)
         unread = {name: replace(entries[name], canvas=shape) for name, shape in canvases.items()}
         loaded = batch.finish(entries | unread, reader)

@@ -197,7 +197,7 @@ def _array_id(array: Array) -> Hashable:
 
 
 def _plan_groups(entries: Sequence[UnreadPatches], owners: list[int]) -> list[list[int]]:
-    """The numbers of the entries that go into each plan. It has one dtype, and all of an owner's."""
+    """The numbers of the entries in each plan. An owner's share one for each dtype."""
     groups: list[tuple[np.dtype, set[Hashable], list[int]]] = []
     for number, entry in enumerate(entries):
         arrays = {_array_id(array) for array, _ in entry.inputs} if len(entries) > 1 else set()

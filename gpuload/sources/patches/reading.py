@@ -38,7 +38,7 @@ class FieldReading(NamedTuple):
         return not (self.pad is None or isinstance(self.pad, str))
 
     def _can_pad(self, image: Image) -> bool:
-        """Whether the reader can. A constant such as -1 may fit only the dtype that is delivered."""
+        """Whether the reader can. A constant such as -1 may fit only the delivered dtype."""
         if image.array.dtype != self.dtype:
             try:
                 padding(self.pad, image.array.dtype)

@@ -9,25 +9,28 @@ from typing import Any
 
 import numpy as np
 
+from gpuload.tools.stitch.outputs import ArraySpec
+
 Index = tuple[int, ...]
 
 
 class Pending:
-    """Unfinished chunks. Past a budget, the least recently used wait on disk."""
+    """Unfinished chunks. Past a budget, the least recently used wait in `folder`, if any."""
 
-    def __init__(self, folder: Path, budget: int) -> None:
+    def __init__(self, folder: Path | None, budget: int) -> None:
         self._folder = folder
         self._budget = budget
         self._nbytes = 0
         self._held: dict[Index, tuple[np.ndarray, np.ndarray]] = {}
 
     def _path(self, key: Index) -> Path:
+        assert self._folder is not None
         return self._folder / f"{'_'.join(map(str, key))}.npz"
 
     def pop(self, key: Index) -> tuple[np.ndarray, np.ndarray] | None:
         if (found := self._held.pop(key, None)) is not None:
             self._nbytes -= found[0].nbytes + found[1].nbytes
-        elif (path := self._path(key)).exists():
+        elif self._folder and (path := self._path(key)).exists():
             with np.load(path) as file:
                 found = file["values"], file["weights"]
             os.remove(path)
@@ -36,26 +39,28 @@ class Pending:
     def put(self, key: Index, values: np.ndarray, weights: np.ndarray) -> None:
         self._held[key] = values, weights
         self._nbytes += values.nbytes + weights.nbytes
-        while self._nbytes > self._budget:
+        while self._folder and self._nbytes > self._budget:
             oldest = next(iter(self._held))
             values, weights = self.pop(oldest) or (values, weights)
             np.savez(self._path(oldest), values=values, weights=weights)
 
 
 class Canvas:
-    """`array` is zarr's, (*outer, C, *spatial). Corners are (*outer, *spatial).
+    """`array` is (*outer, C, *spatial). Corners are (*outer, *spatial).
 
     Attributes:
         due: How many tiles each unfinished chunk still waits for.
     """
 
-    def __init__(self, number: int, array: Any, corners: np.ndarray, weights: np.ndarray) -> None:
-        self._number = number
+    def __init__(
+        self, spec: ArraySpec, array: Any, corners: np.ndarray, weights: np.ndarray
+    ) -> None:
+        self._number = spec.number
         self._array = array
         self._weights = weights
         self._outer = corners.shape[1] - weights.ndim
-        self._shape = array.shape[-weights.ndim :]
-        self._chunks = array.chunks[-weights.ndim :]
+        self._shape = spec.shape[-weights.ndim :]
+        self._chunks = spec.chunks[-weights.ndim :]
         self.due = collections.Counter(c for each in corners.tolist() for c in self._touched(each))
 
     def _touched(self, corner: list[int]) -> Iterator[Index]:

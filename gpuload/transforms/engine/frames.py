@@ -1,4 +1,4 @@
-"""Entries that cover the first image's extent on another grid: at another resolution, or with no Z."""
+"""Entries that cover the first image's extent at another resolution, or with no Z."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -53,14 +53,7 @@ def apply_moves(batch: Batch, moves: Sequence[Move]) -> Batch:
             moved = warp.image(value, name, frame, stored.take(result, name), filled=True)
         result[name] = frames.with_axes_of(moved, batch[name], value)
     for name in valid:
-        coords, edges = warp.coords(name, frames.own_frame(reference))
-        known = reference.new_ones((reference.shape[0], 1, *warp.shapes[-1]), dtype=torch.bool)
-        if name in batch:
-            before = entries.aligned_entry(batch, name, reference, first.name)
-            known = F.resample_nearest(before.bool(), coords, "border")
-        for edge in edges:
-            known = known & resampling.inside(edge.coords, edge.shape)
-        result[name] = known
+        result[name] = warp.valid(batch, name, reference)
     return result
 
 
@@ -126,6 +119,16 @@ class _Warp:
             fill = as_signed(source.fill().to(mask.dtype))
             result = torch.where(source.inside(coords), as_signed(result), fill).view(mask.dtype)
         return _pad_mask(result, name, edges)
+
+    def valid(self, batch: Batch, name: str, reference: Tensor) -> Tensor:
+        coords, edges = self.coords(name, frames.own_frame(reference))
+        known = reference.new_ones((reference.shape[0], 1, *self.shapes[-1]), dtype=torch.bool)
+        if name in batch:
+            before = entries.aligned_entry(batch, name, reference, self.moves[0].step.name)
+            known = F.resample_nearest(before.bool(), coords, "border")
+        for edge in edges:
+            known = known & resampling.inside(edge.coords, edge.shape)
+        return known
 
 
 def _in_plane(coords: Coords) -> Coords:
