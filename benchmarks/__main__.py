@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import (
     compiling,
     conditions,
+    experiments,
     host_side,
     jobs,
     loading,
@@ -32,6 +33,8 @@ WORKLOADS = {
     "cells3d-profile": compiling.profile,
     "cells3d-one-thread": transforms.cells3d_one_thread,
     "tiles2d": tiles.tiles2d,
+    "dino": experiments.dino,
+    "spacing": experiments.spacing,
     "call-overhead": compiling.call_overhead,
     "compile-time": compiling.compile_time,
     **{name: functools.partial(reading.warm, name) for name in reading.WORKLOADS},

@@ -49,5 +49,5 @@ bench train 150 train
 bench transforms 60 cells3d cells3d-profile
 bench layouts 100 streaming-layouts
 part check 100 -m gpuload check --json | tee "$parts/check.json"
-bench others 200 plate end-to-end overlap tiles2d
+bench others 200 plate end-to-end overlap tiles2d spacing dino
 "$python" benchmarks/collect.py "$parts" "$results"

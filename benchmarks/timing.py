@@ -20,6 +20,7 @@ PACKAGES = (
     "viscy-transforms",
     "monai",
     "kornia",
+    "torchvision",
 )
 
 

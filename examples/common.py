@@ -1,4 +1,4 @@
-"""Helpers for the examples: parse the command line, and write small plates in iohub's layout."""
+"""Helpers for the examples: the command line, pictures, and small plates in iohub's layout."""
 
 import argparse
 import contextlib
@@ -8,13 +8,31 @@ from pathlib import Path
 
 import zarr
 
+import gpuload as gl
+
+
+def _arguments(about=None):
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("data", nargs="?", type=Path, help="by default, small synthetic data")
+    parser.add_argument("--picture", help="save a picture here, if the example draws one")
+    parser.add_argument("--label", help="the label image to learn, if the example needs one")
+    return parser.parse_args()
+
+
+def option(name):
+    return getattr(_arguments(), name)
+
+
+def draw(*what, **options):
+    """`gl.show`, into the file that --picture names."""
+    if path := option("picture"):
+        gl.show(*what, **options).savefig(path)
+
 
 @contextlib.contextmanager
 def data_or(make, about):
     """Yield the path from the command line, or else the temporary data that `make` writes."""
-    parser = argparse.ArgumentParser(description=about)
-    parser.add_argument("data", nargs="?", type=Path, help="by default, small synthetic data")
-    given = parser.parse_args().data
+    given = _arguments(about).data
     with tempfile.TemporaryDirectory() as folder:
         try:
             yield given or make(Path(folder))

@@ -1,119 +1,67 @@
-"""Train a small network to find nuclei in an OME-Zarr image or plate that has a label image.
+"""Segment nuclei in 3D with nnU-Net's recipe, and add the result to DATA as the label "predicted".
 
-Without a path, it first writes a small synthetic plate.
+DATA is an OME-Zarr image or plate with a label image, such as 6001240 of the IDR's study idr0062.
+The network is tiny, and is scored on the images that it has learnt from.
 """
 
-import argparse
-import sys
-import tempfile
-import time
-from pathlib import Path
-
 import numpy as np
+import synthetic
 import torch
-from common import ome, write_image, write_wells
+from common import data_or, draw, option
 from torch import nn
 
 import gpuload as gl
 from gpuload import transforms as T
 
-BATCH_SIZE = 8
-STEPS = 25  # per epoch
-MAX_EPOCHS = 12
-
-
-def make_plate(path):
-    """Write four wells of round nuclei, with the layout and codec that iohub uses."""
-    rng = np.random.default_rng(0)
-    z, y, x = np.ogrid[:16, :256, :256]
-    for _, group in write_wells(path, ["A/1", "A/2", "B/1", "B/2"]):
-        nuclei = np.zeros((16, 256, 256), np.uint16)
-        for number, (cz, cy, cx) in enumerate(rng.random((70, 3)) * nuclei.shape, 1):
-            distance = 4 * (z - cz) ** 2 + (y - cy) ** 2 + (x - cx) ** 2
-            nuclei[distance < rng.uniform(60, 160)] = number
-        image = rng.poisson([200 - 12 * (nuclei > 0), 20 + 9 * (nuclei > 0)]).astype(np.uint16)
-        field = write_image(group, "0", image, ["Phase3D", "GFP"])
-        labels = field.create_group("labels", attributes=ome(labels=["nuclei"]))
-        write_image(labels, "nuclei", nuclei[None])
-    return path
-
-
-def make_loader(path, label):
-    images = gl.images(path)
-    if label is None and not images.labels:
-        raise ValueError(f"{path} has no label image to learn from")
-    # Shrink the patch to fit small images, and leave out Z for 2D ones.
-    lengths = images[0].lengths
-    wanted = {"z": 8, "y": 64, "x": 64}
-    size = {axis: min(n, lengths[axis]) for axis, n in wanted.items() if lengths.get(axis, 1) > 1}
+with data_or(synthetic.nuclei, __doc__) as data:
+    images = gl.images(data)
+    nuclei = gl.images(data, label=option("label") or next(iter(images.labels), ""), dtype="int64")
+    size, warp = (8, 32, 32), T.random_affine(180, [(1, 1), (0.7, 1.4), (0.7, 1.4)], p=0.4)
     source = gl.patches(
-        {"image": images, "mask": gl.images(path, label=label or images.labels[0])},
-        size=size,
-        at=gl.anywhere(BATCH_SIZE * STEPS),
+        {"image": images, "mask": nuclei},
+        size,
+        gl.foreground("mask", 1200, share=1 / 3),
+        read_size=T.read_size(warp, size),  # the warp's margin is read around the patch
+        pad="reflect",
     )
+    whole = np.asarray(images[0], np.float32).swapaxes(0, images[0].axes.index("c"))
+    whole = whole.reshape(len(whole), -1)
+    normalize = T.normalize(whole.mean(axis=1).tolist(), whole.std(axis=1).tolist())
     augment = T.compose(
-        T.percentile_normalize(1, 99),
-        T.random_affine(degrees=180, scale=(0.9, 1.1)),
-        T.random_flip(axes=(-2, -1)),
-        T.center_crop((size["y"] * 3 // 4, size["x"] * 3 // 4)),
-        T.random_noise(std=(0.0, 0.1), p=0.5),
+        warp,
+        T.center_crop(size),
+        normalize,
+        T.random_noise((0, 0.1), p=0.1),
+        T.random_blur((0.5, 1), p=0.2),
+        T.random_gain((0.75, 1.25), p=0.15),
+        T.random_contrast((0.75, 1.25), p=0.15),
+        T.random_low_resolution((0.5, 1), p=0.25),
+        T.random_gamma((0.7, 1.5), p=0.3),
+        T.random_flip(),
         masks=["mask"],
     )
-    return gl.Loader(source, BATCH_SIZE, T.compile(augment), shuffle=True, seed=0)
+    loader = gl.Loader(source, 8, T.compile(augment), shuffle=True, seed=0)
+    draw(loader)
 
-
-def train(loader, example):
-    """Train until the loss has fallen by a third. Return whether it did."""
     torch.manual_seed(0)
-    conv = nn.Conv3d if example.ndim == 5 else nn.Conv2d
-    layers = [
-        conv(example.shape[1], 8, 3, padding=1),
-        nn.ReLU(),
-        conv(8, 8, 3, padding=1),
-        nn.ReLU(),
-    ]
-    model = nn.Sequential(*layers, conv(8, 1, 1)).to(loader.device)
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
-    history = []
-    for epoch in range(MAX_EPOCHS):
-        began = time.perf_counter()
-        total = 0
-        for batch in loader:
-            target = batch["mask"].bool().any(1, keepdim=True).float()
-            loss = nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), target)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            total += loss.detach()
-        history.append(float(total) / len(loader))
-        speed = len(loader.source) / (time.perf_counter() - began)
-        print(f"epoch {epoch}: loss {history[-1]:.3f}, {speed:,.0f} samples/s", flush=True)
-        if epoch >= 2 and history[-1] < history[0] * 2 / 3:
-            return True
-    return False
+    layers = [nn.Conv3d(len(whole), 8, 3, padding=1), nn.ReLU(), nn.Conv3d(8, 8, 3, padding=1)]
+    model = nn.Sequential(*layers, nn.ReLU(), nn.Conv3d(8, 1, 1)).to(loader.device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for batch in loader:
+        target = (batch["mask"] > 0).float()
+        optimizer.zero_grad()
+        nn.functional.binary_cross_entropy_with_logits(model(batch["image"]), target).backward()
+        optimizer.step()
+    print(loader.explain())
 
+    # Overlapping probabilities are blended, and then rounded to the label's integers.
+    tiles = gl.patches(images, (16, 64, 64), gl.grid(overlap=0.25), pad="reflect")
+    with gl.stitch(tiles, data, label="predicted", dtype="uint8", overwrite=True) as result:
+        for batch in gl.Loader(tiles, 4, normalize):
+            result.add(batch, model(batch["image"]).sigmoid())
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="?", help="an OME-Zarr image or plate")
-    parser.add_argument("--label", help="which label image to learn; by default the first")
-    parser.add_argument("--picture", help="save a picture of one augmented batch here")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            loader = make_loader(args.data or make_plate(Path(folder) / "plate.zarr"), args.label)
-        except (OSError, ValueError) as error:
-            sys.exit(f"error: {error}")
-        with loader:
-            print(loader.source, flush=True)
-            first = loader.peek()
-            if args.picture:
-                gl.show(first).savefig(args.picture)
-            fell = train(loader, first["image"])
-            print(loader.explain())
-    if not fell:
-        sys.exit("the loss did not fall")
-
-
-if __name__ == "__main__":
-    main()
+    predicted = np.asarray(gl.images(data, label="predicted")[0]) > 0
+    truth = np.asarray(nuclei[0]) > 0
+    dice = 2 * (predicted & truth).sum() / (predicted.sum() + truth.sum())
+    print(f"Dice on {images.names[0]}: {dice:.3f}")
+    assert dice > 0.7

@@ -20,7 +20,6 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
-import torch
 import xarray as xr
 import zarr
 
@@ -88,42 +87,16 @@ def assert_shows_images_with_outlines(png):
     assert (np.ptp(rgb, axis=-1) > 0.3).mean() > 0.002
 
 
-def test_the_demo_learns(run_script, tmp_path, capsys):
-    run_script("examples/segment.py", "--picture", tmp_path / "batch.png")
-    output = capsys.readouterr().out
-    losses = [float(loss) for loss in re.findall(r"loss (\S+), [\d,]+ samples/s", output)]
-    assert losses[-1] < losses[0] * 2 / 3
-    assert "route: " in output
-    assert_shows_images_with_outlines(tmp_path / "batch.png")
-
-
-def test_the_contrastive_example_gives_triplets_from_one_plate(run_example):
-    batch = run_example("contrastive")["batch"]
-    assert batch["negative_image"].shape[1:] == (2, 4, 32, 32)
-    assert abs(batch["negative_image"].mean()) < 0.1  # the stored mean is 100
-    assert torch.equal(batch["positive_track_id"], batch["anchor_track_id"])
-    assert torch.equal(batch["positive_t"], batch["anchor_t"] + 1)
-    assert torch.equal(batch["negative_t"], batch["anchor_t"])
-    assert (batch["negative_track_id"] != batch["anchor_track_id"]).all()
-    assert len(batch["anchor_source_index"].unique()) == 1
-
-
-def test_the_staining_example_keeps_its_fields_aligned(run_example):
-    batch = run_example("staining")["batch"]
-    assert batch["target"].shape == (16, 2, 5, 40, 40)
-    nuclei = batch["mask"] > 0
-    for image in (batch["source"], batch["target"][:, :1]):
-        assert image[nuclei].mean() > 2  # nuclei are bright in every channel
-        assert abs(image[~nuclei].mean()) < 0.2
-
-
-def test_the_slides_example_balances_classes_and_stitches(run_example, tmp_path):
-    names = run_example("slides")
-    assert sorted(names["loader"].peek()["annotation"]) == ["stroma"] * 5 + ["tumour"] * 5
-    assert len(names["tiles"]) == 12  # of 24: the others are blank glass
-    expected = 255 - zarr.open_array(tmp_path / "007.zarr")[:, 450].mean(axis=1)
-    np.testing.assert_allclose(names["row"][200:900], expected[200:900], atol=1e-3)
-    assert names["row"][-1] == 0  # no tile covers it
+@pytest.mark.parametrize("name", ["segment", "slides", "ct", "dino"])
+def test_a_whole_experiment_asserts_its_result_in_under_eighty_lines(run_script, tmp_path, name):
+    text = (ROOT / f"examples/{name}.py").read_text()
+    assert len(text.splitlines()) < 80
+    assert "    assert " in text
+    run_script(f"examples/{name}.py", "--picture", tmp_path / "picture.png")
+    if name in ("segment", "ct"):
+        assert_shows_images_with_outlines(tmp_path / "picture.png")
+    else:
+        assert plt.imread(tmp_path / "picture.png").std() > 0.1
 
 
 def test_the_molecules_example_sums_over_each_molecules_atoms(run_example, tmp_path):

@@ -100,6 +100,7 @@ class LabelOutput(Output):
         version = canvas.metadata.zarr_format
         group = zarr.open_group(folder / "label", mode="w", zarr_format=version)
         multiscale = _multiscale(self._images[spec.number])
+        spelled = [axis if isinstance(axis, str) else axis["name"] for axis in multiscale["axes"]]
         source, source_voxels = canvas, [spec.voxels.get(axis, 1) for axis in image.axes]
         levels = ome.multiscale(LocalPath(str(self._images[spec.number]))).levels
         for number, level in enumerate(levels):
@@ -109,7 +110,7 @@ class LabelOutput(Output):
             if min(np.divide(voxels, source_voxels)) < 1:
                 source, source_voxels = canvas, [spec.voxels.get(axis, 1) for axis in image.axes]
             chunks = [256 if a in ("y", "x") else 16 if a == "z" else 1 for a in image.axes]
-            array = pyramid.new_level(group, str(number), image.axes, shape, chunks, canvas.dtype)
+            array = pyramid.new_level(group, str(number), spelled, shape, chunks, canvas.dtype)
             pyramid.copy_nearest(source, array, np.divide(voxels, source_voxels).tolist())
             source, source_voxels = array, voxels
         datasets = [each | {"path": str(n)} for n, each in enumerate(multiscale["datasets"])]

@@ -83,9 +83,7 @@ class Stitcher:
     def result(self) -> np.ndarray | dict[str, np.ndarray]:
         """With no path, once it is closed: the array, or for several images a dict by name."""
         if self.path is not None or not self._done:
-            raise ValueError(
-                "only gl.stitch(source, None) has a result in memory, once it is closed"
-            )
+            raise ValueError("only gl.stitch(source, None) has a result, once it is closed")
         arrays = self._output.arrays
         return arrays[None] if None in arrays else {n: arrays[n] for n in self.names if n in arrays}
 
