@@ -60,7 +60,7 @@ def spacing(device, rounds):
         fields = {name: folder / f"{name}_*.nii.gz" for name in ("image", "label")}
         source = gl.patches(fields, PATCH, gl.anywhere(8), spacing=SPACING, unit="mm")
         loader = gl.Loader(source, 8, device=device, head_start=False, seed=0)
-        contenders = {"gpuload": lambda _: list(loader)[0]}  # noqa: RUF015, a whole epoch
+        contenders = {"gpuload": lambda _: list(loader).pop()}  # an epoch of one batch
         contenders |= {
             name: lambda _, f=f: {n: v.to(device) for n, v in f(_).items()}
             for name, f in peers.items()

@@ -121,8 +121,8 @@ class Stitcher:
     def _check_intact(self) -> None:
         if self._blending:
             raise ValueError(
-                f"an earlier add failed or was interrupted halfway through a tile, so {self._output} "
-                "would be wrong: start again with a new gl.stitch"
+                f"an earlier add failed or was interrupted halfway through a tile, so "
+                f"{self._output} would be wrong: start again with a new gl.stitch"
                 + (f", and delete {self._output.folder}" if self.path else "")
             )
 
