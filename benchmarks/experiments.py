@@ -69,11 +69,6 @@ def spacing(device, rounds):
     return timing.summary(times)
 
 
-@T.step
-def solarize(image):
-    return torch.where(image < 0.5, image, 1 - image)
-
-
 def dino_recipe():
     def crop(size, area, blur, solarized):
         return T.compose(
@@ -83,7 +78,7 @@ def dino_recipe():
             T.random_color_jitter(*JITTER, white=1, p=0.8),
             T.random_color_jitter(saturation=(0, 0), p=0.2),
             T.random_blur((0.1, 2), p=blur),
-            solarize(p=solarized),
+            T.random_invert(1, threshold=0.5, p=solarized),
             T.normalize(MEAN, STD),
         )
 

@@ -4,16 +4,10 @@ DATA is a folder of RGB slides, as SVS or TIFF.
 """
 
 import synthetic
-import torch
 from common import data_or, draw, shapes
 
 import gpuload as gl
 from gpuload import transforms as T
-
-
-@T.step
-def solarize(image):
-    return torch.where(image < 0.5, image, 1 - image)
 
 
 def crop(size, area, blur, solarized=0.0):
@@ -24,7 +18,7 @@ def crop(size, area, blur, solarized=0.0):
         T.random_color_jitter(0.4, 0.4, 0.2, 0.1, white=1, p=0.8),
         T.random_color_jitter(saturation=(0, 0), p=0.2),  # grey
         T.random_blur((0.1, 2), p=blur),
-        solarize(p=solarized),
+        T.random_invert(1, threshold=0.5, p=solarized),
         T.normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
     )
 

@@ -115,6 +115,7 @@ RANDOM = {
     "random_offset": (T.random_offset, {"channels": 1}, {"offset": 5}),
     "random_contrast": (T.random_contrast, {}, {"contrast": 2}),
     "random_invert": (T.random_invert, {}, {"maximum": 255}),
+    "random_invert above": (T.random_invert, {"threshold": 99}, {"threshold": 9}),
     "random_histogram_shift": (T.random_histogram_shift, {}, {"strength": 0.5}),
     "random_cutout": (T.random_cutout, {"count": 2}, {"fraction": 0.5, "fill": 1}),
     "random_channel_dropout": (T.random_channel_dropout, {"rate": 0.9}, {"rate": 0.1}),
@@ -150,6 +151,7 @@ CHAINS = {
         *("random_contrast", "random_histogram_shift", "random_channel_shift", "random_blur"),
         *("random_sharpen", "random_low_resolution", "random_multiplicative_noise"),
         *("random_cutout", "random_channel_dropout", "random_noise", "compose"),
+        "random_invert above",
     ),
     "statistics": (
         *("normalize_range", "percentile_normalize masked", "percentile_normalize"),

@@ -123,7 +123,7 @@ def _contrast(planes: np.ndarray) -> tuple[float, float]:
     low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
     if planes.ndim < 4 or low < -0.5:
         return low, high
-    return 0, 255 if 2 < high < 300 else max(high, 1)
+    return 0, 255 if 8 < high < 300 else max(high, 1)
 
 
 def _draw(rows: list[_Row]) -> Any:

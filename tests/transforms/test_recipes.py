@@ -54,6 +54,26 @@ def test_a_resized_crop_is_anti_aliased():
     assert T.random_resized_crop(20, (0.5, 1))(stripes, KEYS).std() < 0.02
 
 
+@pytest.mark.parametrize("depth", [(), (3,)])
+def test_a_resized_crop_smooths_as_scipy_does(depth):
+    image = torch.rand(4, 1, *depth, 60, 70, generator=torch.Generator().manual_seed(0))
+    step = T.random_resized_crop((9, 14), (0.05, 1))
+    drawn = {name.split("/")[1]: v.numpy() for name, v in T.drawn(step, image, KEYS).items()}
+    for i, result in enumerate(step(image, KEYS)):
+        ratios = np.array([drawn["height"][i] / 9, drawn["width"][i] / 14])
+        starts = np.array([drawn["start_y"][i], drawn["start_x"][i]])
+        at = (np.indices((9, 14)).T + 0.5) * ratios + starts - 0.5
+        for plane, ours in zip(image[i].view(-1, 60, 70), result.view(-1, 9, 14), strict=True):
+            smooth = ndimage.gaussian_filter(plane.numpy(), (ratios - 1).clip(0) / 2)
+            expected = ndimage.map_coordinates(smooth, at.T, order=1, mode="nearest")
+            np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_a_threshold_makes_invert_solarize():
+    expected = kornia.enhance.solarize(IMAGE, 0.4)
+    assert_close(T.random_invert(1, threshold=0.4)(IMAGE, KEYS), expected)
+
+
 @pytest.mark.parametrize("count", [1, 4])
 def test_repeats_inside_views(count):
     crop = T.random_resized_crop(8)

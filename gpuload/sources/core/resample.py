@@ -3,12 +3,14 @@
 Images are smoothed and interpolated as `T.resize` does it. Masks take the nearest voxel.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from gpuload.common.dtypes import as_signed
 
@@ -76,9 +78,7 @@ def resample(
     """(B, C, *size) of `dtype`, from windows that are all of one kind."""
     ratios, nearest = grids.ratios[0], bool(grids.nearest[0])
     result = as_signed(windows) if nearest else windows.float()
-    for axis in np.argsort(-ratios, kind="stable").tolist():  # what shrinks most goes first
-        if ratios[axis] == 1:
-            continue
+    for axis in _order(ratios):
         positions = grids.first[:, axis, None] + np.arange(size[axis]) * ratios[axis]
         if nearest:
             result = _take(result, axis, upload(np.floor(positions + 0.5).astype(np.int64)))
@@ -91,15 +91,42 @@ def resample(
     return _fill_outside(result.to(getattr(torch, dtype.name)), grids, dtype, upload)
 
 
+def _order(ratios: np.ndarray) -> list[int]:
+    """The axes that change, with what shrinks most first.
+
+    The last axis is by far the slowest. It goes where the volume is smallest: after all others
+    that shrink, and before all that grow.
+    """
+    ranks = [*ratios[:-1], 1]
+    return [axis for axis in np.argsort(ranks)[::-1].tolist() if ratios[axis] != 1]
+
+
 def _along(values: Tensor, axis: int, ndim: int) -> Tensor:
     """(B, n), shaped to broadcast along one spatial axis of (B, C, ...)."""
     return values.view(len(values), 1, *[-1 if a == axis else 1 for a in range(ndim - 2)])
 
 
 def _take(values: Tensor, axis: int, indices: Tensor) -> Tensor:
-    shape = list(values.shape)
-    shape[axis + 2] = indices.shape[1]
-    return values.gather(axis + 2, _along(indices, axis, values.ndim).expand(shape))
+    """The voxels at `indices`, (B, n), along one spatial axis."""
+    shape = _resized(values, axis, indices.shape[1])
+    if axis == values.ndim - 3:
+        return values.gather(-1, _along(indices, axis, values.ndim).expand(shape))
+    rows, numbers = _as_rows(values, axis, indices[..., None])
+    return rows.index_select(0, numbers.flatten()).view(shape)
+
+
+def _resized(values: Tensor, axis: int, length: int) -> list[int]:
+    return [length if a == axis else n for a, n in enumerate(values.shape, -2)]
+
+
+def _as_rows(values: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows of all that follows `axis`, which are faster to copy than voxels, and their numbers.
+
+    `indices` are (B, n, taps). The numbers are (B, all that precedes `axis`, n, taps).
+    """
+    rows = values.reshape(math.prod(values.shape[: axis + 3]), -1)
+    starts = torch.arange(0, len(rows), values.shape[axis + 2], device=values.device)
+    return rows, starts.view(len(values), -1, 1, 1) + indices[:, None]
 
 
 def _interpolate(
@@ -113,10 +140,19 @@ def _interpolate(
     weights = bell[1:] * (1 - positions + floor) + bell[:-1] * (positions - floor)
     taps = floor + np.arange(-radius, radius + 2)[:, None, None]
     taps = np.where(weights > 0, taps, floor)  # a voxel with no weight must not pass on its NaN
-    indices, factors = upload(taps.astype(np.int64)), upload(weights.astype(np.float32))
-    result = _take(values, axis, indices[0]).mul_(_along(factors[0], axis, values.ndim))
-    for tap in range(1, len(taps)):
-        result.addcmul_(_take(values, axis, indices[tap]), _along(factors[tap], axis, values.ndim))
+    return _blend(values, axis, upload(taps.astype(np.int64)), upload(weights.astype(np.float32)))
+
+
+def _blend(values: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum over taps. `indices` and `weights` are (taps, B, n)."""
+    if axis < values.ndim - 3:
+        rows, numbers = _as_rows(values, axis, indices.permute(1, 2, 0))
+        factors = weights.permute(1, 2, 0)[:, None].expand_as(numbers).flatten(0, 2)
+        sums = embedding_bag(numbers.flatten(0, 2), rows, mode="sum", per_sample_weights=factors)
+        return sums.view(_resized(values, axis, indices.shape[2]))
+    result = _take(values, axis, indices[0]).mul_(_along(weights[0], axis, values.ndim))
+    for index, weight in zip(indices[1:], weights[1:], strict=True):
+        result.addcmul_(_take(values, axis, index), _along(weight, axis, values.ndim))
     return result
 
 

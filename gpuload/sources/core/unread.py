@@ -161,10 +161,11 @@ def _in_order(parts: list[Tensor], rows: list[list[int]], reader: Reader) -> Ten
     """Join parts of a batch, given the rows that each belongs in."""
     if len(parts) == 1:
         return parts[0]
-    joined = torch.cat([as_signed(part) for part in parts])
-    order = torch.from_numpy(np.concatenate(rows).argsort())
-    order = reader.gpu.upload(order) if reader.gpu and reader.gpu.holds(joined) else order
-    return joined.index_select(0, order).view(parts[0].dtype)
+    joined = as_signed(parts[0]).new_empty((sum(map(len, rows)), *parts[0].shape[1:]))
+    for part, each in zip(parts, map(torch.tensor, rows), strict=True):
+        own = reader.gpu.upload(each) if reader.gpu and reader.gpu.holds(joined) else each
+        joined.index_copy_(0, own, as_signed(part))
+    return joined.view(parts[0].dtype)
 
 
 def _read_stored(

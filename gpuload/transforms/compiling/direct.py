@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpuload.transforms.compiling import fingerprint, loading, store
+from gpuload.transforms.compiling import fingerprint, loading, parts, store
 from gpuload.transforms.compiling.common import Inputs, Tensors, announce, default_modes
 from gpuload.transforms.compiling.store import Program
 from gpuload.transforms.engine.transform import Transform
@@ -54,10 +54,24 @@ class DirectGraph:
     def _run(self, loaded: Loaded, transform: Transform, tensors: Tensors, keys: Tensor) -> Any:
         program, call = loaded
         given = [keys, transform.numbers_on(self._device), *[tensors[n] for n in program.reads]]
-        outputs = call([keys.shape[0], *map(_contiguous_and_aligned, given)])
+        if program.scratch and len(split := parts.split(program, len(keys))) > 1:
+            outputs: Sequence[Tensor] = self._run_parts(loaded, given, split)
+        else:
+            outputs = call([keys.shape[0], *map(_contiguous_and_aligned, given)])
         origins: dict[str, Any] = {"input": tensors, "output": outputs}
         result = {name: origins[origin][at] for name, (origin, at) in program.results}
         return result.get(None, result)
+
+    def _run_parts(self, loaded: Loaded, given: list[Tensor], split: list[slice]) -> list[Tensor]:
+        program, call = loaded
+        per_sample = {each.name: each.per_sample for each in self._inputs}
+        is_cut = [True, False, *[per_sample[name] for name in program.reads]]
+
+        def run_part(part: slice) -> Sequence[Tensor]:
+            own = [each[part] if cut else each for each, cut in zip(given, is_cut, strict=True)]
+            return call([part.stop - part.start, *map(_contiguous_and_aligned, own)])
+
+        return parts.run(split, run_part)
 
     def _run_new_size(self, transform: Transform, tensors: Tensors, keys: Tensor) -> Any:
         """Use a program that is in memory, or else one from disk, or else compile one."""

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
@@ -22,6 +23,7 @@ from torch._inductor import compile_fx, config
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
+from torch._inductor.ir import ComputedBuffer
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
@@ -43,6 +45,7 @@ _OPTIONS = INDUCTOR_OPTIONS | {
     "alignment_asserts": False,
 }
 _LEADING_ARGUMENTS = 3  # the batch size, the keys and the numbers
+_WORTH_A_COPY = 5  # temporaries, as a multiple of the results
 
 
 def generate(
@@ -67,10 +70,11 @@ def generate(
             graph, results = _trace(transform, [each.name for each in inputs], arguments)
         used = _drop_unused_entries(graph)
         arguments[_LEADING_ARGUMENTS:] = [arguments[_LEADING_ARGUMENTS + i] for i in used]
-        source, constants = _write_code(graph, arguments, shapes, device)
+        source, lowering = _write_code(graph, arguments, shapes, device)
     reads = [inputs[i].name for i in used]
     condition = shapes.produce_guards_expression([symbolic_size]) or "True"
-    return Program(source, constants, [], reads, results, condition)
+    scratch = _scratch(lowering, symbol) if device.type == "cpu" else 0
+    return Program(source, dict(lowering.constants), [], reads, results, condition, scratch)
 
 
 @contextlib.contextmanager
@@ -136,7 +140,7 @@ def _drop_unused_entries(graph: GraphModule) -> list[int]:
 
 def _write_code(
     graph: GraphModule, arguments: list[Any], shapes: ShapeEnv, device: torch.device
-) -> tuple[str, dict[str, Tensor]]:
+) -> tuple[str, GraphLowering]:
     # Inductor may give a tensor any layout, except for those that it is told the user sees.
     output = graph.graph.output_node()
     output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
@@ -150,4 +154,19 @@ def _write_code(
         lowering.freeze_runtime_asserts()
         with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
             lowering.run(*arguments)
-            return lowering.codegen()[0].value, dict(lowering.constants)
+            return lowering.codegen()[0].value, lowering
+
+
+def _scratch(lowering: GraphLowering, symbol: Any) -> int:
+    """Bytes of temporaries for each sample, or 0 if running in parts would not pay or not work."""
+
+    def per_sample(buffer: Any) -> int:
+        count = sympy.Mul(*buffer.get_size()).coeff(symbol)
+        return int(count) * buffer.get_dtype().itemsize
+
+    outputs = lowering.graph_outputs
+    if not all(each.get_size() and each.get_size()[0].coeff(symbol) for each in outputs):
+        return 0
+    computed = [each for each in lowering.buffers if isinstance(each, ComputedBuffer)]
+    total = sum(per_sample(e) for e in computed if e.get_name() not in lowering.removed_buffers)
+    return total if total > _WORTH_A_COPY * sum(map(per_sample, outputs)) else 0

@@ -40,6 +40,7 @@ class Program(NamedTuple):
     # What the code assumes of the batch size, as an expression. On a GPU it has 32-bit indices
     # wherever they suffice for the first batch, and a far larger batch then needs other code.
     condition: str
+    scratch: int = 0  # on a CPU, the bytes of temporaries for each sample; see `parts.py`
 
     def accepts(self, size: int) -> bool:
         return bool(eval(self.condition, {"L": {"t0": size}, "math": math, "torch": torch}))

@@ -14,7 +14,7 @@ from gpuload.transforms.engine.geometric import Coords, Inverse
 from gpuload.transforms.engine.moves import Edge, Move, input_coords, shapes_of, shrinking
 from gpuload.transforms.engine.step import Roles, Shape
 from gpuload.transforms.engine.stored import Stored
-from gpuload.transforms.functional import resampling
+from gpuload.transforms.functional import filters, resampling
 from gpuload.transforms.functional.tensors import append_axes
 
 
@@ -94,7 +94,9 @@ class _Warp:
         """Unless `filled`, constant padding is 0 whatever the steps' `fill` is."""
         coords, edges = self.coords(name, frame)
         factors, bounds = shrinking(image, self.moves, self.shapes)
-        if source is None:
+        if source is None and max(bounds) > 1 and self._goes_by_axis(coords):
+            result = filters.blur_and_resample(image, *_smoothing(factors, bounds), coords)
+        elif source is None:
             result = F.resample(_antialias(image, factors, bounds), coords, "border")
         else:
             sizes = zip(bounds, source.voxels.shape[2:], image.shape[2:], strict=True)
@@ -108,6 +110,11 @@ class _Warp:
                 fill = edge.move.step.fill(edge.move.draws) if filled else 0.0
                 result = resampling.fade_to_fill(result, edge.coords, edge.shape, fill)
         return result
+
+    def _goes_by_axis(self, coords: Coords) -> bool:
+        """Whether a step asks for it, and no coordinate depends on another axis."""
+        lengths = [n for a, c in enumerate(coords) for i, n in enumerate(c.shape[1:]) if i != a]
+        return any([move.step.smooths_by_axis for move in self.moves]) and max(lengths) == 1
 
     def mask(self, mask: Tensor, name: str, frame: Frame, source: Stored | None) -> Tensor:
         coords, edges = self.coords(name, frame)
@@ -137,11 +144,12 @@ def _in_plane(coords: Coords) -> Coords:
 
 
 def _antialias(image: Tensor, factors: Tensor, bounds: Sequence[float]) -> Tensor:
-    """Smooth the input by scikit-image's rule: sigma is (input voxels per output voxel - 1) / 2."""
-    if max(bounds) <= 1:
-        return image
-    sigma = ((factors - 1) / 2).clamp(min=0)
-    return F.blur(image, sigma, [max(int(2 * (bound - 1) + 0.5), 0) for bound in bounds])
+    return image if max(bounds) <= 1 else F.blur(image, *_smoothing(factors, bounds))
+
+
+def _smoothing(factors: Tensor, bounds: Sequence[float]) -> tuple[Tensor, list[int]]:
+    """Sigmas and radii by scikit-image's rule: sigma is (input voxels per output voxel - 1) / 2."""
+    return ((factors - 1) / 2).clamp(min=0), [max(int(2 * (b - 1) + 0.5), 0) for b in bounds]
 
 
 def _roles_in(batch: Batch, roles: Roles) -> Roles:

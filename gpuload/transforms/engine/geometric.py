@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,8 @@ class Geometric(Step):
     """
 
     padding: Padding | None = None  # None if it never reads outside its input
+    # Anti-alias only the voxels that are read. That is faster, but rounds differently.
+    smooths_by_axis: ClassVar[bool] = False
 
     def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
         """Map coordinates from the input, of `shape`, to the output if `forward`, or else back."""

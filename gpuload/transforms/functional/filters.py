@@ -35,17 +35,54 @@ def _gaussian(sigma: Tensor, radius: int) -> Tensor:
     return materialize(weights / weights.sum(1, keepdim=True))
 
 
+def _mirrored(indices: Tensor, size: int) -> Tensor:
+    wrapped = indices % (2 * size)
+    return torch.minimum(wrapped, 2 * size - 1 - wrapped)
+
+
 def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
     size = image.shape[axis]
     radius = weights.shape[1] // 2
-    wrapped = torch.arange(-radius, size + radius, device=image.device) % (2 * size)
-    padded = materialize(image.index_select(axis, torch.minimum(wrapped, 2 * size - 1 - wrapped)))
+    indices = _mirrored(torch.arange(-radius, size + radius, device=image.device), size)
+    padded = materialize(image.index_select(axis, materialize(indices)))
     terms = []
     for tap in range(weights.shape[1]):
         weight = append_axes(weights[:, tap], image.ndim)
         # A voxel with no weight must not pass on its NaN.
         terms.append(torch.where(weight > 0, weight * padded.narrow(axis, tap, size), 0.0))
     return sum(terms[1:], terms[0])
+
+
+def blur_and_resample(
+    image: Tensor, sigma: Tensor, radii: Sequence[int], coords: Sequence[Tensor]
+) -> Tensor:
+    """`blur`, and then `resample` with border padding, computed only where the result needs it.
+
+    Each of `coords` must vary along its own axis alone. `sigma` and `radii` give every axis.
+    """
+    result = image
+    for axis, (position, radius) in enumerate(zip(coords, radii, strict=True)):
+        taps: list[list[Tap]] = [[(i, None)] for i in grid(result.shape[2:], image.device)]
+        size = image.shape[axis + 2]
+        if radius:
+            taps[axis] = _blurred_taps(position, size, _gaussian(sigma[:, axis], radius))
+        else:
+            taps[axis] = linear_taps(position, size)
+        result = weighted_sum(result, taps)
+        result = materialize(result) if radius else result
+    return result
+
+
+def _blurred_taps(position: Tensor, size: int, bell: Tensor) -> list[Tap]:
+    """One kernel for each position, which is both the Gaussian and the linear interpolation."""
+    (low, _), (_, fraction) = linear_taps(position.float(), size)
+    assert fraction is not None
+    radius, ndim = bell.shape[1] // 2, position.ndim + 1
+    bell = append_axes(torch.nn.functional.pad(bell, (1, 1)), ndim)
+    weights = materialize(bell[:, 1:] * (1 - fraction[:, None]) + bell[:, :-1] * fraction[:, None])
+    offsets = torch.arange(-radius, radius + 2, dtype=torch.int32, device=low.device)
+    indices = materialize(_mirrored(low[:, None] + append_axes(offsets, ndim - 1), size))
+    return list(zip(indices.unbind(1), weights.unbind(1), strict=True))
 
 
 def sharpen(image: Tensor, amount: Tensor, sigma: Tensor, radius: int | Sequence[int]) -> Tensor:

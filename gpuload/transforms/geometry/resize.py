@@ -76,6 +76,7 @@ def zoom(factor: float | Sequence[float], *, antialias: bool = True, on: Names =
 class _ResizedCrop(Geometric):
     size: tuple[int, ...]  # of Y and X
     antialias: bool
+    smooths_by_axis = True
 
     def output_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], *self.size)

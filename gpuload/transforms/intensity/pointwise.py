@@ -92,12 +92,30 @@ def _invert(target: Target, draws: Draws) -> Tensor:
     return F.offset(-target.image.float(), draws.fixed("maximum"))
 
 
+def _solarize(target: Target, draws: Draws) -> Tensor:
+    image = target.image.float()
+    return torch.where(image < draws.fixed("threshold"), image, _invert(target, draws))
+
+
 @factory
 def random_invert(
-    maximum: float = 0.0, *, p: float = 1.0, channels: Channels = None, on: Names = None
+    maximum: float = 0.0,
+    *,
+    threshold: float | None = None,
+    p: float = 1.0,
+    channels: Channels = None,
+    on: Names = None,
 ) -> Spec:
-    """`maximum - x`. The default negates, which suits standardized images."""
-    return intensity_step(_invert, {"maximum": options.number("maximum", maximum)})
+    """`maximum - x`. The default negates, which suits standardized images.
+
+    Args:
+        threshold: Leave the values below this as they are. That is called solarizing.
+    """
+    parameters = {"maximum": options.number("maximum", maximum)}
+    if threshold is None:
+        return intensity_step(_invert, parameters)
+    parameters["threshold"] = options.number("threshold", threshold)
+    return intensity_step(_solarize, parameters)
 
 
 def _histogram_shift(target: Target, draws: Draws, points: int) -> Tensor:
