@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import xarray as xr
 import zarr
@@ -33,6 +34,15 @@ for name in ("007", "012"):
     slide[50:400, 100:350] = rng.integers(90, 200, (350, 250, 3))
     zarr.create_array(f"slides/{name}.zarr", data=slide, chunks=(256, 256, 3), zarr_format=2)
 Path("patches.csv").write_text("ID;x;y;area;kind\n007;0;224;0,5;tumour\n012;224;0;0,1;stroma\n")
+
+# Two cases with different voxels, each with two modalities and a label.
+Path("scans").mkdir()
+for case, (shape, sizes) in enumerate([((64, 64, 20), (1, 1, 3)), ((32, 32, 40), (2, 2, 1.5))]):
+    label = np.zeros(shape, "uint8")
+    label[10:20, 10:20, 5:15] = 1
+    for name, data in {"ct": 200.0 * label - 50, "pet": 9.0 * label, "label": label}.items():
+        volume = nibabel.Nifti1Image(data, np.diag([*sizes, 1]))
+        volume.to_filename(f"scans/case{case}_{name}.nii.gz")
 
 # Trajectories of two molecules.
 Path("molecules").mkdir()

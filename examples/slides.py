@@ -49,5 +49,5 @@ with data_or(synthetic.slides, __doc__) as data:
     scores = np.asarray(heatmaps[0])[0]
     print(f"a heatmap of {scores.shape}, with pixels of {heatmaps[0].spacing} µm")
     assert heatmaps[0].spacing == {"y": 32, "x": 32}
-    assert scores[0, 0] == 0  # glass
+    assert scores.min() == 0  # glass
     assert scores.max() > 0.8

@@ -103,8 +103,11 @@ class OmeOutput(ZarrOutput):
 
 
 def _dataset(number: int, scale: np.ndarray, translation: np.ndarray) -> dict[str, Any]:
-    steps = [{"type": "scale", "scale": scale.astype(float).tolist()}]
-    steps.append({"type": "translation", "translation": translation.tolist()})
+    # Twelve digits, so that 32 µm is not written as 31.999999999999996.
+    steps = [
+        {"type": kind, kind: [float(f"{value:.12g}") for value in values.tolist()]}
+        for kind, values in (("scale", scale), ("translation", translation))
+    ]
     return {"path": str(number), "coordinateTransformations": steps}
 
 

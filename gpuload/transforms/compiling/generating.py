@@ -165,7 +165,7 @@ def _scratch(lowering: GraphLowering, symbol: Any) -> int:
         return int(count) * buffer.get_dtype().itemsize
 
     outputs = lowering.graph_outputs
-    if not all(each.get_size() and each.get_size()[0].coeff(symbol) for each in outputs):
+    if not all(sympy.Mul(*each.get_size()[:1]).coeff(symbol) for each in outputs):
         return 0
     computed = [each for each in lowering.buffers if isinstance(each, ComputedBuffer)]
     total = sum(per_sample(e) for e in computed if e.get_name() not in lowering.removed_buffers)

@@ -62,12 +62,13 @@ def adjust_color(
 
 
 def _rotate_hue(image: Tensor, fraction: Tensor) -> Tensor:
-    """What `adjust_hsv` does to the hue, as one pointwise kernel with no HSV image in between."""
-    red, green, blue = [plane.expand_as(image) for plane in image.split(1, 1)]
+    """What `adjust_hsv` does to the hue, with less arithmetic."""
+    red, green, blue = image.split(1, 1)
     value = torch.maximum(torch.maximum(red, green), blue)
     chroma = value - torch.minimum(torch.minimum(red, green), blue)
     rest = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
     sextant = torch.where(value == red, green - blue, rest) / chroma.clamp(min=1e-30)
+    value, chroma, sextant = [materialize(plane) for plane in (value, chroma, sextant)]
     # A channel is full within one sextant of its own hue, and fades out over the next.
     distance = sextant + 6 * append_axes(fraction, image.ndim) - 2 * axis_indices(image, 1)
     distance = (distance - 6 * torch.floor(distance * (1 / 6) + 0.5)).abs()
