@@ -257,7 +257,7 @@ def test_reading_changes_nothing_in_the_store(tmp_path, way):
         ({"shape": (4, -4, 4)}, ValueError, "negative"),
         ({"pad": -1}, ValueError, "uint16"),
         ({"pad": 0.5}, ValueError, "uint16"),
-        ({"pad": "mirror"}, ValueError, "reflect"),
+        ({"pad": "bounce"}, ValueError, "reflect"),
         ({"route": "fast"}, ValueError, "staged"),
         ({"route": "gds"}, gl.RouteError, "CUDA device"),
         ({"device": "meta"}, ValueError, "meta"),

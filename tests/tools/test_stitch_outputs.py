@@ -68,6 +68,13 @@ def test_a_heatmap_has_the_scale_of_its_tiles(tmp_path):
         assert store["0"].shape == (1, 15, 7)
 
 
+def test_a_scale_is_written_without_rounding_errors(tmp_path):
+    slide = gl.images(DATA[0, 0, 0], axes="yx", spacing={"y": 0.499, "x": 0.499})
+    tiles = gl.patches(slide, (32, 32), gl.grid(), spacing=1)
+    run(tiles, out := tmp_path / "out.zarr", lambda image: image.mean((1, 2, 3)), ome=True)
+    assert gl.images(out)[0].spacing == {"y": 32, "x": 32}
+
+
 @pytest.mark.parametrize("consolidated", [False, True])
 def test_a_label_is_added_and_nothing_else_changes(plate, consolidated):
     if consolidated:

@@ -209,7 +209,8 @@ def test_steps_import_nothing_of_ours_that_the_key_misses():
         if isinstance(node, ast.ImportFrom) and node.module.startswith("gpuload")
         for alias in node.names
     }
-    outside_graphs = ("gpuload.common.options", "gpuload.runtime.cores", "gpuload.errors")
+    outside_graphs = ["gpuload.common.options", "gpuload.common.padding"]
+    outside_graphs += ["gpuload.runtime.cores", "gpuload.errors"]
     allowed = tuple(f"{name}." for name in (*fingerprint.TRACED_MODULES, *outside_graphs))
     assert not {name for name in imported if not name.startswith(allowed)}
     for traced in fingerprint.TRACED_MODULES:

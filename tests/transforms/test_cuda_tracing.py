@@ -6,6 +6,7 @@
 import re
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,7 +55,7 @@ def traced(monkeypatch):
 
     def no_code(graph, *_):
         operations.extend(node.target for node in graph.graph.nodes)
-        return "", {}
+        return "", SimpleNamespace(constants={})
 
     monkeypatch.setattr(generating, "_write_code", no_code)
     return operations

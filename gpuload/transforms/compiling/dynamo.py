@@ -25,6 +25,15 @@ def is_overridden() -> bool:
     return _DISABLED or (stance is not None and stance.stance != "default")
 
 
+def _describe_cudnn_grid_sampler() -> None:
+    """On a GPU, kornia's warps call this operator. torch cannot trace it without a shape rule."""
+    name = "aten::cudnn_grid_sampler"
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta"):
+        torch.library.register_fake(
+            name, lambda image, grid: image.new_empty(*image.shape[:2], *grid.shape[1:3])
+        )
+
+
 def _enter(transform: Any, batch: Any, keys: Tensor, numbers: Tensor | None) -> Any:
     return transform(batch, keys) if numbers is None else transform.run(batch, keys, numbers)
 
@@ -33,6 +42,7 @@ class DynamoGraph:
     """The graph for one structure and one set of inputs."""
 
     def __init__(self, backend: Any, structure: Hashable, inputs: Inputs) -> None:
+        _describe_cudnn_grid_sampler()
         self.uses_inductor = backend == "inductor"
         self.failed = False  # unlike a `DirectGraph`, it has no fallback
         self._backend = backend
