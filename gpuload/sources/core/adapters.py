@@ -212,7 +212,7 @@ def _hash_dataset(data: Any) -> Any:
             values = values.detach().cpu()
             values = (values.double() if values.is_floating_point() else values).numpy()
         return values.shape, hash_values(values) if values.dtype.kind in "biufc" else None
-    if type(data) in (list, tuple):
+    if type(data) in (list, tuple) or (type(data) is range and len(data) <= _VALUES_HASHED):
         return digest([_plain_value(item) for item in data])
     return None
 
