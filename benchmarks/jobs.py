@@ -142,7 +142,7 @@ def molecules(device, rounds, frames=4096, batch_size=1024):
         contenders = data_loaders(
             preloaded, batch_size, device, shuffle=True, collate_fn=join_molecules
         )
-        for name, preload in {"gpuload": "1GB", "gpuload, mapped": 0}.items():
+        for name, preload in {"gpuload": "1GB", "gpuload, from disk": 0}.items():
             source = gl.rows({n: f"{folder}/*_{n}.npy" for n in arrays}, preload, ["pos", "z"])
             loader = gl.Loader(source, batch_size, shuffle=True, device=device, head_start=False)
             contenders[name] = lambda _, loader=loader: checksum([b["y"]] for b in loader)
