@@ -92,7 +92,9 @@ def test_a_whole_experiment_asserts_its_result_in_under_eighty_lines(run_script,
     text = (ROOT / f"examples/{name}.py").read_text()
     assert len(text.splitlines()) < 80
     assert "    assert " in text
-    run_script(f"examples/{name}.py", "--picture", tmp_path / "picture.png")
+    names = run_script(f"examples/{name}.py", "--picture", tmp_path / "picture.png")
+    if name == "slides":
+        assert names["scores"][0, 0] == 0  # a synthetic slide has glass in its corner
     if name in ("segment", "ct"):
         assert_shows_images_with_outlines(tmp_path / "picture.png")
     else:

@@ -50,7 +50,7 @@ def test_a_new_format_is_found_by_magic_or_suffix_and_takes_a_key(toy):
     array = assert_reads(toy.rename(toy.with_suffix(".tif")), LEVELS[1], 1)
     assert_reads(pickle.loads(pickle.dumps(array)), LEVELS[1])
     (unknown := toy.with_suffix(".other")).write_bytes(b"anything")
-    with pytest.raises(ValueError, match=r"TIFF, .*toy"):
+    with pytest.raises(ValueError, match="TIFF, NIfTI, PNG, toy"):
         gl.open_array(unknown)
 
 

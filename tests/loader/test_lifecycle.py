@@ -191,7 +191,7 @@ def test_a_state_names_what_differs_in_other_data(tmp_path):
         stores.write(tmp_path / name, np.ones((5, 5)), (5, 5))
     shutil.copytree(tmp_path / "here", tmp_path / "moved")
     state = json.loads(json.dumps(loader(tmp_path / "here/a").state_dict()))
-    assert len(json.dumps(state)) < 600
+    assert len(json.dumps(state)) < 530
     loader(tmp_path / "moved/a").load_state_dict(state)
     loader(tmp_path / "here/b").load_state_dict(state, strict=False)
     for other, message in [

@@ -106,3 +106,8 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path):
         assert len(pictures) == (cell.source.count("gl.show(") if cell.cell_type == "code" else 0)
         for picture in pictures:
             assert (tmp_path / f"{number}.png").write_bytes(base64.b64decode(picture)) > 20_000
+
+
+def test_standardized_colours_with_no_dark_pixel_are_not_drawn_black():
+    bright = torch.linspace(0, 2.5, 192).view(1, 3, 8, 8)
+    assert gl.show(bright, rgb=True).axes[0].images[0].get_array().max() == 1

@@ -17,9 +17,12 @@ _KEPT_BYTES = 48 << 20  # glibc keeps up to 64 MiB of freed memory
 
 
 def split(program: Program, size: int) -> list[slice]:
-    """The parts of a batch. Each has a sample for every thread, and at least two."""
+    """The parts of a batch. Each has a sample for every thread, and at least two.
+
+    `program.scratch` must not be 0.
+    """
     threads = max(torch.get_num_threads(), 2)
-    step = max(_KEPT_BYTES // (program.scratch * threads), 1) * threads if program.scratch else size
+    step = max(_KEPT_BYTES // (program.scratch * threads), 1) * threads
     ends = [*range(0, max(size - step + 1, 1), step), size]
     parts = [slice(*each) for each in itertools.pairwise(ends)]
     is_accepted = len(parts) > 1 and program.accepts(step) and program.accepts(size - ends[-2])
