@@ -6,14 +6,14 @@ import torch
 import zarr
 
 import gpuload as gl
-from gpuload.tools.stitch import stitcher
+from gpuload.tools.stitch import blender, outputs
 from tests import stores
 from tests.batches import box
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(stitcher, "_CHUNK_VOXELS", 100)
+    monkeypatch.setattr(blender, "_CHUNK_VOXELS", 100)
 
 
 def run(source, path, model=lambda batch: batch["image"], device="cpu", **options):
@@ -111,11 +111,13 @@ def test_a_tile_that_was_cut_short_is_never_published(tmp_path, monkeypatch, whe
     _, source, batch = ramp()
     result = gl.stitch(source, tmp_path / "out", memory=1000)
     interrupt(monkeypatch, *where, call=2)
+    result.add(batch, batch["image"])
     with pytest.raises(KeyboardInterrupt):
-        result.add(batch, batch["image"])
-    for again in (lambda: result.add(batch, batch["image"]), result.close):
+        result.close()
+    result.add(batch, batch["image"])
+    for _ in range(2):  # for that batch, and then for the result
         with pytest.raises(ValueError, match="start again"):
-            again()
+            result.close()
     assert not (tmp_path / "out").exists()
 
 
@@ -126,7 +128,7 @@ def test_an_interrupted_close_loses_neither_store(tmp_path, monkeypatch, call, a
     zarr.create_array(tmp_path / "out", data=-data[None])
     result = gl.stitch(source, tmp_path / "out", overwrite=True)
     result.add(batch, batch["image"])
-    interrupt(monkeypatch, stitcher.os, "rename", call, after)
+    interrupt(monkeypatch, outputs.os, "rename", call, after)
     with pytest.raises(KeyboardInterrupt):
         result.close()
     np.testing.assert_allclose(abs(zarr.open(tmp_path / "out")[0]), data, rtol=1e-6)
@@ -139,23 +141,30 @@ def test_an_interrupted_close_loses_neither_store(tmp_path, monkeypatch, call, a
 def test_tiles_of_another_image_or_time_are_refused(tmp_path, images):
     ours, theirs = gl.split(gl.patches(images, (4, 4), gl.grid()), [1, 1], by="index")
     batch = gl.Loader(theirs, 1, device="cpu").peek()
-    with pytest.raises(ValueError, match="not from the source"):
-        gl.stitch(ours, tmp_path / "out").add(batch, batch["image"])
+    result = gl.stitch(ours, tmp_path / "out")
+    with pytest.raises(ValueError, match="not from the source"), result:
+        result.add(batch, batch["image"])
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
-def test_only_a_different_second_prediction_warns(tmp_path, dtype):
+def test_only_a_different_second_prediction_warns(dtype):
     _, source, batch = ramp()
     first = batch["image"].to(dtype)
     if dtype.is_floating_point:
         first[0, 0, 0, 0] = torch.nan
-    with gl.stitch(source, tmp_path / "out") as result:
-        result.add(batch, first)
-        result.add(batch, first * (1 + 1e-6) if dtype.is_floating_point else first)
-        with pytest.warns(UserWarning, match="already has another prediction"):
-            result.add(batch, first.flip(-1))
-        result.add(batch, first + 1)
+
+    def stitch(*predictions):
+        with gl.stitch(source, None) as result:
+            for each in predictions:
+                result.add(batch, each)
+
+    stitch(first, first * (1 + 1e-6) if dtype.is_floating_point else first)
+    with pytest.warns(UserWarning, match="already has another prediction"):
+        stitch(first, first.flip(-1))
+    with pytest.warns(UserWarning, match="already has another prediction") as caught:
+        stitch(first, first.flip(-1), first + 1)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "u4", "i8", "u8"])
@@ -164,7 +173,8 @@ def test_floats_are_clipped_to_any_integer_and_nan_is_refused(tmp_path, dtype):
     source = gl.patches(np.zeros((1, 5)), (1, 5), gl.grid())
     batch = gl.Loader(source, 1, device="cpu").peek()
     with gl.stitch(source, tmp_path / "out", dtype=dtype, blend="mean") as result:
-        with pytest.raises(ValueError, match="NaN"):
-            result.add(batch, batch["image"] / 0)
+        result.add(batch, batch["image"].float() / 0)
+        with pytest.raises(ValueError, match="sample 0 holds NaN"):
+            result.close()
         result.add(batch, torch.tensor([[[-np.inf, -1e30, 2.6, float(limits.max), np.inf]]]))
     assert zarr.open(tmp_path / "out")[0, 0].tolist() == [*[limits.min] * 2, 3, *[limits.max] * 2]

@@ -1,0 +1,208 @@
+"""Check each tile, blend it into its image's canvas, and publish the result once it is whole."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpuload.sources.patches.source import Patches
+from gpuload.tools.stitch.canvas import Canvas, Pending
+from gpuload.tools.stitch.cells import Cells, cells_for
+from gpuload.tools.stitch.outputs import ArraySpec, Output
+from gpuload.tools.stitch.sketches import Sketches
+from gpuload.tools.stitch.writer import Download
+
+_SIGMA = 1 / 8  # of a tile's length
+_CHUNK_VOXELS = 1 << 18
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2  # for a repeated prediction, in 32 and in 16 bits
+
+
+def _weights(size: list[int], blend: str) -> np.ndarray:
+    along = [np.exp(-0.5 * ((np.arange(n) + 0.5 - n / 2) / (n * _SIGMA)) ** 2) for n in size]
+    bell = functools.reduce(np.multiply.outer, along)
+    return (bell if blend == "gaussian" else np.ones_like(bell)).astype(np.float32)
+
+
+def _array_names(endings: list[str]) -> list[str]:
+    bare = [re.sub(r"(?<=[^/])(\.ome)?\.[A-Za-z]\w*(?=/|$)", "", name) for name in endings]
+    return bare if len(set(bare)) == len(bare) else endings
+
+
+def _blended_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+class Blender:
+    """`add` runs on the writer's thread, and the other methods on the caller's.
+
+    Attributes:
+        added: How many predictions each tile has had.
+        place_names: The entries of a batch that say where its tiles lie.
+    """
+
+    def __init__(
+        self,
+        source: Patches,
+        tiles: np.ndarray,
+        output: Output,
+        blend: str,
+        dtype: Any,
+        budget: int,
+        passes: int,
+    ) -> None:
+        self.names = _array_names(source.aligned.lead.endings(above=0))
+        self._aligned = aligned = source.aligned
+        self.place_names = ("origin", "image_index", *aligned.axes[len(aligned.size) :])
+        self._output, self._blend, self._dtype, self._passes = output, blend, dtype, passes
+        self._all = len(tiles) == len(source)  # and not a subset
+        self._image, self._corner, _ = source.places.corners_without_keys(tiles)
+        self._by_image = self._image.argsort(kind="stable")
+        self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))
+        self.added = np.zeros(len(tiles), np.int32)
+        self._canvases: dict[int, Canvas] = {}
+        self._pending = Pending(output.folder, budget)
+        # These are known from the first predictions on.
+        self._kind: tuple[tuple[int, ...], np.dtype] | None = None  # their shape and dtype
+        self._cells = Cells((), (), ())
+        self._weights = np.empty(0)
+        self._sketches: Sketches | None = None
+        self._blending = False  # it stays true if blending a tile is cut short
+
+    def expect(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        """Refuse predictions whose (C, *spatial) or dtype is unfit. The first ones set both."""
+        blended = torch.empty(0, dtype=_blended_dtype(dtype), device="cpu").numpy().dtype
+        if self._kind == (shape, blended):
+            return
+        if self._kind is not None:
+            raise ValueError(
+                f"these predictions are {shape[0]} × {blended} of {shape[1:]}, not {self._kind}"
+            )
+        self._output.check(shape[0], np.dtype(self._dtype or blended))
+        if blended.kind != "f" and self._passes > 1:
+            raise ValueError(
+                f"passes={self._passes} takes a mean, but the predictions are {blended}: add "
+                "probabilities as floats"
+            )
+        corners = self._corner[:, : len(self._aligned.size)]
+        self._cells = cells_for(self._aligned, self._image, corners, shape[1:])
+        lengths = np.multiply(shape[1:], self._cells.repeats).tolist()
+        self._weights, self._kind = _weights(lengths, self._blend), (shape, blended)
+
+    def add(self, download: Download) -> list[int]:
+        """Blend in a batch. Return the samples that were ignored, though their prediction differs.
+
+        `download` has "predictions" as (B, C, *spatial), "index", and some of `place_names`.
+        """
+        self._check_intact()
+        batch = download.wait()
+        indices, predictions = self._indices(batch), batch["predictions"]
+        values = predictions.to(_blended_dtype(predictions.dtype)).numpy()
+        for index, tile in zip(indices, values, strict=True):
+            self._check_values(index, tile)
+        tolerance = _HALF_TOLERANCE if predictions.element_size() < 4 else _TOLERANCE
+        self._sketches = self._sketches or Sketches(len(self.added), values.shape[1:])
+        differing = []
+        for index, tile in zip(indices, values, strict=True):
+            if not self.added[index]:
+                self._sketches.keep(index, tile)
+            if self.added[index] < self._passes:
+                self._add_tile(index, tile)
+            elif not self._sketches.matches(index, tile, tolerance):
+                differing.append(index)
+        return differing
+
+    def _check_intact(self) -> None:
+        if self._blending:
+            raise ValueError(
+                f"an earlier batch failed halfway through a tile, so {self._output} would be "
+                "wrong: start again with a new gl.stitch"
+                + (f", and delete {self._output.folder}" if self._output.folder else "")
+            )
+
+    def _indices(self, batch: Mapping[str, Tensor]) -> list[int]:
+        """The batch's sample numbers, if those samples lie where the batch says."""
+        refusal = "a batch is not from the source that gl.stitch was given"
+        remedy = "give the loader and gl.stitch the same source, or the same part of it"
+        indices = batch["index"].numpy()
+        if ((indices < 0) | (indices >= len(self.added))).any():
+            raise ValueError(f"{refusal}, which has {len(self.added):,} tiles: {remedy}")
+        corners, sized = self._corner[indices], len(self._aligned.size)
+        places = corners[:, :sized], self._image[indices], *corners[:, sized:].T
+        for name, expected in zip(self.place_names, places, strict=True):
+            if name in batch and batch[name].tolist() != expected.tolist():
+                raise ValueError(f"{refusal}, since its {name!r} differs: {remedy}")
+        return indices.tolist()
+
+    def _check_values(self, index: int, tile: np.ndarray) -> None:
+        stored = np.dtype(self._dtype or tile.dtype)
+        if tile.dtype.kind != "f" and (lost := tile[tile.astype(stored) != tile]).size:
+            raise ValueError(
+                f"the prediction for sample {index} has the value {lost[0]}, which {stored} "
+                "cannot hold: give gl.stitch a wider dtype="
+            )
+        if tile.dtype.kind == "f" and stored.kind in "biu" and np.isnan(tile).any():
+            raise ValueError(
+                f"the prediction for sample {index} holds NaN, which {stored} cannot: replace it, "
+                "as with torch.nan_to_num, or store floats"
+            )
+
+    def _add_tile(self, index: int, tile: np.ndarray) -> None:
+        self._blending = True
+        number = int(self._image[index])
+        canvas = self._canvases[number] = self._canvases.get(number) or self._create(number)
+        corner = self._corners(np.array([index]))[0].tolist()
+        canvas.add(corner, self._cells.spread(tile), self._pending)
+        self.added[index] += 1
+        if not canvas.due:
+            del self._canvases[number]
+        self._blending = False
+
+    def _corners(self, tiles: np.ndarray) -> np.ndarray:
+        """As a canvas takes them."""
+        own, outer = np.split(self._corner[tiles], [len(self._aligned.size)], axis=1)
+        return np.column_stack([outer, self._cells.corners(own)])
+
+    def _create(self, number: int) -> Canvas:
+        assert self._kind is not None
+        (channels, *_), dtype = self._kind
+        aligned = self._aligned
+        sized = len(aligned.size)
+        lengths = aligned.lengths(np.array([number]))[0].tolist()
+        own, outer = self._cells.lengths(lengths[:sized]), lengths[sized:]
+        side = round(_CHUNK_VOXELS ** (1 / sized))
+        ratios = aligned.voxels_per_voxel(number)
+        cells = zip(aligned.size, self._cells.sizes, strict=True)
+        spec = ArraySpec(
+            number,
+            name=self.names[number] if len(self.names) > 1 else None,
+            axes=(*aligned.axes[sized:], "c", *aligned.size),
+            shape=(*outer, channels, *own),
+            chunks=(*[1] * len(outer), channels, *[min(side, n) for n in own]),
+            dtype=np.dtype(self._dtype or dtype),
+            voxels={axis: cell * ratios.get(axis, 1) for axis, cell in cells},
+            is_averaged=dtype.kind == "f",
+        )
+        tiles = self._by_image[self._bounds[number] : self._bounds[number + 1]]
+        corners = self._corners(tiles).repeat(self._passes, axis=0)
+        return Canvas(spec, self._output.create(spec), corners, self._weights)
+
+    def publish(self) -> None:
+        """It raises while tiles are missing. No `add` may be running."""
+        self._check_intact()
+        if (absent := np.flatnonzero(self.added < self._passes)).size:
+            often = f" {self._passes} times" if self._passes > 1 else ""
+            folder = self._output.folder
+            kept = f". The finished chunks are in {folder}" if folder else ""
+            raise ValueError(
+                f"{len(absent):,} of {len(self.added):,} tiles have not been added{often}, such "
+                f"as sample {absent[0]}: use a loader with world_size=1, and no drop_last or "
+                f"sampler{kept}"
+            )
+        for number in np.flatnonzero((np.diff(self._bounds) == 0) & self._all).tolist():
+            self._create(number)  # an image that is all background
+        self._bounds = np.arange(len(self._bounds))
+        self._output.publish()
