@@ -11,6 +11,7 @@ from gpuload.common.terminal import printable
 from gpuload.sources.images.opening import AxesError
 from gpuload.tools.bench import bench
 from gpuload.tools.check.check import check
+from gpuload.tools.check.finding import Finding
 from gpuload.tools.info import info
 from gpuload.tools.stats import stats
 from gpuload.version import __version__
@@ -62,15 +63,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _print_findings(findings: list[Finding], ok: bool, complete: bool) -> None:
+    result = {"ok": ok, "complete": complete, "findings": list(map(vars, findings))}
+    print(json.dumps(result, indent=2), flush=True)
+
+
 def _check(options: dict[str, Any], as_json: bool) -> int:
     findings = []
-    for finding in check(**options):
-        findings.append(finding)
-        if not as_json:
-            print(finding, flush=True)
+    try:
+        for finding in check(**options):
+            findings.append(finding)
+            if not as_json:
+                print(finding, flush=True)
+    except BaseException as error:
+        if as_json and (findings or isinstance(error, KeyboardInterrupt)):
+            _print_findings(findings, ok=False, complete=False)
+        raise
     failures = sum(finding.status == "failed" for finding in findings)
     if as_json:
-        print(json.dumps({"ok": not failures, "findings": list(map(vars, findings))}, indent=2))
+        _print_findings(findings, ok=not failures, complete=True)
     elif failures:
         print(f"\n{failures} checks failed.")
     else:

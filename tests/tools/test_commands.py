@@ -11,6 +11,7 @@ import pytest
 import gpuload as gl
 from gpuload.cli import main
 from gpuload.sources.images import scan
+from gpuload.tools.check.trials import Trials
 from tests import stores
 from tests.batches import samples
 
@@ -117,6 +118,17 @@ def test_an_error_is_one_line(tmp_path, capsys, monkeypatch, arguments, message)
         raise SystemExit(main(arguments.split()))
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_an_interrupted_check_prints_its_findings_as_one_object(tmp_path, capsys, monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trials, "speed", interrupted)
+    assert main(["check", str(plate(tmp_path)[0]), "--device", "cpu", "--json"]) == 130
+    found = json.loads(capsys.readouterr().out)
+    assert (found["ok"], found["complete"]) == (False, False)
+    assert (found["findings"][-1]["name"], found["findings"][-1]["status"]) == ("host bytes", "ok")
 
 
 def test_statistics_of_another_level_are_refused(tmp_path):
