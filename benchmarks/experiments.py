@@ -1,5 +1,6 @@
 """Reading at a spacing against MONAI, and DINO's crops against torchvision and kornia."""
 
+import importlib.util
 import tempfile
 from pathlib import Path
 
@@ -8,15 +9,22 @@ import torch
 
 import gpuload as gl
 from benchmarks import stores, timing
+from benchmarks.sizes import sized
 from gpuload import transforms as T
 
 SCANS = [((320, 320, 90), (0.8, 0.8, 2.5)), ((256, 256, 200), (1, 1, 1))]
 SCANS += [((360, 360, 60), (0.7, 0.7, 4)), ((300, 300, 150), (0.9, 0.9, 1.5))]
-PATCH, SPACING = (96, 96, 96), 1.5
+SCANS = sized(SCANS, [((50, 50, 20), sizes) for _, sizes in SCANS])
+PATCH, SPACING = sized((96, 96, 96), (12, 12, 12)), 1.5
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 JITTER = (0.4, 0.4, 0.2, 0.1)
+SIDE, LARGE, SMALL = sized((256, 224, 96), (32, 24, 12))  # of an image, and of its crops
 # size, area, the chances of blur and of solarizing, and how many crops
-VIEWS = [(224, (0.4, 1), 1.0, 0.0, 1), (224, (0.4, 1), 0.1, 0.2, 1), (96, (0.05, 0.4), 0.5, 0.0, 8)]
+VIEWS = [
+    (LARGE, (0.4, 1), 1.0, 0.0, 1),
+    (LARGE, (0.4, 1), 0.1, 0.2, 1),
+    (SMALL, (0.05, 0.4), 0.5, 0.0, 8),
+]
 
 
 def write_scans(folder):
@@ -50,6 +58,8 @@ def with_monai(folder, lazy):
 
 
 def spacing(device, rounds):
+    if not importlib.util.find_spec("nibabel"):
+        return {"skipped": "nibabel is not installed"}
     with tempfile.TemporaryDirectory() as folder:
         write_scans(folder := Path(folder))
         peers = {
@@ -146,7 +156,7 @@ def alike(results, *names):
 
 def dino(device, rounds):
     rng = np.random.default_rng(0)
-    planes = np.stack([stores.image((3, 256, 256), rng) for _ in range(32)])
+    planes = np.stack([stores.image((3, SIDE, SIDE), rng) for _ in range(32)])
     images = torch.from_numpy(planes / planes.max() * 255).to(device, torch.uint8)
     peers = timing.available({"torchvision": with_torchvision, "kornia": with_kornia})
     names = [f"view{i}_image" for i in range(len(VIEWS))]

@@ -25,7 +25,10 @@ def per_batch(times, steps, **details):
 def tracks(rng, count=30):
     """Cells that drift a little from one timepoint to the next."""
     fov, track, t = np.indices((stores.FIELDS_OF_VIEW, count, stores.TIMEPOINTS)).reshape(3, -1)
-    starts = rng.integers(160, 864, (stores.FIELDS_OF_VIEW, count, 2))[fov, track]
+    margin = reading.WINDOW[-1] // 2 + 32
+    starts = rng.integers(margin, stores.SIDE - margin, (stores.FIELDS_OF_VIEW, count, 2))[
+        fov, track
+    ]
     y, x = (starts + rng.integers(-20, 20, starts.shape)).T
     return {"fov_name": [f"A/1/{i}" for i in fov], "track_id": track, "t": t, "y": y, "x": x}
 
@@ -107,7 +110,8 @@ class DaskPatches(torch.utils.data.Dataset):
 
 def slides(device, rounds, steps=16, batch_size=32):
     stores.warm(path := stores.half_blank_slide())
-    corners = np.random.default_rng().integers(20_000 - 224, size=(steps * batch_size, 2))
+    side = gl.open_array(path).shape[0]
+    corners = np.random.default_rng().integers(side - 224, size=(steps * batch_size, 2))
     at = gl.corners({"x": corners[:, 0], "y": corners[:, 1]})
     source = gl.patches(gl.images(path, axes="xyc"), (224, 224), at)
     loader = gl.Loader(source, batch_size, shuffle=True, device=device, head_start=False)

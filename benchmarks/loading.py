@@ -7,9 +7,10 @@ import torch
 
 import gpuload as gl
 from benchmarks import reading, stores, timing, transforms
+from benchmarks.sizes import sized
 from gpuload import transforms as T
 
-STEPS = 8  # per timed epoch, which includes starting the loader
+STEPS = sized(8, 2)  # per timed epoch, which includes starting the loader
 SIZE = dict(zip("zyx", reading.WINDOW[2:], strict=True))
 
 
@@ -74,7 +75,7 @@ def end_to_end(device, rounds):
     return timing.summary(per_batch, route=loader.explain().route)
 
 
-def overlap(device, rounds, steps=24):
+def overlap(device, rounds, steps=3 * STEPS):
     """A step as long as a read, against the step alone. It sleeps, or spins the GPU.
 
     The CPU has no side stream to hide a transform on, so there the loader only reads.

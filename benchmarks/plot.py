@@ -1,14 +1,16 @@
-"""Draw the ratios of one run: `python -m benchmarks.plot RESULTS.json PICTURE.png`."""
+"""Draw the ratios of one run: `python -m benchmarks.plot RESULTS.jsonl PICTURE.png`."""
 
-import json
 import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-results = json.loads(Path(sys.argv[1]).read_text())
+from benchmarks.collect import read_lines
+
+results = read_lines(Path(sys.argv[1]))
 machine = results["machine"]
-ratios = {name: each["ratio"] for name, each in results.items() if each.get("ratio")}
+workloads = {name: each for name, each in results.items() if isinstance(each, dict)}
+ratios = {name: each["ratio"] for name, each in workloads.items() if each.get("ratio")}
 figure, axis = plt.subplots(figsize=(7, 0.8 + 0.28 * len(ratios)), layout="constrained")
 axis.bar_label(
     axis.barh(list(ratios), list(ratios.values()), color="#3a7ca5"), fmt="%g×", padding=3

@@ -12,8 +12,9 @@ import zarr
 
 import gpuload as gl
 from benchmarks import stores, timing
+from benchmarks.sizes import sized
 
-WINDOW = (1, 2, 15, 256, 256)
+WINDOW = sized((1, 2, 15, 256, 256), (1, 2, 15, 44, 44))
 BATCH = 8
 
 
@@ -26,7 +27,7 @@ class Workload(NamedTuple):
 WORKLOADS = {
     "plate": Workload(stores.plate_arrays, WINDOW, BATCH),
     "sharded": Workload(lambda: stores.plate_arrays(stores.sharded), WINDOW, BATCH),
-    "volume": Workload(lambda: [stores.volume()], (128, 128, 128), BATCH),
+    "volume": Workload(lambda: [stores.volume()], sized((128, 128, 128), (40, 40, 40)), BATCH),
     "slide": Workload(lambda: [stores.slide()], (224, 224, 3), 64),
     "half-blank-slide": Workload(lambda: [stores.half_blank_slide()], (224, 224, 3), 64),
 }

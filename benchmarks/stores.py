@@ -17,10 +17,15 @@ import zarr
 from scipy import ndimage
 from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
+from benchmarks.sizes import sized
 from gpuload.storage import files
 
 FOLDER = Path(os.environ.get("GPULOAD_BENCH_DATA", Path(__file__).parent / "data"))
-FIELDS_OF_VIEW, TIMEPOINTS = 8, 4
+FOLDER /= sized("", "small")
+FIELDS_OF_VIEW, TIMEPOINTS = sized((8, 4), (2, 2))
+SIDE = sized(1024, 128)  # of a plate's images
+SLIDE_TILE = sized((2000, 2000), (200, 200))  # a slide has ten by ten
+STACK, PLANES = (1, 1, 16, SIDE, SIDE), (1, 1, 1, SIDE, SIDE)
 CHANNELS = ["Phase3D", "GFP"]
 BITSHUFFLED = BloscCodec(cname="zstd", clevel=1, shuffle="bitshuffle")
 ALL = {}
@@ -58,7 +63,7 @@ def kept(make):
 @functools.cache
 def plate_volumes():
     rngs = map(np.random.default_rng, range(len(CHANNELS)))
-    return on_all_cores(functools.partial(image, (16, 1024, 1024)), rngs)
+    return on_all_cores(functools.partial(image, (16, SIDE, SIDE)), rngs)
 
 
 def write_plate(path, dtype="float32", compressors=BITSHUFFLED, **layout):
@@ -68,7 +73,7 @@ def write_plate(path, dtype="float32", compressors=BITSHUFFLED, **layout):
     well = root.create_group("A/1", attributes={"ome": {"well": {"images": fields}}})
     multiscale = {"axes": [{"name": axis} for axis in "tczyx"], "datasets": [{"path": "0"}]}
     ome = {"multiscales": [multiscale], "omero": {"channels": [{"label": c} for c in CHANNELS]}}
-    shape = (TIMEPOINTS, len(CHANNELS), 16, 1024, 1024)
+    shape = (TIMEPOINTS, len(CHANNELS), 16, SIDE, SIDE)
     groups = [well.create_group(field["path"], attributes={"ome": ome}) for field in fields]
     arrays = [
         group.create_array("0", shape=shape, dtype=dtype, compressors=compressors, **layout)
@@ -77,7 +82,7 @@ def write_plate(path, dtype="float32", compressors=BITSHUFFLED, **layout):
 
     def write(place):
         field, t, channel = place
-        shift = np.random.default_rng(place).integers(1024, size=2)
+        shift = np.random.default_rng(place).integers(SIDE, size=2)
         arrays[field][t, channel] = np.roll(volumes[channel], shift, (1, 2))
 
     on_all_cores(write, np.ndindex(len(arrays), *shape[:2]))
@@ -86,28 +91,27 @@ def write_plate(path, dtype="float32", compressors=BITSHUFFLED, **layout):
 @kept
 def plate(path):
     """iohub's default layout: 64 chunks of 64 MiB, so a batch's windows seldom share one."""
-    write_plate(path, chunks=(1, 1, 16, 1024, 1024))
+    write_plate(path, chunks=STACK)
 
 
 @kept
 def sharded(path):
     """VisCy's layout."""
-    write_plate(path, chunks=(1, 1, 16, 256, 256), shards=(1, 1, 16, 1024, 1024))
+    write_plate(path, chunks=(1, 1, 16, SIDE // 4, SIDE // 4), shards=STACK)
 
 
-PLANES = (1, 1, 1, 1024, 1024)
 # The same plate as uint16, in other layouts that people use.
 OTHER_PLATES = {
-    "plate-uint16": {"chunks": (1, 1, 16, 1024, 1024)},
+    "plate-uint16": {"chunks": STACK},
     "lz4-planes": {"chunks": PLANES, "compressors": BloscCodec(cname="lz4", shuffle="shuffle")},
     "gzip-shards": {
-        "chunks": (1, 1, 4, 128, 128),
-        "shards": (1, 1, 16, 1024, 1024),
+        "chunks": (1, 1, 4, SIDE // 8, SIDE // 8),
+        "shards": STACK,
         "compressors": GzipCodec(level=1),
     },
-    "uncompressed": {"chunks": (1, 1, 16, 256, 256), "compressors": None},
+    "uncompressed": {"chunks": (1, 1, 16, SIDE // 4, SIDE // 4), "compressors": None},
     "zstd-planes": {"chunks": PLANES, "compressors": ZstdCodec()},
-    "zstd-large": {"chunks": (1, 1, 16, 512, 512), "compressors": ZstdCodec()},
+    "zstd-large": {"chunks": (1, 1, 16, SIDE // 2, SIDE // 2), "compressors": ZstdCodec()},
 }
 for name, layout in OTHER_PLATES.items():
     writer = functools.partial(write_plate, dtype="uint16", **layout)
@@ -134,7 +138,8 @@ def tiled(path, tile, counts, **layout):
 
 @kept
 def volume(path):
-    tile = image((256, 256, 512), np.random.default_rng(0)).astype(np.uint16)
+    shape = sized((256, 256, 512), (32, 64, 64))
+    tile = image(shape, np.random.default_rng(0)).astype(np.uint16)
     tiled(
         path,
         tile,
@@ -154,14 +159,13 @@ def tissue(shape, rng):
 
 @kept
 def slide(path):
-    write_slide(
-        path, image((2000, 2000, 3), np.random.default_rng(0), 100).clip(0, 255).astype(np.uint8)
-    )
+    tile = image((*SLIDE_TILE, 3), np.random.default_rng(0), 100)
+    write_slide(path, tile.clip(0, 255).astype(np.uint8))
 
 
 @kept
 def half_blank_slide(path):
-    write_slide(path, tissue((2000, 2000), np.random.default_rng(0)))
+    write_slide(path, tissue(SLIDE_TILE, np.random.default_rng(0)))
 
 
 def write_slide(path, tile):

@@ -1,6 +1,8 @@
 """Batch after batch through a loader with no step, as a training run would ask for them."""
 
 import functools
+import itertools
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +10,10 @@ import torch
 
 import gpuload as gl
 from benchmarks import conditions, reading, stores, timing
+from benchmarks.journal import measure
+from benchmarks.sizes import sized
 
-BATCH = 32
+BATCH = sized(32, 2)
 SIZE = dict(zip("zyx", reading.WINDOW[2:], strict=True))
 MAIN = ("plate", "sharded", "volume")
 OTHERS = ("half-blank-slide", *stores.OTHER_PLATES)
@@ -60,39 +64,81 @@ def with_tensorstore(paths, device, depth=3):
     return stream
 
 
+def assert_same_bytes(images, expected):
+    given, wanted = (x.cpu().contiguous().view(-1).view(torch.uint8) for x in (images, expected))
+    assert torch.equal(given, wanted), "the first batch differs from gpuload's on the CPU"
+
+
+def time_route(loader, device, expected):
+    with loader:
+        for number, batch in enumerate(loader):  # an epoch warms up
+            if number == 0:
+                assert_same_bytes(batch["image"], expected)
+        del batch  # so that the peak of memory holds only the timed epoch's batches
+        loader.set_epoch(0)
+        seconds = seconds_a_batch(loader, device, 3)
+        report = loader.explain()
+    result = {"ms": round(1000 * seconds, 1)}
+    result["shares"] = {route: round(share, 2) for route, share in report.route_shares.items()}
+    if report.gpu_waves:
+        result["kernels_ms"] = round(1000 * report.gpu_seconds / report.batches, 1)
+        result["waves"] = round(report.gpu_waves / report.batches, 1)
+    return result
+
+
+def time_peer(stream, batches, device, expected):
+    assert_same_bytes(next(stream(batches[:1])), expected)
+    return {"ms": round(1000 * seconds_a_batch(stream(batches), device, 3), 1)}
+
+
+def rule_for(path, device):
+    """The route that `auto` picks, and what its rule looks at."""
+    array = gl.open_array(path)
+    route = gl.explain_route(array, device)
+    return {
+        "picks": route.name,
+        "reason": route.reason,
+        "codecs": array.codecs,
+        "chunk_bytes": math.prod(array.chunks) * array.dtype.itemsize,
+    }
+
+
 def layout(name, device, steps, routes, batch=BATCH):
     source, paths, window = patches_of(name, steps * batch)
     for path in paths:
         stores.warm(path)
-    times, details = {}, {}
+    loader = functools.partial(gl.Loader, source, batch, seed=0, head_start=False)
+    with loader(device="cpu") as on_cpu:
+        expected = on_cpu.peek()["image"]
+        batches = [windows_of(each, window) for each in itertools.islice(on_cpu, 9)]
+
+    def with_route(route):
+        return time_route(loader(device=device, route=route), device, expected)
+
+    results = {"rule": measure("rule", rule_for, paths[0], device)}
     for route in routes:
-        loader = gl.Loader(source, batch, seed=0, device=device, route=route, head_start=False)
-        batches = [windows_of(each, window) for each in loader]  # warms up, and has its trials
-        loader.set_epoch(0)
-        times["gpuload" + f" {route}" * (route != "auto")] = seconds_a_batch(loader, device, 3)
-        report = loader.explain()
-        details[route] = {"shares": {k: round(v, 2) for k, v in report.route_shares.items()}}
-        if report.gpu_waves:
-            details[route]["kernels_ms"] = round(1000 * report.gpu_seconds / report.batches, 1)
-            details[route]["waves"] = round(report.gpu_waves / report.batches, 1)
-    for peer, stream in timing.available(
-        {"tensorstore": lambda: with_tensorstore(paths, device)}
-    ).items():
-        loader.set_epoch(0)
-        ours, theirs = loader.peek()["image"], next(stream(batches[:1]))
-        theirs = theirs.movedim(-1, 1) if "slide" in name else theirs
-        assert torch.equal(*[x.contiguous().view(-1).view(torch.uint8) for x in (ours, theirs)])
-        times[peer] = seconds_a_batch(stream(batches[:9]), device, 3)
-    return timing.summary({n: round(1000 * t, 1) for n, t in times.items()}, routes=details)
+        title = "gpuload" if route == "auto" else f"gpuload {route}"
+        results[title] = measure(title, with_route, route)
+    peers = timing.available({"tensorstore": lambda: with_tensorstore(paths, device)})
+    as_stored = expected.movedim(1, -1) if "slide" in name else expected
+    for peer, stream in peers.items():
+        results[peer] = measure(peer, time_peer, stream, batches, device, as_stored)
+    times = {title: each["ms"] for title, each in results.items() if "ms" in each}
+    return results | timing.summary(times)
 
 
 def streaming(names, device, rounds):
-    routes = ["auto"] if device == "cpu" else ["auto", "staged", "host", "gds"]
     results = {}
     for name in names:
-        results[name] = layout(name, device, 3 + 3 * rounds, routes if name in MAIN else routes[:1])
-        print(f"  {name}: {results[name]}", flush=True)
+        routes = ["auto", "host"] if device == "cpu" else ["auto", "staged", "host"]
+        if name in MAIN and device != "cpu":
+            routes.append("gds")
+        results[name] = measure(name, layout, name, device, 3 + 3 * rounds, routes)
     return results
+
+
+main_layouts = functools.partial(streaming, MAIN)
+other_layouts = functools.partial(streaming, OTHERS)
 
 
 def round_trips(device, rounds, latency=0.1):

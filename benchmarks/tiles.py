@@ -7,8 +7,10 @@ import numpy as np
 import torch
 
 from benchmarks import stores, timing, transforms
+from benchmarks.sizes import sized
 from gpuload import transforms as T
 
+BATCH = sized(64, 4)
 CROP, SCALE, JITTER = (224, 224), (0.9, 1.1), (0.2, 0.2, 0.2, 0.1)
 
 
@@ -127,8 +129,8 @@ def alike(results):
 
 
 def tiles2d(device, rounds):
-    field = stores.image((192, 320, 320), np.random.default_rng(0), photons=110)
-    image = torch.from_numpy(field.clip(0, 255).astype(np.uint8)).view(64, 3, 320, 320).to(device)
+    field = stores.image((3 * BATCH, 320, 320), np.random.default_rng(0), photons=110)
+    image = torch.from_numpy(field.clip(0, 255).astype(np.uint8)).view(-1, 3, 320, 320).to(device)
     batch = {"image": image, "mask": (image[:, :1] > 110).to(torch.uint8)}
     peers = {
         "kornia": with_kornia,

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.sizes import SMALL
+from gpuload.runtime.cores import thread_count
+
 # Threads spin for a while after their work, which would take a core from the next contender.
 SETTLE_SECONDS = 0.05
 PACKAGES = (
@@ -56,7 +59,8 @@ def race(contenders, make_input, compare, device, rounds, prepare=lambda: None):
 def summary(milliseconds, **details):
     """The result of one workload, with the ratio of the fastest peer's time to ours."""
     peers = {name: ms for name, ms in milliseconds.items() if not name.startswith("gpuload")}
-    ratio = round(min(peers.values()) / milliseconds["gpuload"], 1) if peers else None
+    ours = milliseconds.get("gpuload")
+    ratio = round(min(peers.values()) / ours, 1) if peers and ours else None
     return {"ratio": ratio, "milliseconds": milliseconds, **details}
 
 
@@ -81,6 +85,8 @@ def machine(device):
         "device": torch.cuda.get_device_name(device) if cuda else "cpu",
         "cpu": models[0] if models else platform.processor(),
         "cores": os.cpu_count(),
+        "reading_threads": thread_count(),
+        "small_data": SMALL,
         "python": platform.python_version(),
         **{name: installed[name] for name in PACKAGES if name in installed},
     }

@@ -12,18 +12,23 @@ from torch import nn
 
 import gpuload as gl
 from benchmarks import reading, stores, streaming, timing, transforms
+from benchmarks.journal import measure
+from benchmarks.sizes import sized
 from gpuload import transforms as T
 
-CROPS = {"plate": transforms.CROP, "volume": (96, 96, 96)}
-CLASSES, WARM_UP = 8, 4
+CROPS = {"plate": transforms.CROP, "volume": sized((96, 96, 96), (4, 32, 32))}
+PEER = "DataLoader + viscy-transforms"
+CLASSES, WARM_UP = 8, sized(4, 1)
+CONVOLUTION_WIDTH, CONVNEXT_WIDTH = sized((32, 96), (8, 4))  # of the first stage
 
 
 def convolutions(channels, depth):
-    widths, layers = [channels, 32, 64, 128, 256], []
+    widths, layers = [channels, *[CONVOLUTION_WIDTH * n for n in (1, 2, 4, 8)]], []
     for narrow, wide in itertools.pairwise(widths):
         layers += [nn.Conv3d(narrow, wide, 3, 2, 1), nn.GroupNorm(8, wide), nn.GELU()]
         layers += [nn.Conv3d(wide, wide, 3, 1, 1), nn.GroupNorm(8, wide), nn.GELU()]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(256, CLASSES))
+    head = [nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(widths[-1], CLASSES)]
+    return nn.Sequential(*layers, *head)
 
 
 class ChannelNorm(nn.LayerNorm):
@@ -45,11 +50,12 @@ class Block(nn.Module):
 
 def convnext_tiny(channels, depth):
     """ConvNeXt-T (Liu et al., 2022), with the slices as channels."""
-    layers = [nn.Flatten(1, 2), nn.Conv2d(channels * depth, 96, 4, 4), ChannelNorm(96)]
-    for width, count in [(96, 3), (192, 3), (384, 9), (768, 3)]:
-        layers += [ChannelNorm(width // 2), nn.Conv2d(width // 2, width, 2, 2)] * (width > 96)
+    first = CONVNEXT_WIDTH
+    layers = [nn.Flatten(1, 2), nn.Conv2d(channels * depth, first, 4, 4), ChannelNorm(first)]
+    for width, count in [(first, 3), (2 * first, 3), (4 * first, 9), (8 * first, 3)]:
+        layers += [ChannelNorm(width // 2), nn.Conv2d(width // 2, width, 2, 2)] * (width > first)
         layers += [Block(width) for _ in range(count)]
-    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(768), nn.Linear(768, CLASSES)]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.LayerNorm(width), nn.Linear(width, CLASSES)]
     return nn.Sequential(*layers, *head)
 
 
@@ -102,46 +108,63 @@ def with_peers(paths, batches, crop, device):
     return lambda: (augment(each.to(device, non_blocking=True).float()) for each in loader)
 
 
+def time_steps(step, images, device):
+    return 1000 * streaming.seconds_a_batch(map(step, images), device, WARM_UP)
+
+
+def ours(source, batch, augment, device, cache=None):
+    """A function that starts an epoch's images, and the loader."""
+    loader = gl.Loader(source, batch, augment, seed=0, device=device, head_start=False, cache=cache)
+    return lambda: (each["image"] for each in loader), loader
+
+
+def contender(make, steppers, alone, device):
+    """What one way of loading adds to each model's step."""
+    epoch, loader = make()
+    streaming.seconds_a_batch(epoch(), device, 1)  # compiles, fills a cache or starts workers
+
+    def with_model(title):
+        before = loader.explain() if loader is not None else None
+        result = {"added_ms": round(time_steps(steppers[title], epoch(), device) - alone[title], 1)}
+        if before is not None:
+            decoding = loader.explain().gpu_seconds - before.gpu_seconds
+            result["decoding_kernels_ms"] = round(1000 * decoding / len(loader), 1)
+        return result
+
+    return {title: measure(title, with_model, title) for title in alone}
+
+
 def workload(name, device, steps, batch=streaming.BATCH):
     source, paths, window = streaming.patches_of(name, steps * batch)
     for path in paths:
         stores.warm(path)
     augment = T.compile(transforms.cells3d_recipe(CROPS[name]))
-    options = {"seed": 0, "device": device, "head_start": False}
-    loaders = {"gpuload": gl.Loader(source, batch, augment, **options)}
-    if device != "cpu":
-        nbytes = sum(math.prod(a.shape) * a.dtype.itemsize for a in map(gl.open_array, paths))
-        cache = gl.Cache(nbytes, device)
-        loaders["gpuload, cached"] = gl.Loader(source, batch, augment, cache=cache, **options)
-    batches = [streaming.windows_of(each, window) for each in loaders["gpuload"]]
-    example = loaders["gpuload"].peek()["image"]
-    epochs = {n: lambda each=each: (b["image"] for b in each) for n, each in loaders.items()}
-    peers = {
-        "DataLoader + viscy-transforms": lambda: with_peers(paths, batches, CROPS[name], device)
+    with gl.Loader(source, batch, seed=0, device=device, head_start=False) as plain:
+        batches = [streaming.windows_of(each, window) for each in plain]
+    example = ours(source, batch, augment, device)[1].peek()["image"]
+    steppers, alone = {}, {}
+
+    def step_alone(title):
+        steppers[title] = stepper(MODELS[title], example, device)
+        alone[title] = time_steps(steppers[title], itertools.repeat(example, steps), device)
+        return {"step_ms": round(alone[title], 1)}
+
+    results = {"alone": measure("alone", lambda: {t: measure(t, step_alone, t) for t in MODELS})}
+    nbytes = sum(math.prod(a.shape) * a.dtype.itemsize for a in map(gl.open_array, paths))
+    makers = {
+        "gpuload": lambda: ours(source, batch, augment, device),
+        "gpuload, cached": lambda: ours(source, batch, augment, device, gl.Cache(nbytes, device)),
     }
-    epochs |= timing.available(peers)
-    for epoch in list(epochs.values())[1:]:  # fills the cache, and starts the workers
-        streaming.seconds_a_batch(epoch(), device, 1)
-
-    results = {}
-    for title, make in MODELS.items():
-        step = stepper(make, example, device)
-
-        def timed(images, step=step):
-            return 1000 * streaming.seconds_a_batch(
-                map(step, images), device, min(WARM_UP, steps - 1)
-            )
-
-        alone, before = timed(itertools.repeat(example, steps)), loaders["gpuload"].explain()
-        added = {n: round(timed(epoch()) - alone, 1) for n, epoch in epochs.items()}
-        decoding = loaders["gpuload"].explain().gpu_seconds - before.gpu_seconds
-        results[title] = {
-            "step_ms": round(alone, 1),
-            "added_ms": added,
-            "decoding_kernels_ms": round(1000 * decoding / steps, 1),
-        }
+    peers = {PEER: lambda: with_peers(paths, batches, CROPS[name], device)}
+    for title, make in makers.items():
+        results[title] = measure(title, contender, make, steppers, alone, device)
+    for title, epoch in timing.available(peers).items():
+        results[title] = measure(
+            title, contender, lambda e=epoch: (e, None), steppers, alone, device
+        )
     return results
 
 
 def train(device, rounds):
-    return {name: workload(name, device, WARM_UP + 4 * rounds) for name in CROPS}
+    steps = WARM_UP + sized(4, 1) * rounds
+    return {name: measure(name, workload, name, device, steps) for name in CROPS}

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from benchmarks import stores, timing
+from benchmarks.sizes import sized
 from gpuload import transforms as T
 
-CROP = (15, 192, 192)
+SHAPE = sized((15, 256, 256), (15, 44, 44))
+CROP = sized((15, 192, 192), (15, 32, 32))
 SCALE, GAMMA, GAIN, STD = (0.9, 1.1), (0.8, 1.2), (0.75, 1.25), 0.1
 
 
@@ -113,8 +115,8 @@ def alike(results):
 
 def cells3d_batch(device):
     rng = np.random.default_rng(0)
-    volumes = np.stack([stores.image((15, 256, 256), rng) for _ in range(16)])
-    return torch.from_numpy(volumes).view(8, 2, 15, 256, 256).to(device)
+    volumes = np.stack([stores.image(SHAPE, rng) for _ in range(16)])
+    return torch.from_numpy(volumes).view(8, 2, *SHAPE).to(device)
 
 
 def cells3d(device, rounds, threads=None):

@@ -1,8 +1,6 @@
 """Small synthetic data for the examples. Each function writes into a folder, and returns DATA."""
 
-import nibabel
 import numpy as np
-import tifffile
 from common import ome, write_image, write_wells
 
 
@@ -25,6 +23,8 @@ def nuclei(folder):
 
 def slides(folder):
     """Four slides at 20x and 40x. Each has a disc of tissue 300 µm across, with a dark core."""
+    import tifffile
+
     rng = np.random.default_rng(0)
     rows = ["slide,patient"]
     for number, size in enumerate([0.5, 0.25, 0.25, 0.5]):
@@ -44,6 +44,8 @@ def slides(folder):
 
 def ct_scans(folder):
     """nnU-Net's folders. Each scan has other voxels, and a bright ball 30 mm across."""
+    import nibabel
+
     rng = np.random.default_rng(0)
     for name in ("imagesTr", "labelsTr"):
         (folder / name).mkdir()
