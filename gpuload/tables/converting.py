@@ -1,6 +1,7 @@
 """Make a `Column` of what NumPy, pandas or Arrow holds, or of text that may spell numbers."""
 
 import numbers
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,10 +90,17 @@ def _large_text(array: Any) -> Any:
     return array.cast(pa.large_string()) if is_text else array
 
 
+def _with_joined_accents(text: Any) -> Any:
+    """An accent has two encodings. Before version 26, Arrow's own "NFC" gives the split one."""
+    accented = pc.unique(text.filter(pc.invert(pc.string_is_ascii(text))))
+    if not len(accented):
+        return text
+    joined = [unicodedata.normalize("NFC", each) for each in accented.to_pylist()]
+    return pc.coalesce(pa.array(joined, text.type).take(pc.index_in(text, accented)), text)
+
+
 def as_written(cells: Cells) -> Column:
-    text = pc.utf8_trim_whitespace(cells.text)
-    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():  # an accent has two encodings
-        text = pc.utf8_normalize(text, "NFC")
+    text = _with_joined_accents(pc.utf8_trim_whitespace(cells.text))
     return _from_arrow(pc.if_else(pc.equal(text, ""), pa.scalar(None, text.type), text))
 
 
