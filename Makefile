@@ -4,10 +4,13 @@ BIN := .venv/bin
 CUDA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),cu13)
 OLDEST := .venv/oldest
 OLDEST_PACKAGES := torch==2.11.0 $(if $(CUDA),triton==3.6.0)
-COMPILER_TESTS := $(addprefix tests/transforms/test_,compile.py compile_cache.py cuda_tracing.py bracketing.py)
+COMPILER_TESTS := $(wildcard tests/transforms/test_compile*.py) \
+	$(addprefix tests/transforms/test_,cuda_tracing.py bracketing.py)
+BOUNDS := .venv/bounds
+READING_TESTS := $(addprefix tests/,formats storage tables reading)
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest test-bounds lint bench
 
 demo: .venv/cuda
 	$(BIN)/python examples/segment.py $(DATA)
@@ -20,6 +23,11 @@ test: .venv/cuda
 test-oldest: $(OLDEST)/ready
 	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/python -m pytest --numprocesses=2 --dist=worksteal \
 		$(COMPILER_TESTS) $(ARGS)
+
+# The reading tests, with every dependency at its lower bound.
+test-bounds: $(BOUNDS)/ready
+	$(BOUNDS)/bin/python -m pytest --numprocesses=2 --dist=worksteal -m "not simulated_cuda" \
+		$(READING_TESTS) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -49,6 +57,16 @@ $(OLDEST)/ready: .venv/cuda
 	shared=$$($(BIN)/python $(SITE_PACKAGES)) && own=$$($(OLDEST)/bin/python $(SITE_PACKAGES)) \
 		&& echo "import site; site.addsitedir('$$shared')" > "$$own/shared.pth" \
 		&& ln -s "$$shared/nvidia" "$$own/nvidia"
+	touch $@
+
+# Each `>=` above the `all` extra becomes `==`. The tests' own packages take any version that fits.
+$(BOUNDS)/ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(BOUNDS)
+	sed '/^all = /q' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | grep -v hatchling \
+		| sed 's/>=/==/' > $(BOUNDS)/pins.txt
+	$(BOUNDS)/bin/python -m pip install --quiet --upgrade pip
+	$(BOUNDS)/bin/python -m pip install --quiet --no-compile --constraint $(BOUNDS)/pins.txt \
+		--editable ".[dev$(CUDA:%=,%)]"
 	touch $@
 
 # viscy-transforms asks for Python 3.12 but runs on 3.11.

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from gpuload.transforms.compiling.common import Input
-from gpuload.transforms.compiling.store import Program
+from gpuload.transforms.compiling.direct import graph
+from gpuload.transforms.compiling.direct.store import Program
 
 CARD = {
     "name": "H100",
@@ -104,7 +105,9 @@ def generate(transform, batch):
     """`batch` maps names to tensors, of which only the shapes and dtypes are used."""
     if not torch.version.cuda:
         pytest.skip("generating CUDA code needs a CUDA build of torch")
-    from gpuload.transforms.compiling import generating
+    if not graph.is_available():
+        pytest.skip("the direct way does not serve this torch")
+    from gpuload.transforms.compiling.direct import generating
 
     device = torch.device("cuda", 0)
     inputs = [Input(name, True, tuple(x.shape[1:]), x.dtype, device) for name, x in batch.items()]

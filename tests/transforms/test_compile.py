@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 import torch
@@ -13,11 +14,10 @@ from torch.testing import assert_close
 import gpuload as gl
 from benchmarks.transforms import cells3d_recipe
 from gpuload import transforms as T
-from gpuload.transforms.compiling.common import lacks_compiler
-from gpuload.transforms.functional import selection
+from gpuload.transforms.compiling.common import missing_tool
 from tests import interpreted
 from tests.cuda_codegen import generate
-from tests.steps import CHAINS, STEPS, WITH_FUNCTIONS, CountingBackend, make, make_batch, make_chain
+from tests.steps import CHAINS, CountingBackend, make_batch, make_chain
 
 KEYS = gl.random.keys(4, 0)
 
@@ -59,24 +59,6 @@ def test_one_graph_serves_all_keys_numbers_and_batch_sizes(name):
         assert expected["image"].std() > 0
         assert_close(T.compile(step, backend=backend)(batch, keys), expected)
     assert len(backend.graphs) == 1
-
-
-@pytest.mark.exhaustive
-@pytest.mark.inductor
-@pytest.mark.parametrize("half", [0, 1])
-@pytest.mark.parametrize("through_dynamo", [False, True])
-def test_inductor_matches_eager_for_every_step(half, through_dynamo, real_device, monkeypatch):
-    """Each step is a view of the same input, so that an error in one cannot hide in the next."""
-    monkeypatch.setattr(selection, "by_partition", selection.by_histogram)  # the GPU's fallback
-    names = [name for name in STEPS if name not in WITH_FUNCTIONS][half::2]
-    names += ["apply"] * through_dynamo
-    every = T.views(**{name.replace(" ", "_"): make(name) for name in names})
-    batch = make_batch(dtype=torch.float32 if half else torch.uint8, device=real_device)
-    actual, expected = T.compile(every)(batch, KEYS), every(batch, KEYS)
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        wrong = (actual[name].float() - expected[name].float()).abs() > 0.01
-        assert wrong.float().mean() < 0.002, name  # a tie may round either way
 
 
 def readme_recipe():
@@ -230,25 +212,86 @@ def test_user_functions_compile_alone_and_as_steps():
 def test_cuda_lacks_a_compiler_where_triton_would_find_none(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
-    assert lacks_compiler(RuntimeError(), torch.device("cuda"))
-    assert not lacks_compiler(RuntimeError(), torch.device("cpu"))
+    assert "Install gcc" in missing_tool(RuntimeError(), torch.device("cuda"))
+    assert missing_tool(RuntimeError(), torch.device("cpu")) is None
     monkeypatch.setenv("CC", "cc")
-    assert not lacks_compiler(RuntimeError(), torch.device("cuda"))
+    assert missing_tool(RuntimeError(), torch.device("cuda")) is None
 
 
-def test_without_a_compiler_it_warns_once_and_runs_eagerly(tmp_path):
-    program = """
-import torch, warnings, gpuload as gl
+@pytest.fixture
+def real_headers(tmp_path, monkeypatch):
+    """Leaves Python with an empty folder of headers, and gives the real one."""
+    paths = sysconfig.get_paths()
+    monkeypatch.setattr(sysconfig, "get_paths", lambda *_, **__: paths | {"include": str(tmp_path)})
+    for variable in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    return paths["include"]
+
+
+def test_tritons_failure_without_python_headers_names_the_package(
+    real_headers, tmp_path, monkeypatch
+):
+    """Triton builds C code like this before its first kernel. That needs no GPU."""
+    build = pytest.importorskip("triton.runtime.build")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        build.compile_module_from_src("#include <Python.h>", "driver")
+    assert "python3-dev" in missing_tool(failure.value, torch.device("cuda"))
+
+
+def test_headers_that_the_compiler_finds_elsewhere_are_not_missing(real_headers, monkeypatch):
+    monkeypatch.setenv("CPATH", f"/no/such/folder{os.pathsep}{real_headers}")
+    assert missing_tool(RuntimeError(), torch.device("cpu")) is None
+
+
+def test_missing_headers_do_not_hide_the_error_of_another_backend(real_headers):
+    def backend(graph, inputs):
+        raise RuntimeError("a broken backend")
+
+    with pytest.raises(Exception, match="a broken backend"):
+        T.compile(T.random_gain(3), backend=backend)(torch.ones(2, 1, 4, 4))
+
+
+NO_COMPILER = "os.environ['CXX'] = 'no-such-compiler'"
+NO_HEADERS = """
+paths = sysconfig.get_paths() | {"include": os.environ["TORCHINDUCTOR_CACHE_DIR"]}
+sysconfig.get_paths = lambda *_, **__: paths
+"""
+
+
+@pytest.mark.parametrize(
+    ("machine", "first", "remedy"),
+    [
+        pytest.param(NO_COMPILER, "T.random_gain(3)", "Install g++", id="compiler"),
+        pytest.param(
+            NO_HEADERS, "T.random_gain(3)", "python3-dev", id="headers", marks=pytest.mark.inductor
+        ),
+        pytest.param(
+            NO_HEADERS,
+            "lambda image, keys: 3 * image",
+            "python3-dev",
+            id="headers, through torch.compile",
+            marks=[pytest.mark.inductor, pytest.mark.exhaustive],
+        ),
+    ],
+)
+def test_without_a_tool_it_warns_once_and_runs_eagerly(machine, first, remedy, tmp_path):
+    program = f"""
+import os, sysconfig, warnings
+{machine}
+import torch, gpuload as gl
 from gpuload import transforms as T
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    for step, value in [(T.random_gain(3), 3), (T.random_gain(2), 2), (T.random_flip(), 1)]:
+    for step, value in [({first}, 3), (T.random_gain(2), 2), (T.random_flip(), 1)]:
         assert (T.compile(step)(torch.ones(2, 1, 4, 4)) == value).all()
-print([str(w.message) for w in caught if w.category is gl.FallbackWarning])
+print(*[w.message for w in caught if w.category is gl.FallbackWarning], sep="\\n")
 """
-    environment = os.environ | {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
         [sys.executable, "-c", program], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("run eagerly") == 1
+    (warning,) = done.stdout.splitlines()
+    assert "run eagerly" in warning
+    assert remedy in warning

@@ -18,16 +18,17 @@ from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from gpuload.transforms.compiling import direct, dynamo, fingerprint, generating, store
+from gpuload.transforms.compiling import direct, dynamo
 from gpuload.transforms.compiling.common import Input
-from gpuload.transforms.compiling.store import Program
+from gpuload.transforms.compiling.direct import fingerprint, graph, store
+from gpuload.transforms.compiling.direct.store import Program
 from gpuload.transforms.engine import transform
 from gpuload.transforms.engine.factory import single
 from gpuload.transforms.engine.step import Step
 from gpuload.transforms.functional import selection
 from tests.steps import STEPS, WITH_FUNCTIONS, make
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps programs")
+pytestmark = pytest.mark.skipif(not graph.is_available(), reason="only the direct way saves code")
 CPU = torch.device("cpu")
 IMAGE = torch.arange(3 * 35.0).view(3, 1, 5, 7)
 INPUT = Input("image", True, (1, 5, 7), torch.float32, CPU)
@@ -36,7 +37,7 @@ NOTICE = "gpuload: compiling a transform"
 
 def crop_and_check(image=IMAGE):
     """With no graph in memory, as in a new process."""
-    direct._shared_graph.cache_clear()
+    graph._shared_graph.cache_clear()
     assert_close(T.compile(T.center_crop(3))(image), image[..., 1:4, 2:5].float())
 
 
@@ -239,7 +240,7 @@ def test_a_users_code_is_left_to_dynamo(step):
 
 @pytest.mark.inductor
 def test_if_inductors_private_parts_change_dynamo_takes_over(monkeypatch):
-    monkeypatch.delattr(generating, "GraphLowering")
+    monkeypatch.delattr("gpuload.transforms.compiling.direct.generating.GraphLowering")
     graph_for = dynamo.graph_for  # with the eager backend, no C++ has to be built
     monkeypatch.setattr(dynamo, "graph_for", lambda *given: graph_for(*given[:2], "eager"))
     with pytest.warns(gl.FallbackWarning, match="goes through torch.compile"):

@@ -1,15 +1,13 @@
 """A long compiled pipeline runs in parts on a CPU, with the same results."""
 
-import sys
-
 import pytest
 import torch
 from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from gpuload.transforms.compiling import parts
-from gpuload.transforms.compiling.store import Program
+from gpuload.transforms.compiling.direct import graph, parts
+from gpuload.transforms.compiling.direct.store import Program
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 7, 8, 9, 33])
@@ -26,7 +24,7 @@ def test_code_for_one_batch_size_runs_whole():
 
 
 @pytest.mark.inductor
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux keeps programs")
+@pytest.mark.skipif(not graph.is_available(), reason="the direct way does not serve this torch")
 def test_results_do_not_depend_on_the_parts(monkeypatch):
     view = T.compose(T.random_resized_crop(4), T.cast(torch.float64, channels_last=True))
     pipeline = T.views(local=T.repeat(view, 3))

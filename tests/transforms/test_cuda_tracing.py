@@ -13,7 +13,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from gpuload import transforms as T
-from gpuload.transforms.compiling import generating
+from gpuload.transforms.compiling.direct.graph import is_available
 from gpuload.transforms.functional import bracketing, selection
 from tests.cuda_codegen import generate
 from tests.steps import CHAINS, make_batch, make_chain
@@ -51,18 +51,22 @@ def test_dynamo_traces_percentiles_and_users_functions(name):
 @pytest.fixture
 def traced(monkeypatch):
     """Makes `generate` stop after tracing, and lists the operations that it has traced."""
+    if not is_available():
+        pytest.skip("the direct way does not serve this torch")
     operations = []
 
     def no_code(graph, *_):
         operations.extend(node.target for node in graph.graph.nodes)
         return "", SimpleNamespace(constants={})
 
-    monkeypatch.setattr(generating, "_write_code", no_code)
+    monkeypatch.setattr("gpuload.transforms.compiling.direct.generating._write_code", no_code)
     return operations
 
 
 @pytest.mark.parametrize("name", [name for name in CHAINS if name != "functions"])
 def test_without_dynamo_each_step_traces_for_any_batch_size(name, traced):
+    from gpuload.transforms.compiling.direct import generating
+
     batch = make_batch(dtype=torch.uint16)
     program = generate(make_chain(name), batch).program
     assert not any(map(generating._is_in_place, traced))

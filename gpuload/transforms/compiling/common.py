@@ -4,8 +4,10 @@ import contextlib
 import os
 import shutil
 import sys
+import sysconfig
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -16,7 +18,11 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
     "realize_reads_threshold": 1000,
     "realize_acc_reads_threshold": 1000,
 }
-_NO_COMPILER = ("InvalidCxxCompiler", "TritonMissing", "GPUTooOldForTriton")
+_MISSING_TOOLS = {  # by the names of Inductor's errors
+    "InvalidCxxCompiler": "Inductor finds no C++ compiler. Install g++, or set CXX",
+    "TritonMissing": "Triton is missing. Install the version that torch asks for",
+    "GPUTooOldForTriton": "this GPU is too old for Triton",
+}
 Tensors = dict[Hashable, torch.Tensor]  # a batch's tensors; a bare one has the name None
 
 
@@ -33,21 +39,53 @@ class Input(NamedTuple):
 Inputs = tuple[Input, ...]
 
 
+class Graph(Protocol):
+    """What either way makes of one structure and one set of inputs."""
+
+    failed: bool  # then `torch.compile` takes over
+
+    def __call__(self, transform: Any, tensors: Tensors, keys: torch.Tensor) -> Any: ...
+
+
+class CompileError(Exception):
+    """The direct way could make no working program. Its cause says why."""
+
+
 def announce(device: torch.device) -> None:
     notice = f"gpuload: compiling a transform for {device}, which can take a minute"
     print(notice, file=sys.stderr, flush=True)
 
 
-def lacks_compiler(error: BaseException | None, device: torch.device) -> bool:
+def torch_settings(device: torch.device) -> tuple[Any, ...]:
+    """The settings that shape a graph, and that a program may well change between two calls."""
+    threads = torch.get_num_threads() if device.type == "cpu" else None
+    return threads, torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+
+
+def missing_tool(error: BaseException | None, device: torch.device) -> str | None:
+    """After Inductor has failed: what this machine lacks and how to get it, or else None."""
     # Triton needs a C compiler, but has no error type for lacking one. It looks in these places.
     has_c_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
     if device.type == "cuda" and sys.platform == "linux" and not has_c_compiler:
-        return True
+        return "Triton finds no C compiler. Install gcc, or set CC"
     while error is not None:
-        if type(error).__name__ in _NO_COMPILER:
-            return True
+        if problem := _MISSING_TOOLS.get(type(error).__name__):
+            return problem
         error = getattr(error, "inner_exception", None) or error.__cause__
-    return False
+    if not _has_python_headers():
+        return (
+            f"Python.h is missing. Install the headers of Python {sysconfig.get_python_version()}: "
+            "python3-dev on Debian and Ubuntu, or python3-devel on Fedora and Red Hat"
+        )
+    return None
+
+
+def _has_python_headers() -> bool:
+    """Inductor's C++ and Triton's driver both include Python.h, and neither has an error for it."""
+    folders = [sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")]
+    for variable in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"):
+        folders += os.environ.get(variable, "").split(os.pathsep)
+    return any(Path(folder, "Python.h").exists() for folder in folders if folder)
 
 
 def default_modes() -> contextlib.AbstractContextManager[Any]:

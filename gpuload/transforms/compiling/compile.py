@@ -9,13 +9,20 @@ import torch
 from torch import Tensor
 
 from gpuload.errors import FallbackWarning
-from gpuload.transforms.compiling import direct, dynamo, fingerprint
-from gpuload.transforms.compiling.common import Input, Tensors, default_modes, lacks_compiler
+from gpuload.transforms.compiling import direct, dynamo
+from gpuload.transforms.compiling.common import (
+    CompileError,
+    Graph,
+    Input,
+    Tensors,
+    default_modes,
+    missing_tool,
+    torch_settings,
+)
 from gpuload.transforms.engine import tuples
 from gpuload.transforms.engine.repeat import Repeated
 from gpuload.transforms.engine.transform import Identity, Transform, checked_keys, leading_tensor
 
-Graph = direct.DirectGraph | dynamo.DynamoGraph
 _MAX_GRAPHS = 256
 _eager_devices: set[str] = set()
 
@@ -55,7 +62,7 @@ class Compiled:
         graph = self._find_graph(tensors, lead.shape[0], lead.device)
         try:
             return self._run_graph(graph, batch, tensors, keys)
-        except (direct.CompileError, torch._dynamo.exc.TorchDynamoException) as error:
+        except (CompileError, torch._dynamo.exc.TorchDynamoException) as error:
             failure = error
         return self._fall_back(failure, graph, batch, keys)
 
@@ -70,14 +77,15 @@ class Compiled:
     def _fall_back(self, failure: Exception, graph: Graph, batch: Any, keys: Tensor) -> Any:
         # A mistake in the batch or in a step raises its own error here, not the compiler's.
         result = self._run_eagerly(batch, keys)
-        if lacks_compiler(failure, keys.device):
+        if self._backend == "inductor" and (problem := missing_tool(failure, keys.device)):
             _eager_devices.add(keys.device.type)
             slower = f"transforms on {keys.device.type} run eagerly, several times slower"
-            _warn(f"{slower}, because Inductor has no compiler", failure)
+            _warn(f"{slower}, because {problem}")
             return result
-        if isinstance(graph, direct.DirectGraph):
+        if not isinstance(graph, dynamo.DynamoGraph):
             graph.failed = True
-            _warn("a transform goes through torch.compile, which starts more slowly", failure)
+            reason = str(failure).partition("\n")[0]
+            _warn(f"a transform goes through torch.compile, which starts more slowly: {reason}")
             return self(batch, keys)
         if graph.uses_inductor and isinstance(failure, torch._dynamo.exc.BackendCompilerFailed):
             return self._run_graph(graph.retry_without_cache, batch, _tensors(batch), keys)
@@ -92,7 +100,7 @@ class Compiled:
         # A subclass of Tensor can redefine any operation, and only Dynamo follows that.
         no_subclass = all([type(tensor) is Tensor for tensor in tensors.values()])
         may_be_direct = no_subclass and self._backend == "inductor" and not dynamo.is_overridden()
-        settings = fingerprint.torch_settings(device)
+        settings = torch_settings(device)
         lookup = Identity(self.uncompiled), inputs, may_be_direct, settings
         graph = self._graphs.get(lookup)
         if graph is None or graph.failed:
@@ -147,9 +155,8 @@ def _restore(result: Any, batch: Any, given: Tensors, doubled: tuple[int, ...]) 
     return kept | {name: restore(name, value) for name, value in result.items()}
 
 
-def _warn(consequence: str, failure: Exception) -> None:
-    reason = str(failure).partition("\n")[0]
-    warnings.warn(f"{consequence}: {reason}", FallbackWarning, stacklevel=4)
+def _warn(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
 def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Compiled | Repeated:
@@ -159,7 +166,7 @@ def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Comp
     The batch size, the steps' numbers, and the caller's grad mode and autocast do not matter: the
     graph runs without gradients and without autocast, and a batch that requires a gradient runs
     eagerly instead. Entries that are not tensors bypass the graph, so steps cannot see them.
-    With no compiler for Inductor, it warns once and runs eagerly.
+    Where Inductor lacks a compiler or Python's headers, it warns once and runs eagerly.
     """
     if not callable(transform):
         raise TypeError(f"compile takes a transform, not a {type(transform).__name__}")

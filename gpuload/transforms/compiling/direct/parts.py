@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gpuload.transforms.compiling.store import Program
+from gpuload.transforms.compiling.direct.store import Program
 
 _KEPT_BYTES = 48 << 20  # glibc keeps up to 64 MiB of freed memory
 

@@ -3,8 +3,8 @@
 `torch.compile` runs through a pipeline four times, to find what it depends on, what it changes and
 how to differentiate it. Built-in steps are pure and need no gradient, so once is enough.
 
-This follows `torch._inductor.compile_fx`, whose parts are private. If a release of torch changes
-them, the error makes `T.compile` warn and use `torch.compile`.
+This follows `torch._inductor.compile_fx`, whose parts are private. So it runs only on the releases
+in `graph.TESTED_TORCH`.
 """
 
 import contextlib
@@ -31,9 +31,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from gpuload.transforms.compiling import fingerprint
 from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input
-from gpuload.transforms.compiling.store import Program
+from gpuload.transforms.compiling.direct import fingerprint
+from gpuload.transforms.compiling.direct.store import Program
 from gpuload.transforms.engine.transform import Transform
 from gpuload.transforms.intensity import color
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuload.transforms.compiling.common import Input
+from gpuload.transforms.compiling.common import Input, torch_settings
 from gpuload.transforms.engine.transform import Transform
 
 # The modules that run while a pipeline is traced, with all modules below them.
@@ -81,14 +81,8 @@ def key(transform: Transform, inputs: Sequence[Input], device: torch.device) -> 
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
-def torch_settings(device: torch.device) -> tuple[Any, ...]:
-    """The settings that shape a graph, and that a program may well change between two calls."""
-    threads = torch.get_num_threads() if device.type == "cpu" else None
-    return threads, torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
-
-
 def _source_digest() -> str:
-    package = Path(__file__).parents[2]
+    package = Path(__file__).parents[3]
     digest = hashlib.sha256()
     for stem in [package / name.replace(".", "/") for name in _TRACED]:
         for path in sorted([*stem.rglob("*.py"), *stem.parent.glob(f"{stem.name}.py")]):

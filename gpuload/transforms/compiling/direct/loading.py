@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuload.transforms.compiling import store
+from gpuload.transforms.compiling.direct import store
 
 Call = Callable[[list[Any]], Sequence[Tensor]]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,17 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuload.transforms.compiling import fingerprint, loading, parts, store
-from gpuload.transforms.compiling.common import Inputs, Tensors, announce, default_modes
-from gpuload.transforms.compiling.store import Program
+from gpuload.transforms.compiling.common import (
+    CompileError,
+    Inputs,
+    Tensors,
+    announce,
+    default_modes,
+    torch_settings,
+)
+from gpuload.transforms.compiling.direct import fingerprint, loading, parts, store
+from gpuload.transforms.compiling.direct.store import Program
 from gpuload.transforms.engine.transform import Transform
 
+# Any release may change the private API, and not always with an error. To add one, see
+# CONTRIBUTING.md. 2.16 has no `_is_compiling_flag`, and writes Triton kernels in another form.
+TESTED_TORCH = ("2.11", "2.14", "2.15")
 _ALIGNMENT = 16  # Inductor's GPU kernels assume that each input starts at a multiple of it
 Loaded = tuple[Program, loading.Call]
-
-
-class CompileError(Exception):
-    """No working program could be made. Its cause says why."""
 
 
 @contextlib.contextmanager
@@ -107,7 +114,7 @@ class DirectGraph:
         announce(self._device)
         from torch._inductor.async_compile import AsyncCompile
 
-        from gpuload.transforms.compiling import building, generating
+        from gpuload.transforms.compiling.direct import building, generating
 
         if self._device.type == "cuda":
             AsyncCompile.wakeup()  # the processes that will build the kernels
@@ -125,9 +132,15 @@ def _contiguous_and_aligned(tensor: Tensor) -> Tensor:
     return tensor.clone() if misaligned else tensor
 
 
+def is_available() -> bool:
+    """Whether this is Linux, with a tested release of torch. A nightly build is no release."""
+    release = re.fullmatch(r"(\d+\.\d+)\.\d+(\+.*)?", torch.__version__)
+    return sys.platform == "linux" and release is not None and release[1] in TESTED_TORCH
+
+
 def graph_for(transform: Any, inputs: Inputs, device: torch.device) -> DirectGraph | None:
-    """None if the transform or the batch needs `torch.compile`."""
-    if type(transform) is not Transform or sys.platform != "linux":
+    """None if the transform, the batch or this version of torch needs `torch.compile`."""
+    if type(transform) is not Transform or not is_available():
         return None
     if device.type not in ("cpu", "cuda") or any(each.device != device for each in inputs):
         return None
@@ -135,7 +148,7 @@ def graph_for(transform: Any, inputs: Inputs, device: torch.device) -> DirectGra
         description = fingerprint.describe((transform.structure, len(transform.numbers), inputs))
     except fingerprint.Uncacheable:
         return None
-    return _shared_graph(description, inputs, device, fingerprint.torch_settings(device))
+    return _shared_graph(description, inputs, device, torch_settings(device))
 
 
 @functools.lru_cache(maxsize=256)
