@@ -1,4 +1,4 @@
-"""The host's part in a `staged` read, with a device that does nothing. It needs no GPU.
+"""The host's part in a read on a GPU route, with a device that does nothing. It needs no GPU.
 
 Planning and tables run in Python between the core's calls, so no GPU makes a batch cost less.
 """
@@ -7,6 +7,7 @@ import contextlib
 import math
 import statistics
 import time
+import types
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,8 @@ import torch
 import gpuload as gl
 from benchmarks import reading
 from gpuload.reading import reader
-from gpuload.reading.cuda import engine, fetch, libraries, self_check
+from gpuload.reading.cuda import engine, gds, libraries, self_check
+from gpuload.reading.files import Files
 from gpuload.runtime import device as devices
 
 WORKLOADS = ("plate", "sharded", "volume", "half-blank-slide")
@@ -54,7 +56,7 @@ class IdleGpu(devices.Cuda):
     def record(self, timed=False):
         return "an event"
 
-    new_stream = wait = block = copy = keep = nothing
+    new_stream = wait = block = copy = keep = empty_cache = nothing
 
 
 class IdleCupy:
@@ -82,16 +84,35 @@ class IdleNvcomp:
         return (lambda *_: 0) if idle else self.real[name]
 
 
+class IdleKvikio:
+    """Files are really opened, and reads are only counted."""
+
+    memory_register = memory_deregister = staticmethod(nothing)
+
+    def __init__(self):
+        self.calls = 0
+
+    def CuFile(self, path, flags):
+        self.calls += 1
+        file = open(path, "rb")  # noqa: SIM115  # it closes with the handle, as kvikio's does
+        return types.SimpleNamespace(fileno=file.fileno, raw_read_async=self.read)
+
+    def read(self, target, stream, nbytes, offset, within):
+        self.calls += 1
+        return types.SimpleNamespace(check_bytes_done=lambda: nbytes)
+
+
 @contextlib.contextmanager
 def idle_device():
-    gpu, nvcomp = IdleGpu(), IdleNvcomp()
+    gpu, nvcomp, kvikio = IdleGpu(), IdleNvcomp(), IdleKvikio()
     with (
-        mock.patch.multiple(devices, count=lambda: 1, cuda=lambda index: gpu),
-        mock.patch.multiple(libraries, cupy=IdleCupy, nvcomp=lambda: nvcomp),
+        mock.patch.multiple(devices, count=lambda start: 1, cuda=lambda index: gpu),
+        mock.patch.multiple(libraries, cupy=IdleCupy, nvcomp=lambda: nvcomp, kvikio=lambda: kvikio),
+        mock.patch.object(gds.Gds, "probe", nothing),
         mock.patch.object(engine, "_ENGINES", {}),
         mock.patch.object(self_check, "verify", nothing),
     ):
-        yield
+        yield kvikio
 
 
 def stages(read, windows):
@@ -102,14 +123,16 @@ def stages(read, windows):
         def call(*arguments):
             began = time.perf_counter()
             result = function(*arguments)
-            spent.append(time.perf_counter() - began)
+            if spent is plans or plans:  # planning fetches headers too
+                spent.append(time.perf_counter() - began)
             return result
 
         return call
 
     with (
         mock.patch.object(reader, "make_plan", timed(reader.make_plan, plans)),
-        mock.patch.object(fetch.Staged, "__init__", timed(fetch.Staged.__init__, fetches)),
+        mock.patch.object(Files, "fetch", timed(Files.fetch, fetches)),
+        mock.patch.object(gds.Gds, "read_to_gpu", timed(gds.Gds.read_to_gpu, fetches)),
     ):
         began = time.perf_counter()
         read(windows)
@@ -119,24 +142,31 @@ def stages(read, windows):
 
 def host_side(device, rounds):
     results, rng = {}, np.random.default_rng()
-    with idle_device():
+    with idle_device() as kvikio:
         for name in WORKLOADS:
             make, window, batch = reading.WORKLOADS[name]
             for file in reading.files_of(make()):
                 file.read_bytes()
             arrays = [gl.open_array(path) for path in make()]
-            read = reading.with_gpuload(make(), "cuda:0", "staged")
             batches = [
                 reading.random_windows(rng, arrays, window, 4 * batch)
                 for _ in range(8 + 3 * rounds)
             ]
-            rows = [stages(read, windows) for windows in batches][8:]
+            staged, direct = (reading.with_gpuload(make(), "cuda:0", r) for r in ("staged", "gds"))
+            rows = [stages(staged, windows) for windows in batches][8:]
             plan, tables, fetching, waves = map(statistics.median, zip(*rows, strict=True))
+            for windows in batches[:8]:
+                direct(windows)
+            kvikio.calls = 0
+            in_python = [sum(stages(direct, windows)[:3]) for windows in batches[8:]]
             results[name] = {
                 "windows": 4 * batch,
+                "python_ms": round(1000 * (plan + tables), 1),
                 "plan_ms": round(1000 * plan, 1),
                 "tables_ms": round(1000 * tables, 1),
                 "fetch_ms": round(1000 * fetching, 1),
                 "waves": waves,
+                "gds_python_ms": round(1000 * statistics.median(in_python), 1),
+                "kvikio_calls": round(kvikio.calls / len(in_python)),
             }
     return results

@@ -5,16 +5,18 @@ stream too, but is called from the loop's thread: compiled functions keep state 
 torch 2.11 they fail if called while another thread compiles.
 """
 
+import collections
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpuload.runtime import device as devices
-from gpuload.runtime import pytree, stalls, threads, turns
-from gpuload.runtime.device import Cuda, DeviceLike, Event, Stream
+from gpuload.runtime import modes, pytree, stalls, threads, turns
+from gpuload.runtime.device import Cuda, DeviceLike, Event
 from gpuload.runtime.turns import Limits as Limits
 
 Stage = Callable[[Any], Any]
@@ -31,9 +33,9 @@ class _Result(NamedTuple):
 class _Feed:
     """What the background threads use. It does not refer to the iterator, so that can be freed."""
 
-    def __init__(self, gpu: Cuda | None, stream: Stream, queue: turns.BatchQueue) -> None:
+    def __init__(self, gpu: Cuda | None, queue: turns.BatchQueue) -> None:
         self.gpu = gpu
-        self.stream = stream
+        self.stream = gpu and gpu.side_stream
         self.queue = queue
         self.stopped = threading.Event()
         self._pid = os.getpid()
@@ -90,24 +92,29 @@ class _Feed:
 class PrefetchIterator(Iterator[Any]):
     """One pass over `items`. It stops when it ends, fails, is closed, or is dropped by `break`.
 
-    `load` runs in a background thread and `transform` in the loop's, both on the side `stream`.
+    `load` runs in a background thread and `transform` in the loop's, both on the side stream.
     If `ordered`, their work follows what the calling thread's stream has queued so far.
     With `overlap`, `load` runs for several batches at once, and must call `turns.await_room`.
+
+    Attributes:
+        held_seconds: How long the loop was held back for the GPU to catch up with its steps.
     """
 
     def __init__(
         self,
         items: Iterable[Any],
         gpu: Cuda | None,
-        stream: Stream,
         limits: Limits,
         load: Stage | None = None,
         transform: Stage | None = None,
         ordered: bool = True,
         overlap: bool = False,
     ) -> None:
-        self._feed = feed = _Feed(gpu, stream, turns.BatchQueue(limits, overlap))
+        self._feed = feed = _Feed(gpu, turns.BatchQueue(limits, overlap))
         self._transform = transform
+        self._modes = modes.current()
+        self._steps: collections.deque[Event] = collections.deque()
+        self.held_seconds = 0.0
         self._ahead: _Result | None = None  # the next batch, if it is transformed already
         args = iter(items), load, gpu.record() if gpu and ordered else None
         self.threads = [
@@ -123,6 +130,8 @@ class PrefetchIterator(Iterator[Any]):
         if not self._stop.alive:
             raise StopIteration
         try:
+            if feed.gpu is not None:
+                self._keep_pace(feed.gpu)
             batch, error, ready = self._ahead or self._transformed(stalls.take_or_warn(feed.queue))
             self._ahead = None
             if error is not None:
@@ -141,12 +150,20 @@ class PrefetchIterator(Iterator[Any]):
             self.close()
             raise
 
+    def _keep_pace(self, gpu: Cuda) -> None:
+        """A batch takes memory until its step has run, so only `depth` steps may be queued."""
+        self._steps.append(gpu.record())
+        if len(self._steps) > self._feed.queue.limits.depth:
+            began = time.perf_counter()
+            gpu.block(self._steps.popleft())
+            self.held_seconds += time.perf_counter() - began
+
     def _transformed(self, loaded: _Result) -> _Result:
         if self._transform is None or loaded.error is not None:
             return loaded
         feed = self._feed
         try:
-            with feed.on_stream():
+            with feed.on_stream(), modes.restored(self._modes):
                 return _Result(self._transform(loaded.batch), ready=feed.gpu and feed.gpu.record())
         except Exception as error:
             return _Result(error=error)
@@ -159,10 +176,9 @@ class PrefetchIterator(Iterator[Any]):
 class Prefetcher(contextlib.AbstractContextManager["Prefetcher"]):
     """What `gl.prefetch` returns. Each `for` loop over it starts a pass."""
 
-    def __init__(self, iterable: Iterable[Any], gpu: Cuda | None, limits: Limits) -> None:
+    def __init__(self, iterable: Iterable[Any], device: DeviceLike, limits: Limits) -> None:
         self._iterable = iterable
-        self._gpu = gpu
-        self._stream = gpu and gpu.new_stream()
+        self._device = devices.Deferred(device)
         self._limits = limits
         self._passes: weakref.WeakSet[PrefetchIterator] = weakref.WeakSet()
         self._current: PrefetchIterator | None = None  # the pass that `next(self)` advances
@@ -170,7 +186,7 @@ class Prefetcher(contextlib.AbstractContextManager["Prefetcher"]):
     def __iter__(self) -> PrefetchIterator:
         if self._current is not None and isinstance(self._iterable, Iterator):
             return self._current
-        started = PrefetchIterator(self._iterable, self._gpu, self._stream, self._limits)
+        started = PrefetchIterator(self._iterable, self._device.settle(), self._limits)
         self._passes.add(started)
         return started
 
@@ -185,8 +201,7 @@ class Prefetcher(contextlib.AbstractContextManager["Prefetcher"]):
         return True
 
     def __repr__(self) -> str:
-        device = self._gpu.device if self._gpu else "cpu"
-        return f"<Prefetcher of a {type(self._iterable).__name__}, onto {device}>"
+        return f"<Prefetcher of a {type(self._iterable).__name__}, onto {self._device}>"
 
     def close(self) -> None:
         """Stop every pass that is running."""
@@ -221,4 +236,4 @@ def prefetch(
     """
     if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
         raise TypeError(f"prefetch needs an iterable, not a {type(iterable).__name__}")
-    return Prefetcher(iterable, devices.resolve(device), Limits.of(depth, memory, timeout))
+    return Prefetcher(iterable, device, Limits.of(depth, memory, timeout))

@@ -12,22 +12,30 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-EXECUTOR, FETCH, MEMORY = (f"reading/cuda/{name}.py" for name in ("executor", "fetch", "memory"))
+EXECUTOR, GDS, WORKSPACE = (f"reading/cuda/{name}.py" for name in ("executor", "gds", "workspace"))
 ROUTES = "reading/test_routes.py"
 PREFETCH = "loader/test_prefetch.py"
 LOADER = "loader/test_loader.py"
+MEMORY = "reading/cuda/test_workspace.py"
+WITH_TORCH = "loader/test_with_torch.py"
 
 # The file, the text, what replaces it, and the tests that must notice.
 FAULTS = {
     "decoding does not wait for the upload": (EXECUTOR, "gpu.wait(ready)", "pass", ROUTES),
-    "no wait for the caller's work on out": (EXECUTOR, "gpu.wait(earlier)", "pass", ROUTES),
-    "the host does not wait for an older wave": (MEMORY, "gpu.block(claim.done)", "pass", ROUTES),
-    "the host does not wait at the end": (
-        EXECUTOR,
-        "        with self._stack:\n",
-        "        return self._stack.close()\n        with self._stack:\n",
+    "no wait for the caller's work on out": (EXECUTOR, "gpu.wait(self._earlier)", "pass", ROUTES),
+    "the host does not wait for an older wave": (
+        WORKSPACE,
+        "self._gpu.block(oldest[0].done)",
+        "pass",
         ROUTES,
     ),
+    "the host does not wait at the end": (
+        EXECUTOR,
+        "self._gpu.block(self._claims[-1].done)",
+        "pass",
+        ROUTES,
+    ),
+    "the host does not wait after an error": (EXECUTOR, "self._engine.drain()", "pass", ROUTES),
     "no record_stream on the result": (EXECUTOR, "gpu.keep(result)", "pass", ROUTES),
     "no record_stream in the consumer": (
         "prefetcher.py",
@@ -35,8 +43,19 @@ FAULTS = {
         "pass",
         PREFETCH,
     ),
-    "kvikio does not wait for its allocation": (FETCH, "gpu.wait(allocated)", "pass", ROUTES),
-    "kvikio's reads are not drained": (FETCH, "drain()  # a read", "pass  # a read", ROUTES),
+    "kvikio does not wait for its allocation": (
+        GDS,
+        "self._gpu.block(self._gpu.record())",
+        "pass",
+        ROUTES,
+    ),
+    "kvikio's reads are not drained": (GDS, "(count := wait())", "(count := nbytes)", ROUTES),
+    "kvikio's open files are trusted": (
+        GDS,
+        "file.name, file.stamp)",
+        "file.name, None)",
+        "reading/cuda/test_gds.py",
+    ),
     "the consumer does not wait": ("prefetcher.py", "feed.gpu.wait(ready)", "pass", PREFETCH),
     "no wait for the iterable's stream": ("prefetcher.py", "gpu.wait(made)", "pass", PREFETCH),
     "no record_stream on a dataset's tensors": (
@@ -62,8 +81,8 @@ FAULTS = {
     ),
     "a block's offset is one too large": (
         "reading/cuda/decode.py",
-        "positions=wave.block_position,",
-        "positions=wave.block_position + 1,",
+        '"positions": wave.block_position,',
+        '"positions": wave.block_position + 1,',
         ROUTES,
     ),
     "a decoded offset is four too large": (
@@ -80,21 +99,40 @@ FAULTS = {
     ),
     "only the last wave is inspected": (
         EXECUTOR,
-        "for wave in queued:\n",
-        "for wave in queued[-1:]:\n",
+        "for report in reports:",
+        "for report in reports[-1:]:",
         "loader/test_overlap.py",
     ),
-    "cuFile does not wait for its allocation": (
-        FETCH,
-        "gpu.block(gpu.record())  # earlier",
-        "pass  # earlier",
+    "waves do not keep out of each other's way": (
+        WORKSPACE,
+        "return any([max(",
+        "return all([max(",
+        "loader/test_overlap.py",
+    ),
+    "the workspace outgrows the budget": (
+        WORKSPACE,
+        "self._nbytes), budget)",
+        "self._nbytes), 2 * budget)",
+        MEMORY,
+    ),
+    "an outgrown workspace stays reserved": (WORKSPACE, "self._gpu.empty_cache()", "pass", MEMORY),
+    "a wave's scratch is too small": (
+        "reading/cuda/decode.py",
+        "max(*scratch, 1)",
+        "max(*scratch, 2) // 2",
         ROUTES,
     ),
-    "batches do not share the budget": (
-        MEMORY,
-        "<= self.budget",
-        "<= 2**62",
-        "loader/test_overlap.py",
+    "the loop may lead without bound": (
+        "prefetcher.py",
+        "gpu.block(self._steps.popleft())",
+        "pass",
+        WITH_TORCH,
+    ),
+    "a pinned tensor is let go too early": (
+        "runtime/device.py",
+        "self.block(self.record())",
+        "pass",
+        WITH_TORCH,
     ),
     "a refilled cache is trusted": (
         "reading/cuda/arena.py",
@@ -104,8 +142,8 @@ FAULTS = {
     ),
     "the cache crops before the upload of the other chunks": (
         "reading/cuda/caching.py",
-        "gpu.wait(earlier)",
-        "pass",
+        "budget, engine.gpu.record())",
+        "budget)",
         "reading/cuda/test_gpu_cache.py",
     ),
 }

@@ -1,6 +1,4 @@
 """Old names in reading. See `gpuload.compat`."""
 
-MOVED = {
-    "reading.routes": "reading.routing.routes",
-}
+MOVED: dict = {}
 STATES: dict = {}

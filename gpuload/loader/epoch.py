@@ -122,16 +122,18 @@ class EpochIterator(Iterator[Any]):
         if self._delivered_at is not None:
             report.loop_seconds += asked_at - self._delivered_at  # the loop's own step
         transform_before = report.transform_seconds + report.compile_seconds
+        held_before = self._batches.held_seconds
         with profiled("wait"):
             loaded: Loaded = next(self._batches)
         self._sampler.delivered(self._epoch, loaded.after)
         self._delivered_at = time.perf_counter()
-        waited = self._delivered_at - asked_at
+        held = self._batches.held_seconds - held_before  # for its own steps, and not for data
+        waited = self._delivered_at - asked_at - held
         if not report.batches:
             transforming = report.transform_seconds + report.compile_seconds - transform_before
             report.startup_seconds = waited - transforming
         report.waited_seconds += waited
-        report.loop_seconds += waited
+        report.loop_seconds += waited + held
         report.batches += 1
         report.samples += loaded.samples
         return loaded.batch

@@ -23,7 +23,7 @@ from gpuload.prefetcher import MEMORY, Limits, PrefetchIterator
 from gpuload.reading.cache import Cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.runtime import device as devices
-from gpuload.runtime.device import DeviceLike
+from gpuload.runtime.device import Cuda, DeviceLike
 from gpuload.sampling import ranks
 from gpuload.sampling.batching import Cursor, RankOrder
 from gpuload.sampling.orders import EpochOrder
@@ -99,8 +99,8 @@ class Loader:
         self._source = self._source.stratified(self._rule.names())
         self._limits = Limits.of(depth, memory, timeout)
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
-        self._cache_is_sized = False  # whether a cache on the GPU knows the size of the data
-        self._attach_device()
+        self._device = devices.Deferred(device)
+        self._make_reader()
         changing = any(s.follows_epoch for s in self._source.walk())
         self._wants_head_start = not changing if head_start is None else head_start
         self._head_start = HeadStart()
@@ -113,13 +113,23 @@ class Loader:
         order, settings = self._make_order(rank, ranks_found)
         self._sampler = Sampler(order, settings, self._source.identity, self._source.hashed_details)
 
-    def _attach_device(self) -> None:
+    def _make_reader(self) -> None:
         given = self._given
-        self._gpu = devices.resolve(given["device"])
-        self.device = self._gpu.device if self._gpu else torch.device("cpu")
-        self._reader = Reader(self._gpu, given["route"], given["device_memory"], self._cache)
-        self._report = Report(str(self.device))
+        self._reader = Reader(self._device.gpu, given["route"], given["device_memory"], self._cache)
+        self._report = Report(str(self._device))
         self._stages = Stages(self._source, self._reader, self._report)
+
+    def _attach_device(self) -> Cuda | None:
+        """Start CUDA, if the device needs it."""
+        if self._device.settle() is not self._reader.gpu:
+            self._make_reader()
+        return self._reader.gpu
+
+    @property
+    def device(self) -> torch.device:
+        """Where the batches are. Asking for it settles what a plain "cuda" means."""
+        gpu = self._attach_device()
+        return gpu.device if gpu else torch.device("cpu")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For launchers that spawn their ranks. The copy has the same seed and position."""
@@ -143,7 +153,7 @@ class Loader:
         seed = self._seed
         if seed is None:
             is_random = self._shuffle or bool(described.keys() - {"steps"})
-            seed = ranks.agreed_seed(world_size, is_random, self._gpu)
+            seed = ranks.agreed_seed(world_size, is_random, self._attach_device)
         length = rule.steps * global_batch_size if rule.steps and samples.period else samples.period
         order = RankOrder(samples, length, self.batch_size, seed, self._drop_last, rank, world_size)
         if order.steps() == 0:
@@ -167,7 +177,8 @@ class Loader:
         """A loader made before `torch.distributed` was set up, as for Lightning, joins it here."""
         if self._may_join and (found := ranks.resolve(None, None)) != (0, 1):
             self._head_start.close()
-            self._attach_device()
+            self._device = devices.Deferred(self._given["device"])
+            self._make_reader()
             self._sampler.reorder(*self._make_order(*found))
             self._may_join = False  # only now, or after an error each rank would take all samples
         return self._sampler
@@ -250,9 +261,7 @@ class Loader:
     def _start_sources(self) -> None:
         for source in self._source.walk():
             source.start()
-        if self._cache is not None and self._cache.on_gpu is not None and not self._cache_is_sized:
-            self._cache.on_gpu.expect(each for s in self._source.walk() for each in s.arrays())
-            self._cache_is_sized = True
+        self._attach_device()  # after any workers have been forked
 
     def _close_sources(self) -> None:
         for source in self._source.walk():
@@ -307,6 +316,7 @@ class Loader:
             iterator.close()
         self._head_start.close()
         self._close_sources()
+        self._reader.release()
 
     def __enter__(self) -> "Loader":
         return self
@@ -321,6 +331,6 @@ class Loader:
         parts |= {"sampler": self._rule} if self._given["sampler"] else {}
         lines = "".join(f"\n{name}: {part}" for name, part in parts.items() if part is not None)
         return (
-            f"Loader of {len(self):,} batches of {self.batch_size} on {self.device}{rank}, next at "
-            f"epoch {self.sampler.upcoming.epoch}{textwrap.indent(lines, '    ')}"
+            f"Loader of {len(self):,} batches of {self.batch_size} on {self._device}{rank}, "
+            f"next at epoch {self.sampler.upcoming.epoch}{textwrap.indent(lines, '    ')}"
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpuload.common.options import format_bytes
-from gpuload.reading.routing.routes import Route
+from gpuload.reading.routes import Route
 
 _IDLE_FRACTION = 0.05  # a loop that waits less than this is fed
 _WASTEFUL = 2.5  # bytes decoded for each one delivered
@@ -84,6 +84,8 @@ class Report:
         """What to change to make the loop faster."""
         if self.bottleneck is None:
             return ""
+        if self.bottleneck == "step" and self._gpu_reads:
+            return "the loader keeps up, so try route='host', which leaves the GPU to your step"
         if self.bottleneck == "step":
             return "the loader keeps up, so only a faster training step helps"
         if self.bottleneck == "transform":

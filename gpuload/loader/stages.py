@@ -45,7 +45,6 @@ class Stages:
         self.report = report
         self._source = source
         self._reader = reader
-        self._stream = reader.gpu and reader.gpu.new_stream()
 
     def prefetch(
         self,
@@ -62,9 +61,9 @@ class Stages:
         gpu = self._reader.gpu
         if not self._source.loads_on_side_stream:  # a dataset's code uses the default stream
             loaded = map(load, specs)
-            return PrefetchIterator(loaded, gpu, self._stream, limits, None, stage, ordered)
+            return PrefetchIterator(loaded, gpu, limits, None, stage, ordered)
         overlap = overlap and any(source.reads_storage for source in self._source.walk())
-        return PrefetchIterator(specs, gpu, self._stream, limits, load, stage, ordered, overlap)
+        return PrefetchIterator(specs, gpu, limits, load, stage, ordered, overlap)
 
     def canvases(self, transform: Transform | None) -> Canvases:
         return fusing.canvases_for(self._source, transform)

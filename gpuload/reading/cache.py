@@ -26,9 +26,8 @@ _REPLACING_BYTES = 4 << 20
 class Cache:
     """Chunks in host or GPU memory, for `cache=` in `gl.read` and `gl.Loader`.
 
-    On the host they are decoded, and the least recently used go first. On a GPU they are decoded
-    if the budget holds all the data, and otherwise stay compressed; the first to come stay. A
-    chunk whose file has changed is read again.
+    Chunks are held decoded. On the host, the least recently used go first. On a GPU, the first to
+    come stay. A chunk whose file has changed is read again.
 
     Args:
         budget: Bytes, or text such as "8GB". A GPU gives all of it at the first read.
@@ -44,7 +43,7 @@ class Cache:
         self._chunks = Lru(parse_bytes(budget, "cache"))
         named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
         if named.type != "cpu":
-            devices.resolve(named)  # raises for a device that is not there
+            devices.resolve(named, start=False)  # raises for a device that is not there
             self.on_gpu = Arena(self.budget, named.index)
         self.hits = self.misses = 0
 

@@ -93,12 +93,6 @@ class Files:
         job = Job("stamp_file", files.struct, len(paths), urgent=True, reading=files.being_read)
         return files if job.run(waits=True) else None
 
-    def followed_by(self, file: File) -> "Files":
-        """With one more, which is only a name and a size, and is never fetched."""
-        stamps = np.vstack([self.stamps, [file.size, 0, 0, 0]])
-        objects = None if self._objects is None else [*self._objects, file]
-        return Files([*self.names, file.name], stamps, objects)
-
     def __len__(self) -> int:
         return len(self.names)
 
@@ -164,12 +158,7 @@ class Files:
             download_all(zip(objects, offset.tolist(), nbytes.tolist(), strict=True))
 
     def request(
-        self,
-        ranges: Ranges,
-        address: int = 0,
-        nbytes: int = 0,
-        task_nbytes: int = 0,
-        cufile: np.ndarray | None = None,
+        self, ranges: Ranges, address: int = 0, nbytes: int = 0, task_nbytes: int = 0
     ) -> Struct:
         """A `struct Fetch`. The C core copies from memory what does not lie in a local file."""
         memory = None
@@ -186,7 +175,6 @@ class Files:
             files=self.struct,
             ranges=Struct.of("Ranges", ranges),
             memory=memory,
-            cufile=cufile,
             buffer=address,
             nbytes=nbytes,
             task_nbytes=task_nbytes,
@@ -200,10 +188,10 @@ class Files:
         for file, group in itertools.groupby(rows, operator.itemgetter(0)):
             self[file].read_ranges(group, buffer)
 
-    def fetch(self, ranges: Ranges, buffer: np.ndarray) -> float:
-        """Read one wave's ranges into `buffer`, on all threads. Returns the seconds of work."""
+    def fetch(self, ranges: Ranges, buffer: np.ndarray) -> None:
+        """Read one wave's ranges into `buffer`, on all threads."""
         if not len(ranges):
-            return 0.0
+            return
         if native := library.load():
             nbytes = len(buffer)
             each = min(_TASK_BYTES, nbytes * _TASK_RANGES // len(ranges) + 1)
@@ -211,13 +199,11 @@ class Files:
             count = -(-nbytes // each)
             job = Job("fetch_part", request, count, urgent=True, reading=self.being_read)
             if job.run(waits=each < _TASK_BYTES // 4):
-                return job.seconds
-        began = time.perf_counter()
+                return
         tasks = ranges.split(_PYTHON_TASK_BYTES).groups(_PYTHON_TASK_BYTES)
         threads.run_all(lambda number: self.read_rows(tasks[number], buffer.data), len(tasks))
         if native:
             warn_of_c_failure(self.names[ranges.file[0]])
-        return time.perf_counter() - began
 
     def read(self, file: np.ndarray, offset: np.ndarray, nbytes: np.ndarray) -> np.ndarray:
         """These ranges, end to end."""

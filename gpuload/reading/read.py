@@ -18,7 +18,7 @@ from gpuload.reading.cache import Cache, shared_cache
 from gpuload.reading.host import whole
 from gpuload.reading.plan.windows import Pad, Windows, padding
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
-from gpuload.reading.routing.routes import Route
+from gpuload.reading.routes import Route
 from gpuload.runtime import device as devices
 from gpuload.runtime.device import Cuda, DeviceLike
 
@@ -47,7 +47,7 @@ def read(
             in `numpy.pad`. With None, a window that leaves the array raises `IndexError`.
         route: "auto", "gds", "staged" or "host". `explain_route` tells what "auto" picks.
         out: A contiguous tensor to fill. After an error, its content is undefined.
-        device_memory: How much the GPU routes may use beside the result.
+        device_memory: How much GPU memory the GPU routes may reserve beside the result.
         cache: A `Cache`, or a budget such as "8GB" for one on the host that calls share.
         missing: As in `open_array`. None leaves it to each array.
 
@@ -92,7 +92,7 @@ def read(
 def explain_route(
     array: Any, device: DeviceLike = None, *, device_memory: int | str = DEVICE_MEMORY
 ) -> Route:
-    """The route that `route="auto"` last took for such arrays, or else will take first."""
+    """The route that `route="auto"` takes for these arrays, and the reason for it."""
     return Reader(devices.resolve(device), "auto", device_memory).choose(_open_all(array)[0])
 
 

@@ -7,23 +7,19 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gpuload.common.options import parse_bytes
-from gpuload.errors import ReadError, RouteError
+from gpuload.errors import RouteError
 from gpuload.formats.array import Array
+from gpuload.reading import routes
 from gpuload.reading.cache import Cache, stream_cache
 from gpuload.reading.cuda import caching, executor
-from gpuload.reading.cuda.engine import Engine, engine_of
-from gpuload.reading.cuda.fetch import Staged, transport_of
-from gpuload.reading.cuda.memory import DeviceMemory
 from gpuload.reading.plan.chunks import ChunkKind
 from gpuload.reading.plan.pieces import ChunkedWindows, split_windows
 from gpuload.reading.plan.planner import Plan, make_plan, plan_pieces
 from gpuload.reading.plan.windows import Pad, Windows
-from gpuload.reading.routing import routes
-from gpuload.reading.routing.routes import Route
+from gpuload.reading.routes import Route
 from gpuload.reading.runner import Runner
 from gpuload.reading.stats import ReadStats
 from gpuload.runtime import turns
@@ -53,11 +49,11 @@ class Reader:
             )
         self.gpu, self.cache, self.stats = gpu, cache, ReadStats()
         self._host_cache = None if cache is None or cache.on_gpu else cache
-        memory = DeviceMemory(parse_bytes(device_memory, "device_memory"))
-        self._runner = Runner(gpu, route, memory, self._host_cache is not None, self.stats)
+        budget = parse_bytes(device_memory, "device_memory")
+        self._runner = Runner(gpu, route, budget, self._host_cache is not None, self.stats)
 
     def on_host(self) -> "Reader":
-        """A reader onto the CPU that groups this one's counts, and its cache if that is there."""
+        """A reader onto the CPU that shares this one's counts, and its cache if that is there."""
         reader = copy.copy(self)
         reader.gpu, reader.cache = None, self._host_cache
         reader._runner = dataclasses.replace(self._runner, gpu=None, route="auto")
@@ -65,6 +61,10 @@ class Reader:
 
     def choose(self, arrays: Sequence[Array]) -> Route:
         return self._runner.choose(arrays)
+
+    def release(self) -> None:
+        """Let go of the GPU's workspace, until the next read."""
+        self._runner.block = None
 
     def read(
         self,
@@ -112,48 +112,24 @@ class Reader:
     def _through_gpu_cache(
         self, chunked: ChunkedWindows, shape: tuple[int, ...], out: Tensor | None
     ) -> tuple[Plan, Tensor]:
-        assert self.gpu is not None and self.cache is not None and self.cache.on_gpu is not None
-        engine = engine_of(self.gpu)
-        arena = self.cache.on_gpu
+        assert self.cache is not None
+        runner, engine = self._runner, self._runner.engine()
         if obstacle := engine.obstacle("staged"):
             raise RouteError(f"a cache on the GPU cannot run: {obstacle}")
         turns.await_room()  # before the cache's lock, which an earlier batch may need
-        arena.expect((array, 1.0) for array in chunked.arrays)
-        route = next(iter(self._runner.possible(chunked.arrays)))
-        if route in ("gds", "staged") and not arena.holds_all:
-            plan = plan_pieces(chunked)
-            held = self._hold_stored(self.cache, engine, route, chunked)
-            any_held = (held.offsets >= 0).any()
-            return plan, self._runner.run(plan, shape, out, held if any_held else None)
 
         def fill(plan: Plan, target: Tensor) -> Tensor:
-            return self._runner.run(plan, tuple(target.shape), target)
+            return runner.run(plan, tuple(target.shape), target)
 
-        held = caching.hold_decoded(self.cache, engine, chunked, fill)
-        plan = plan_pieces(chunked, skipped=held.offsets >= 0)
+        lease = caching.hold(self.cache, engine, chunked, fill)
+        plan = plan_pieces(chunked, skipped=lease.offsets >= 0)
         if len(plan.spans) or len(plan.delegated):
-            result = self._runner.run(plan, shape, out)
+            result = runner.run(plan, shape, out)
         else:
-            result, _ = executor.execute(engine, "staged", plan, self._runner.memory, shape, out)
+            result, _ = executor.execute(engine, "staged", plan, runner.budget, shape, out)
             self.stats.add(_CACHED)
-        caching.crop_decoded(engine, self._runner.memory, chunked, held, result)
+        caching.crop(engine, runner.budget, chunked, lease, result)
         return plan, result
-
-    def _hold_stored(
-        self, cache: Cache, engine: Engine, route: str, chunked: ChunkedWindows
-    ) -> caching.ArenaChunks:
-        transport = transport_of(engine, route, chunked.arrays)
-        try:
-            return caching.hold_stored(cache, engine, self._runner.memory, transport, chunked)
-        except (ReadError, torch.OutOfMemoryError):
-            raise
-        except RuntimeError as failure:
-            if transport is Staged:
-                raise
-            # Through pinned memory, a file that is at fault raises the usual error.
-            held = caching.hold_stored(cache, engine, self._runner.memory, Staged, chunked)
-            self._runner.give_up(engine, route, chunked.arrays, failure)
-            return held
 
 
 def _count_missing(plan: Plan) -> int:

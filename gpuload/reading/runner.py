@@ -1,55 +1,72 @@
-"""Run a plan on the chosen route, and fall back or fail clearly when it goes wrong."""
+"""Run a plan on its route, and fall back or fail clearly when that goes wrong."""
 
-import contextlib
 import dataclasses
 import math
+import os
+import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload.common.options import format_bytes
 from gpuload.errors import FallbackWarning, ReadError, RouteError
 from gpuload.formats.array import Array
-from gpuload.formats.codecs.layout import Codec
-from gpuload.reading.cuda import caching, executor, resident, self_check
-from gpuload.reading.cuda.engine import Engine, engine_of
-from gpuload.reading.cuda.memory import DeviceMemory
+from gpuload.reading import routes
+from gpuload.reading.cuda import executor, resident, self_check
+from gpuload.reading.cuda.engine import Engine, NoRoom, Unfit, engine_of
+from gpuload.reading.cuda.workspace import Block
 from gpuload.reading.host import executor as host
 from gpuload.reading.host.buffers import OUTPUTS
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.plan.schedule import download
-from gpuload.reading.routing import routes
-from gpuload.reading.routing.choosing import Choice
-from gpuload.reading.routing.routes import Route
-from gpuload.reading.routing.speeds import Cost, Work
+from gpuload.reading.routes import Route
 from gpuload.reading.stats import ReadStats
 from gpuload.runtime import turns
 from gpuload.runtime.device import Cuda
+
+
+class GpuIsFull(RouteError, torch.OutOfMemoryError):
+    """A route that was named has no room on the GPU."""
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @dataclasses.dataclass
 class Runner:
     gpu: Cuda | None
     route: str
-    memory: DeviceMemory
+    budget: int
     cached_on_host: bool
     stats: ReadStats
+    block: Block | None = None  # it keeps the workspace from one read to the next
+    _met: set[str] = dataclasses.field(default_factory=set)  # the names of arrays
+    _met_nbytes: int = 0
 
     def choose(self, arrays: Sequence[Array]) -> Route:
-        """The route that reads of these arrays have last taken, or will take first."""
-        possible = self.possible(arrays)
-        name = next(iter(possible))
-        reason = ""
-        if self.gpu is not None and len(possible) > 1:
-            chooser = engine_of(self.gpu).chooser
-            name, reason = chooser.usual(arrays, list(possible), self.memory.budget)
-        return routes.explained(name, reason, possible[name])
+        given = arrays, self.gpu, self.budget
+        if self.route != "auto":
+            return routes.by_name(self.route, *given, cached=self.cached_on_host)
+        huge = self.gpu is not None and self._has_met_huge_data(arrays)
+        return routes.by_rule(*given, cached=self.cached_on_host, huge=huge)
 
-    def possible(self, arrays: Sequence[Array]) -> dict[str, str]:
-        budget, cached = self.memory.budget, self.cached_on_host
-        return routes.possible(arrays, self.gpu, self.route, budget, cached=cached)
+    def _has_met_huge_data(self, arrays: Sequence[Array]) -> bool:
+        """Whether all the files that it has read from would, decoded, outgrow the host's memory."""
+        for array in arrays:
+            if array.anchor and array.name not in self._met:
+                self._met.add(array.name)
+                self._met_nbytes += math.prod(array.shape) * array.dtype.itemsize
+        return sys.platform == "linux" and self._met_nbytes > host_memory()
+
+    def engine(self) -> Engine:
+        assert self.gpu is not None
+        engine = engine_of(self.gpu)
+        self.block = engine.workspace.block()
+        return engine
 
     def empty(self, shape: tuple[int, ...], like: Array) -> Tensor:
         if self.gpu is not None:
@@ -57,108 +74,70 @@ class Runner:
         memory = OUTPUTS.take(math.prod(shape) * like.dtype.itemsize)
         return torch.from_numpy(memory.view(like.dtype).reshape(shape))
 
-    @contextlib.contextmanager
-    def _choosing(self, plan: Plan, shape: tuple[int, ...], on_gpu: bool) -> Iterator[Choice]:
-        """If `on_gpu`, a cache there has some of the bytes, so the host comes last."""
-        possible = self.possible(plan.arrays)
-        if self.gpu is None or len(possible) == 1 or on_gpu or not len(plan.spans):
-            name = next(iter(possible))
-            yield Choice(name, possible[name])
-            return
-        chooser, work = engine_of(self.gpu).chooser, _work(plan, shape)
-        with chooser.choose(plan.arrays, list(possible), work, self.memory.budget) as choice:
-            choice.remark = possible[choice.route]
-            yield choice
-
-    def run(
-        self,
-        plan: Plan,
-        shape: tuple[int, ...],
-        out: Tensor | None,
-        held: caching.ArenaChunks | None = None,
-    ) -> Tensor:
-        """`held` gives the chunks that a cache on the GPU has as they are stored."""
-        cached = plan if held is None else caching.from_arena(plan, held)
+    def run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None) -> Tensor:
+        route = self.choose(plan.arrays)
         if any(array.remote for array in plan.arrays):
-            download(cached)
-        with self._choosing(plan, shape, held is not None) as choice:
-            if choice.route in ("gds", "staged"):
-                outcome = self._on_gpu(choice.route, plan, cached, shape, out, held)
-            else:
-                outcome = self._without_decoder(choice.route, plan, shape, out)
-            choice.cost = outcome and outcome[1]
-        if outcome is None:
-            return self.run(plan, shape, out, held)
-        route = routes.explained(choice.route, choice.reason, choice.remark)
-        self.stats.add(route, choice.cost, decoded_bytes=plan.decoded_nbytes())
-        return outcome[0]
-
-    def _without_decoder(
-        self, route: str, plan: Plan, shape: tuple[int, ...], out: Tensor | None
-    ) -> tuple[Tensor, Cost]:
-        turns.await_room()
-        result = self.empty(shape, plan.arrays[0]) if out is None else out
-        if route == "resident":
-            resident.execute(plan, result)
-            return result, Cost()
-        if self.gpu is None:
-            return result, Cost(host.execute(plan, result.numpy().reshape(-1)))
-        pinned = self.gpu.pinned(shape, result.dtype)
-        seconds = host.execute(plan, pinned.numpy().reshape(-1))
-        self.gpu.copy(pinned, result)
-        return result, Cost(seconds)
-
-    def _on_gpu(
-        self,
-        route: str,
-        plan: Plan,
-        cached: Plan,
-        shape: tuple[int, ...],
-        out: Tensor | None,
-        held: caching.ArenaChunks | None,
-    ) -> tuple[Tensor, Cost] | None:
-        """Returns None if the route has failed, and `auto` should take the next one."""
-        assert self.gpu is not None
-        engine = engine_of(self.gpu)
-        lease = held and held.lease
+            download(plan)
+        if route.name not in ("gds", "staged"):
+            return self._without_decoder(route, plan, shape, out)
+        engine = self.engine()
         try:
-            result, cost = executor.execute(engine, route, cached, self.memory, shape, out, lease)
-            self_check.verify(engine, route, plan, result)
-            return result, cost
-        except (ReadError, torch.OutOfMemoryError):
+            result, cost = executor.execute(engine, route.name, plan, self.budget, shape, out)
+            self_check.verify(engine, route.name, plan, result)
+            self.stats.add(route, cost, decoded_bytes=plan.decoded_nbytes())
+            return result
+        except ReadError:
             raise
         except Exception as error:
-            failure = error
-        # The host judges whether the data or the route is at fault. So damage gives the same
-        # error on every route, and the kernels need only say that something is wrong.
-        host.execute(plan, np.empty(math.prod(shape), plan.arrays[0].dtype))
-        self.give_up(engine, route, plan.arrays, failure)
-        return None
+            reason = self._explain(error, route.name, plan, shape)
+            is_full, is_unfit = isinstance(error, torch.OutOfMemoryError), isinstance(error, Unfit)
+        if is_full:
+            engine.workspace.give_up()
+        # If the data is at fault, this raises. So damage gives the same error on every route.
+        result = self._without_decoder(Route("host", reason), plan, shape, out)
+        if is_unfit:
+            engine.failed.update({(route.name, a.layout): reason for a in plan.arrays if a.layout})
+        which = "such reads" if is_unfit or is_full else "this read"
+        warnings.warn(f"{reason}. Another route takes {which}.", FallbackWarning, stacklevel=1)
+        return result
 
-    def give_up(
-        self, engine: Engine, route: str, arrays: Sequence[Array], failure: Exception
-    ) -> None:
-        """The data is intact, and the route is at fault. Only `auto` goes on, without it."""
-        reason = f"route {route!r} failed on {arrays[0].name}, which the host can read: {failure}"
-        if not engine.usable():
-            raise RouteError(
-                f"{reason}. The GPU is unusable until this process restarts: use route='host'"
-            ) from failure
-        if self.route != "auto":
-            raise RouteError(reason) from failure
-        engine.failed.update({(route, a.layout): reason for a in arrays if a.layout})
-        warnings.warn(f"{reason}. The next route takes over.", FallbackWarning, stacklevel=1)
+    def _explain(self, error: Exception, route: str, plan: Plan, shape: tuple[int, ...]) -> str:
+        """Why a GPU route has failed. This raises unless the host may take over."""
+        named = self.route != "auto"
+        if isinstance(error, torch.OutOfMemoryError):
+            if named:
+                raise GpuIsFull(
+                    f"route {route!r} cannot run: the GPU has no room for the batch and up to "
+                    f"device_memory={format_bytes(self.budget)!r}. Lower that, or use route='host'"
+                ) from error
+            return routes.NO_ROOM
+        if isinstance(error, NoRoom):
+            if named:
+                raise RouteError(f"route {route!r} cannot run: {error}") from None
+            return str(error)
+        reason = (
+            f"route {route!r} failed on {plan.arrays[0].name}, which the host can read: {error}"
+        )
+        is_usable = self.engine().drain()
+        if is_usable and not named:
+            return reason
+        host.execute(plan, np.empty(math.prod(shape), plan.arrays[0].dtype))  # raises for damage
+        if not is_usable:
+            reason += ". The GPU is unusable until this process restarts: use route='host'"
+        raise RouteError(reason) from error
 
-
-def _work(plan: Plan, shape: tuple[int, ...]) -> Work:
-    chunks, spans = plan.chunks, plan.spans
-    block = chunks.block_nbytes[spans.chunk]
-    slowest = int(block.argmax())
-    return Work(
-        codec=Codec(chunks.codec[spans.chunk[slowest]]),
-        bitstream_nbytes=int(block[slowest]),
-        spans=len(spans),
-        stored=float(plan.stored_nbytes().sum()),
-        decoded=float(spans.nbytes.sum()),
-        delivered=math.prod(shape) * plan.arrays[0].dtype.itemsize,
-    )
+    def _without_decoder(
+        self, route: Route, plan: Plan, shape: tuple[int, ...], out: Tensor | None
+    ) -> Tensor:
+        turns.await_room()
+        result = self.empty(shape, plan.arrays[0]) if out is None else out
+        if route.name == "resident":
+            resident.execute(plan, result)
+        elif self.gpu is None:
+            host.execute(plan, result.numpy().reshape(-1))
+        else:
+            pinned = self.gpu.pinned(shape, result.dtype)
+            host.execute(plan, pinned.numpy().reshape(-1))
+            self.gpu.copy(pinned, result)
+        self.stats.add(route, decoded_bytes=plan.decoded_nbytes())
+        return result

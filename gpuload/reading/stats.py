@@ -4,8 +4,8 @@ import collections
 import threading
 from typing import Any
 
-from gpuload.reading.routing.routes import Route
-from gpuload.reading.routing.speeds import Cost
+from gpuload.reading.cuda.executor import Cost
+from gpuload.reading.routes import Route
 
 
 class ReadStats:
@@ -26,7 +26,7 @@ class ReadStats:
                 self._routes[route.name] = route
                 self._reads[route.name] += 1
             if cost is not None:
-                self.sums.update(gpu_seconds=cost.gpu_seconds, gpu_waves=cost.waves)
+                self.sums.update(gpu_seconds=cost.seconds, gpu_waves=cost.waves)
                 self._one_wave_nbytes = max(self._one_wave_nbytes, cost.one_wave_nbytes)
 
     def totals(self) -> dict[str, Any]:

@@ -5,17 +5,22 @@ device in its place.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpuload.common.lazy import lazy_property
+
 DeviceLike = torch.device | str | int | None
 Stream = Any
 Event = Any
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class Cuda:
@@ -28,9 +33,18 @@ class Cuda:
         """A stream that does not synchronize with the default stream."""
         return torch.cuda.Stream(self.device, priority=-1 if urgent else 0)
 
+    @lazy_property
+    def side_stream(self) -> Stream:
+        """The one on which all loaders upload and transform. torch keeps a pool for each stream."""
+        return self.new_stream()
+
     def select(self) -> None:
-        """Make this the GPU that "cuda" means in the calling thread, from now on."""
+        """Set up a background thread: "cuda" means this GPU, and it may work during a capture."""
         torch.cuda.set_device(self.device)
+        if sys.platform == "linux" and torch.version.cuda:
+            # By default, while the loop captures a graph, no other thread may allocate or wait.
+            mode = ctypes.c_int(_RELAXED_CAPTURE)
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
     def current_stream(self) -> Stream:
         return torch.cuda.current_stream(self.device)
@@ -71,6 +85,15 @@ class Cuda:
         """Device memory. Work queued earlier on the current stream may still be using it."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def part(self, memory: Tensor, start: int, count: int, dtype: torch.dtype) -> Tensor:
+        """Bytes of `memory` as a buffer of their own, which the current stream is about to fill."""
+        part = memory[start : start + count * dtype.itemsize]
+        return part if dtype is torch.uint8 else part.view(dtype)
+
+    def empty_cache(self) -> None:
+        """Give the memory that torch keeps unused back to the driver."""
+        torch.cuda.empty_cache()
+
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
 
@@ -95,9 +118,12 @@ class Cuda:
         """Queue a copy to this GPU. `tensor` may be changed as soon as this returns."""
         if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.requires_grad:
             return tensor.to(self.device)
-        staged = self.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor)
         result = self.empty(tuple(tensor.shape), tensor.dtype)
-        self.copy(staged, result)
+        if tensor.is_contiguous() and tensor.is_pinned():
+            self.copy(tensor, result)
+            self.block(self.record())  # its owner may refill it
+        else:
+            self.copy(self.pinned(tuple(tensor.shape), tensor.dtype).copy_(tensor), result)
         return result
 
 
@@ -113,12 +139,18 @@ def _dense_parts(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.values(), tensor.offsets()  # type: ignore[attr-defined]  # a jagged tensor
 
 
-def count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+def count(*, start: bool = True) -> int:
+    """Without `start`, it counts those that the driver lists, which torch may be unable to use."""
+    return torch.cuda.device_count() if not start or torch.cuda.is_available() else 0
 
 
 def current_index() -> int:
     return torch.cuda.current_device()
+
+
+def has_started() -> bool:
+    """A child that is forked after this cannot use CUDA."""
+    return torch.cuda.is_initialized()
 
 
 @functools.cache
@@ -126,14 +158,17 @@ def cuda(index: int) -> Cuda:
     return Cuda(index)
 
 
-def resolve(device: DeviceLike) -> Cuda | None:
+def resolve(device: DeviceLike, *, start: bool = True) -> Cuda | None:
     """The GPU that `device` names, or None for the CPU.
 
     None means CUDA where there is one. "cuda" with no index means the calling thread's current
     GPU. While that is still GPU 0, it means the GPU that `LOCAL_RANK` names.
+
+    Without `start`, CUDA is not started. Unless it `has_started`, the answer is then a forecast.
     """
+    start = start or has_started()
     if device is None:
-        if not count():
+        if not count(start=start):
             return None
         device = "cuda"
     named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -141,14 +176,31 @@ def resolve(device: DeviceLike) -> Cuda | None:
         return None
     if named.type != "cuda":
         raise ValueError(f"device={str(named)!r} is not supported: use 'cpu' or a CUDA device")
-    present = count()
+    present = count(start=start)
     index: int | None = named.index
     if index is None and present:
         local_rank = int(os.environ.get("LOCAL_RANK", 0))
-        index = current_index() or (local_rank if local_rank < present else 0)
+        index = (current_index() if start else 0) or (local_rank if local_rank < present else 0)
     if index is None or index >= present:
         raise RuntimeError(
             f"device={str(named)!r} was asked for, but torch {torch.__version__} sees {present} "
             "CUDA devices: pass device='cpu', or run `gpuload check` to see what is missing"
         )
     return cuda(index)
+
+
+class Deferred:
+    """A device that is settled at the first batch, so that ranks can be forked until then."""
+
+    def __init__(self, device: DeviceLike) -> None:
+        self._device = device
+        self._is_settled = has_started()
+        self.gpu = resolve(device, start=False)
+
+    def settle(self) -> Cuda | None:
+        if not self._is_settled:
+            self.gpu, self._is_settled = resolve(self._device), True
+        return self.gpu
+
+    def __str__(self) -> str:
+        return str(self.gpu.device) if self.gpu else "cpu"

@@ -4,10 +4,8 @@ Several threads may each load a batch at once. The queue keeps the batches in or
 memory. Readers and sources reach it through the functions at the end of this module.
 """
 
-import collections
 import dataclasses
 import math
-import statistics
 import threading
 import time
 from collections.abc import Callable
@@ -17,7 +15,6 @@ from gpuload.common.options import check_int, parse_bytes
 from gpuload.runtime.fork import after_fork
 from gpuload.runtime.threads import Stopped
 
-_STEPS_KEPT = 5  # to forecast the duration of the loop's next step
 _LOCAL = threading.local()
 after_fork(lambda: vars(_LOCAL).clear())  # a child is in no queue, whichever thread forked it
 
@@ -34,13 +31,6 @@ class Limits(NamedTuple):
         return cls(check_int("depth", depth), parse_bytes(memory, "memory"), timeout or math.inf)
 
 
-class Pace(NamedTuple):
-    """Forecasts for one batch, on the clock of `time.perf_counter`."""
-
-    room_at: float  # when it may allocate its memory
-    due: float  # when the loop will ask for it
-
-
 @dataclasses.dataclass(eq=False)
 class Turn:
     """One batch's entry in the queue."""
@@ -50,7 +40,6 @@ class Turn:
     has_room: bool
     result: Any = None
     nbytes: int | None = None  # None until it is loaded
-    ready_at: float = 0.0  # its reader's forecast
     waited_seconds: float = 0.0
     dropped: bool = False
 
@@ -67,9 +56,6 @@ class BatchQueue:
         self._last_nbytes: int | None = None
         self._admitting = True  # False while a thread takes its item from the shared iterator
         self._ended = False
-        self._delivered_at: float | None = None  # when the loop last received a batch
-        self._idle_seconds = 0.0  # that the loop has waited since then
-        self._step_seconds: collections.deque[float] = collections.deque(maxlen=_STEPS_KEPT)
 
     def next_turn(self) -> Turn | None:
         """The calling thread's next turn, or None at the end. Others wait for its `admit_next`."""
@@ -102,7 +88,6 @@ class BatchQueue:
                 return
             turn.result = result
             turn.nbytes = self._last_nbytes = nbytes
-            turn.ready_at = 0.0
             if last:
                 self._drop(self._turns.index(turn) + 1)
             self._changed.notify_all()
@@ -110,10 +95,8 @@ class BatchQueue:
     def take(self, timeout: float) -> Any:
         """The first batch's result, or None if it does not come in time. It stays queued."""
         with self._changed:
-            if not self._is_ready() and timeout > 0:
-                began = time.perf_counter()
+            if timeout > 0:
                 self._changed.wait_for(self._is_ready, timeout)
-                self._idle_seconds += time.perf_counter() - began
             if self.closed or not self._is_ready():
                 return None
             result, self._turns[0].result = self._turns[0].result, None
@@ -122,11 +105,6 @@ class BatchQueue:
     def mark_delivered(self) -> None:
         """The loop has received the first batch."""
         with self._changed:
-            now = time.perf_counter()
-            if self._delivered_at is not None:
-                self._step_seconds.append(now - self._delivered_at - self._idle_seconds)
-            self._delivered_at = now
-            self._idle_seconds = 0.0
             del self._turns[:1]
             self._changed.notify_all()
 
@@ -157,19 +135,6 @@ class BatchQueue:
             self._changed.wait_for(may_go)
         turn.has_room = True
         turn.waited_seconds += time.perf_counter() - began
-
-    def pace(self, turn: Turn) -> Pace:
-        """Play the loop forward: it takes each earlier batch once ready, and then runs a step."""
-        with self._changed:
-            now = time.perf_counter()
-            step = statistics.median_low(self._step_seconds) if self._step_seconds else 0.0
-            due = now if self._delivered_at is None else max(now, self._delivered_at + step)
-            delivered_at = []
-            for earlier in [] if turn.dropped else self._turns[: self._turns.index(turn)]:
-                delivered_at.append(max(due, earlier.ready_at))
-                due = delivered_at[-1] + step
-        depth = self.limits.depth
-        return Pace(delivered_at[-depth] if len(delivered_at) >= depth else now, due)
 
     def _is_ready(self) -> bool:
         return self.closed or (bool(self._turns) and self._turns[0].nbytes is not None)
@@ -206,17 +171,6 @@ def await_turn() -> None:
     """Call this before the user's code, which runs for one batch at a time, and in order."""
     if turn := _current():
         turn.queue.wait(turn, alone=True)
-
-
-def pace() -> Pace:
-    now = time.perf_counter()
-    return turn.queue.pace(turn) if (turn := _current()) else Pace(now, now)
-
-
-def forecast(ready_at: float) -> None:
-    """Say when this thread's batch should be loaded."""
-    if turn := _current():
-        turn.ready_at = ready_at
 
 
 def stopwatch() -> Callable[[], float]:

@@ -1,5 +1,7 @@
 """This process's rank, and a seed that all ranks agree on."""
 
+from collections.abc import Callable
+
 import torch
 import torch.distributed as dist
 
@@ -25,13 +27,13 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return int(rank), world_size
 
 
-def agreed_seed(world_size: int, needed: bool, gpu: Cuda | None) -> int:
+def agreed_seed(world_size: int, needed: bool, find_gpu: Callable[[], Cuda | None]) -> int:
     """Rank 0's draw from torch's generator. `needed` says that the order depends on it."""
     seed = [int(torch.randint(2**53, (), device="cpu"))]  # exact in any JSON reader
     if world_size > 1 and _distributed() and dist.get_world_size() == world_size:
         # The configuration reads like "cpu:gloo,cuda:nccl", even if no backend was named.
-        device = gpu.device if gpu and "cpu:" not in dist.get_backend_config() else None
-        dist.broadcast_object_list(seed, device=device)
+        gpu = None if "cpu:" in dist.get_backend_config() else find_gpu()
+        dist.broadcast_object_list(seed, device=gpu.device if gpu else None)
     elif world_size > 1 and needed:
         raise ValueError("ranks that shuffle must agree on the order: pass the same seed= to each")
     return seed[0]

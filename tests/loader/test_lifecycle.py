@@ -18,7 +18,7 @@ import torch
 import gpuload as gl
 from gpuload import transforms as T
 from gpuload.loader.report import Report
-from gpuload.reading.routing.routes import Route
+from gpuload.reading.routes import Route
 from gpuload.runtime import stalls
 from tests import servers, stores
 from tests.batches import prefetch_threads

@@ -55,7 +55,7 @@ def test_the_whole_job_is_the_same_on_every_route_and_batch_size(source, way):
 
 
 @pytest.mark.simulated_cuda
-def test_the_loop_never_waits_on_the_device_and_the_transform_runs_ahead_in_its_thread(
+def test_the_loop_waits_only_for_its_own_steps_and_the_transform_runs_ahead_in_its_thread(
     source, machine
 ):
     calls, main = [], threading.current_thread()
@@ -73,8 +73,8 @@ def test_the_loop_never_waits_on_the_device_and_the_transform_runs_ahead_in_its_
     assert all(
         thread is main and stream is not machine.default_stream(0) for thread, stream in calls
     )
-    assert all(thread is not main for thread, _ in machine.host_waits)
-    assert all(stream is not machine.default_stream(0) for _, stream in machine.host_waits)
+    training = machine.default_stream(0)
+    assert all((thread is main) == (stream is training) for thread, stream in machine.host_waits)
 
 
 def test_a_transform_may_use_tensors_from_the_loops_stream(cuda):

@@ -107,7 +107,7 @@ def test_damage_in_any_wave_of_any_batch_in_flight_raises_at_its_batch(
     """Four batches of three chunks. On a GPU, each chunk is a wave."""
     monkeypatch.setattr(files, "SETTLING_NS", -(10**9))
     write(tmp_path, data, ROW, **LAYOUTS["zstd-crc32c"])
-    options = way | {"device_memory": 6 * data[0].nbytes + 6}
+    options = way | {"device_memory": 8 * data[0].nbytes}
     gl.read(tmp_path, [(0, 0, 0)], ROW, **options)  # so that the first-use check cannot find it
     file = tmp_path / f"c/{bad}/0/0"
     file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))

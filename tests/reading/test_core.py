@@ -178,34 +178,20 @@ def test_a_cache_folder_that_cannot_be_written_does_not_matter(unloaded):
     assert library.load() is not None
 
 
-def test_it_compiles_cleanly_and_agrees_with_cufiles_header_and_with_python(tmp_path):
-    cufile = pytest.importorskip("nvidia.cu13", reason="cuFile's header comes with torch for CUDA")
-    (tmp_path / "cuda.h").write_text("typedef int CUresult; typedef void *CUstream;\n")
+def test_it_compiles_cleanly_and_agrees_with_python():
     same = [
-        ("sizeof(struct CuFileDescriptor)", "sizeof(CUfileDescr_t)"),
-        ("offsetof(struct CuFileDescriptor, handle)", "offsetof(CUfileDescr_t, handle.fd)"),
-        ("offsetof(struct CuFileDescriptor, operations)", "offsetof(CUfileDescr_t, fs_ops)"),
-        ("sizeof(struct CuFileStatus)", "sizeof(CUfileError_t)"),
-        ("offsetof(struct CuFileStatus, error)", "offsetof(CUfileError_t, err)"),
-        ("CU_FILE_HANDLE_TYPE_OPAQUE_FD", 1),
-        ("CU_FILE_SUCCESS", 0),
-        *[
-            (f"__builtin_types_compatible_p(typeof(&{n}), typeof((struct CuFile){{0}}.{n}))", 1)
-            for n in ("cuFileRead", "cuFileHandleDeregister")
-        ],
         *[(name, ChunkKind[name].value) for name in library.SOURCE.enum("ChunkKind")],
         *[(name, Shuffle[name].value) for name in library.SOURCE.enum("Shuffle")],
         *[(name, Codec[name].value) for name in library.SOURCE.enum("Codec")],
     ]
-    passed = "Job Chunks Spans Copies Ranges Files Fetch CuFile Schedule Codecs Output Read Fill"
+    passed = "Job Chunks Spans Copies Ranges Files Fetch Schedule Codecs Output Read Fill"
     for struct in passed.split():
         fields = library.SOURCE.fields(struct)
         same.append((f"sizeof(struct {struct})", 8 * len(fields)))
         same += [(f"offsetof(struct {struct}, {name})", 8 * i) for i, name in enumerate(fields)]
-    code = library.SOURCE.text + "\n#include <stddef.h>\n#include <cufile.h>\n"
+    code = library.SOURCE.text + "\n#include <stddef.h>\n"
     code += "".join(f'_Static_assert({a} == {b}, "");\n' for a, b in same)
-    folders = [f"-I{tmp_path}", f"-isystem{Path(cufile.__path__[0]) / 'include'}"]
-    command = ["cc", "-std=gnu11", "-Wall", "-Werror", "-fsyntax-only", *folders, "-xc", "-"]
+    command = ["cc", "-std=gnu11", "-Wall", "-Werror", "-fsyntax-only", "-xc", "-"]
     done = subprocess.run(command, input=code, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
 
@@ -327,8 +313,7 @@ STORES = {
 
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize(
-    "route",
-    ["host", *[pytest.param(r, marks=pytest.mark.simulated_cuda) for r in ("staged", "gds")]],
+    "route", ["host", pytest.param("staged", marks=pytest.mark.simulated_cuda)]
 )
 def test_python_calls_do_not_grow_with_ranges_chunks_or_files(
     tmp_path, request, monkeypatch, store, route
@@ -359,7 +344,7 @@ def test_python_calls_do_not_grow_with_ranges_chunks_or_files(
                 (caller, callee): count
                 for callee, (*_, callers) in pstats.Stats(profile).stats.items()
                 for caller, (count, *_) in callers.items()
-                if caller[0].startswith(ours) and not callee[0].endswith("cufile.py")
+                if caller[0].startswith(ours)
             }
         )
 

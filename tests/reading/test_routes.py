@@ -1,5 +1,6 @@
 """Which route runs, what happens when one fails, and how the GPU routes use memory and streams."""
 
+import dataclasses
 import itertools
 import re
 
@@ -9,9 +10,10 @@ import pytest
 import torch
 
 import gpuload as gl
+from gpuload.reading import runner
 from gpuload.reading.cuda import engine, libraries
 from gpuload.runtime import device as devices
-from tests import stores
+from tests import servers, stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, read, windows, write
 
 simulated = pytest.mark.simulated_cuda
@@ -25,21 +27,63 @@ def route_of(path, **options):
 
 @simulated
 @pytest.mark.parametrize(
-    ("state", "expected"),
+    ("chunks", "layout", "cores", "expected"),
     [
-        ({"driver_loaded": True}, "gds"),
-        ({"driver_loaded": False}, r"staged.*nvidia-fs"),
-        ({"driver_loaded": True, "compat_mode": True}, r"staged.*compatibility mode"),
-        ({"driver_loaded": True, "direct_io": False}, r"staged.*cuFile cannot read"),
+        ((32, 64, 64), "zstd", 16, "staged"),
+        ((8, 256, 255), "gzip", 16, "staged"),
+        ((8, 256, 256), "gzip", 16, "host.*large chunks"),
+        ((16, 512, 512), "zstd", 9, "host.*large chunks"),
+        ((16, 512, 512), "zstd", 8, "staged"),
+        ((16, 1024, 1024), "blosc-zstd-shuffle", 64, "staged"),
+        ((32, 64, 64), "raw", 2, "host.*not compressed"),
     ],
 )
-def test_auto_takes_gds_only_where_it_is_real(tmp_path, machine, state, expected):
-    array = write(tmp_path)
-    vars(machine.kvikio).update(state)
+def test_auto_follows_its_rule(tmp_path, machine, monkeypatch, chunks, layout, cores, expected):
+    monkeypatch.setenv("GPULOAD_THREADS", str(cores))
+    write(tmp_path, np.zeros((1, 1, 1), "u2"), chunks, **LAYOUTS[layout])
     assert re.match(expected, route_of(tmp_path))
-    assert_same_bytes(read(tmp_path, *WHOLE)[0], array[...])
-    assert bool(machine.cufile.reads) == (expected == "gds")
-    assert "nvcomp Zstd" in machine.log
+    assert not machine.kvikio.driver_open
+
+
+def test_auto_leaves_remote_data_to_the_host(tmp_path, cuda):
+    write(tmp_path)
+    with servers.serve(tmp_path) as server:
+        assert re.match("host.*remote", route_of(server.url))
+
+
+@pytest.mark.parametrize(("route", "suggested"), [("auto", True), ("host", False)])
+def test_explain_suggests_the_host_if_the_loop_never_waits(tmp_path, cuda, route, suggested):
+    write(tmp_path)
+    source = gl.patches(gl.images(tmp_path, axes="zyx"), (3, 9, 9), gl.anywhere(2))
+    loader = gl.Loader(source, 1, route=route, head_start=False)
+    list(loader)
+    report = dataclasses.replace(loader.explain(), loop_seconds=1000.0)
+    assert ("route='host'" in report.advice) == ("GPU decoding" in str(report)) == suggested
+
+
+@simulated
+@pytest.mark.parametrize("route", ["auto", "gds", "staged"])
+@pytest.mark.parametrize("call", ["empty", "pinned", "record", "copy", "block"])
+def test_a_passing_error_at_any_call_bans_no_route(tmp_path, machine, route, call):
+    array, gpu = write(tmp_path), devices.cuda(0)
+    read(tmp_path, *WHOLE, route=route)
+    usual, expected = getattr(gpu, call), gl.FallbackWarning if route == "auto" else gl.RouteError
+    for failing in itertools.count():
+        calls = itertools.count()
+
+        def fail_once(*arguments, calls=calls, failing=failing, **options):
+            if next(calls) == failing:
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return usual(*arguments, **options)
+
+        setattr(gpu, call, fail_once)
+        try:
+            result = read(tmp_path, *WHOLE, route=route)
+            break
+        except expected as error:
+            assert "capturing" in str(error)
+    assert failing > 0 and gl.explain_route(tmp_path).name == "staged"
+    assert_same_bytes(result[0], array[...])
 
 
 @simulated
@@ -53,6 +97,7 @@ def test_auto_takes_gds_only_where_it_is_real(tmp_path, machine, state, expected
 )
 def test_a_missing_library_is_named(tmp_path, machine, monkeypatch, missing, expected, refused):
     array = write(tmp_path)
+    monkeypatch.setattr(runner, "host_memory", lambda: 0)  # so that auto looks for kvikio too
     monkeypatch.setattr(libraries, missing, lambda: libraries._import("no_such_module", missing))
     assert re.match(f"{expected}.*{missing}.*pip install", route_of(tmp_path))
     assert_same_bytes(read(tmp_path, *WHOLE)[0], array[...])
@@ -84,12 +129,12 @@ def test_a_wrong_decoder_is_caught_at_first_use(tmp_path, machine, tamper, reaso
         np.random.default_rng(0).poisson(9, SHAPE).astype("u2"),
         **LAYOUTS["blosc-zstd-shuffle"],
     )
-    machine.nvcomp.tamper, machine.kvikio.driver_loaded = tamper, True
+    machine.nvcomp.tamper = tamper
     with pytest.raises(gl.RouteError, match=reason):
         read(tmp_path, *WHOLE, route="staged")
-    with pytest.warns(gl.FallbackWarning, match=reason) as caught:
+    with pytest.warns(gl.FallbackWarning, match=reason):
         assert_same_bytes(read(tmp_path, *WHOLE)[0], array[...])
-    assert [re.search("'(.*?)'", str(w.message))[1] for w in caught] == ["gds", "staged"]
+    assert_same_bytes(read(tmp_path, *WHOLE)[0], array[...])  # with no further try
     assert re.match(f"host.*{reason}", route_of(tmp_path))
 
 
@@ -153,7 +198,7 @@ def test_waves_keep_to_the_budget_and_overlap(tmp_path, machine, volume, route, 
     enqueue = machine.enqueue
 
     def watch(stream, label, *args, **kwargs):
-        if label in ("copy", "cuFile read") and stream is not decode_stream:
+        if label in ("copy", "kvikio read") and stream is not decode_stream:
             queued_at_fetch.append(
                 "assemble" in [moment.label for _, moment, _ in decode_stream.queue]
             )
@@ -164,37 +209,6 @@ def test_waves_keep_to_the_budget_and_overlap(tmp_path, machine, volume, route, 
     assert budget / 3 < machine.peak_bytes - result.nbytes <= budget
     assert np.mean(queued_at_fetch) > 0.5  # most fetches start while the wave before is decoding
     assert_same_bytes(result.cpu().numpy()[0], volume[:, 40:100])
-
-
-@simulated
-def test_gds_reads_are_coalesced_and_aligned(tmp_path, machine, volume, executor):
-    gl.explain_route(tmp_path)  # probes the file system
-    machine.kvikio.reads.clear()
-    read(tmp_path, [(0, 8, 0)], (8, 24, 128), route="gds")
-    reads, size = machine.cufile.reads, (tmp_path / "c/0/0/0").stat().st_size
-    if executor == "python":
-        assert not reads and len({stream for _, stream in machine.host_waits}) > 3
-        reads = machine.kvikio.reads
-    assert 1 < len(reads) <= 8  # for 24 blocks
-    assert sum(nbytes for *_, nbytes in reads) < size * 0.3
-    assert not machine.cufile.handles
-    for address, offset, nbytes in reads:
-        assert (address % 4096, offset % 4096) == (0, 0)
-        assert nbytes % 4096 == 0 or offset + nbytes == size
-
-
-@simulated
-def test_gds_by_name_goes_through_pinned_memory_only_where_kvikio_would(tmp_path, machine):
-    array = write(tmp_path)
-    machine.kvikio.direct_io = False
-    loader = gl.Loader(
-        gl.patches(gl.images(tmp_path, axes="zyx"), SHAPE, gl.grid()), 1, route="gds"
-    )
-    assert_same_bytes(loader.peek()["image"].cpu().numpy()[0, 0], array[...])
-    assert re.search("route: gds.*compatibility mode", str(loader.explain()))
-    machine.kvikio.forced = True  # as KVIKIO_COMPAT_MODE=OFF does
-    with pytest.raises(gl.RouteError, match="cuFile could not read"):
-        read(tmp_path, *WHOLE, route="gds")
 
 
 @gpu_routes
@@ -246,6 +260,7 @@ def test_a_dead_gpu_is_an_error_and_not_a_fallback(tmp_path, machine, monkeypatc
     monkeypatch.setattr(devices.cuda(0), "block", fault)
     with pytest.raises(gl.RouteError, match=r"illegal memory.*restarts.*host"):
         read(tmp_path, *WHOLE)
+    machine.finish = lambda: None  # a dead GPU runs none of the work that is still queued
 
 
 @gpu_routes

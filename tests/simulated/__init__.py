@@ -11,7 +11,6 @@ import pytest
 
 from gpuload.reading.cuda import engine, libraries
 from gpuload.runtime import device
-from tests.simulated.cufile import FakeCufile
 from tests.simulated.cupy import FakeCupy
 from tests.simulated.gpu import SimulatedCuda
 from tests.simulated.kvikio import FakeKvikio
@@ -25,14 +24,14 @@ def simulate(gpus=2):
     pytest.importorskip("nvidia.libnvcomp", reason="the simulation needs the cu13 extra's headers")
     machine = Machine()
     machine.cupy, machine.kvikio = FakeCupy(machine), FakeKvikio(machine)
-    machine.nvcomp, machine.cufile = FakeNvcomp(machine), FakeCufile(machine)
+    machine.nvcomp, machine.cufile = FakeNvcomp(machine), machine.kvikio.cufile
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device, "count", lambda: gpus)
+        patch.setattr(device, "count", lambda start=True: gpus)
         patch.setattr(device, "current_index", lambda: machine.thread.gpu)
         patch.setattr(device, "cuda", functools.cache(lambda i: SimulatedCuda(machine, i)))
+        patch.setattr(device, "has_started", lambda: bool(machine.streams))
         patch.setattr(engine, "_ENGINES", {})
         for name in ("cupy", "nvcomp", "kvikio"):
             patch.setattr(libraries, name, lambda name=name: getattr(machine, name))
-        patch.setattr(libraries, "cufile", lambda: (machine.cufile, machine.cufile))
         yield machine
     machine.finish()

@@ -69,8 +69,14 @@ class FakeCupy:
         if not (0 < grid[0] < 2**31 and 0 < block[0] <= 1024):
             raise machine.violation(f"{name} cannot be launched with {grid} x {block}")
         words = (ctypes.c_int64 * len(kinds))(*map(int, arguments))
-        run = library[f"launch_{name}"]
-        moment = machine.enqueue(stream, name, lambda _: run(grid[0], block[0], words))
+        pointers = [int(value) for kind, value in zip(kinds, arguments, strict=True) if kind != "i"]
+        extents = list(filter(None, map(machine.extents(), pointers)))
+
+        def run(_):
+            with machine.only_parts(extents):
+                library[f"launch_{name}"](grid[0], block[0], words)
+
+        moment = machine.enqueue(stream, name, run)
         for kind, value in zip(kinds, arguments, strict=True):
             if kind != "i":
                 machine.access(moment, int(value), write=kind == "w")

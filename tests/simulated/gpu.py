@@ -19,6 +19,7 @@ _NO_DATA = {
         "dim",
         "element_size",
         "is_contiguous",
+        "is_inference",
         "numel",
     ),
     *("size", "stride", "storage_offset", "untyped_storage", "is_floating_point", "is_complex"),
@@ -96,8 +97,17 @@ class SimulatedCuda(Cuda):
         )
         return tensor.view(shape).as_subclass(self.tensor_type)
 
+    def part(self, memory, start, count, dtype):
+        part = super().part(memory, start, count, dtype)
+        assert part.numel() == count, "a part runs past the end of the workspace"
+        self.machine.make_part(part.data_ptr(), part.nbytes, self.current_stream())
+        return part
+
+    def empty_cache(self):
+        self.machine.empty_cache()
+
     def free_bytes(self):
-        return 1 << 30
+        return self.machine.allocator.capacity - self.machine.allocator.reserved
 
     def pinned(self, shape, dtype):
         tensor = torch.empty(shape, dtype=dtype)

@@ -3,11 +3,13 @@
 * Queued work runs only when the host waits for it, or for something that depends on it.
 * Memory is poisoned when it is allocated and when it is freed. Both count as writes on the
   allocating stream, which is exactly how far torch's caching allocator protects a block.
+* A part of the workspace counts as an allocation of its own, until another part takes its place.
 * Every access carries a vector clock. Two that overlap, with a write and no order, are a violation.
 """
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import itertools
 import threading
@@ -15,9 +17,13 @@ import weakref
 from typing import NamedTuple
 
 import numpy as np
+import torch
+
+from tests.simulated.allocator import Allocator
 
 POISON = 0xA5
-ALIGNMENT = 512  # as torch's allocator gives
+ALIGNMENT, SEGMENT_ALIGNMENT = 512, 4096  # as torch's allocator gives
+_ACCESSES_KEPT = 200  # of one allocation, among those that the host has waited for
 _libc = ctypes.CDLL(None)
 _libc.free.argtypes = (ctypes.c_void_p,)
 
@@ -55,14 +61,16 @@ class Moment(NamedTuple):
 
 
 class Allocation:
-    def __init__(self, nbytes, stream):
+    def __init__(self, nbytes, stream, place):
         pointer = ctypes.c_void_p()
+        alignment = ALIGNMENT if place[1] else SEGMENT_ALIGNMENT
         # Exactly sized, so that AddressSanitizer sees an overrun of a single byte.
-        _libc.posix_memalign(ctypes.byref(pointer), ALIGNMENT, ctypes.c_size_t(max(nbytes, 1)))
+        _libc.posix_memalign(ctypes.byref(pointer), alignment, ctypes.c_size_t(max(nbytes, 1)))
         self.address, self.nbytes, self.stream = pointer.value, nbytes, stream
+        self.place = place  # in the allocator's model
+        self.parts = ()  # (low, high) addresses, if it is the workspace
         self.accesses = []
         self.kept_for = set()
-        self.freed = False
         weakref.finalize(self, _libc.free, self.address).atexit = False
         self.poison()
 
@@ -87,11 +95,12 @@ class Machine:
         self.host_waits = []  # (thread, stream)
         self.log = []  # the label of all work, in the order in which it was queued
         self.live_bytes = self.peak_bytes = 0
+        self.allocator = Allocator()
         self.timing = None  # a `Timing`, if work takes virtual time
         self._handles = itertools.count(0x1000, 0x10)
         self._defaults = {}
         self._addresses, self._allocations = [], {}
-        self._dropped = collections.deque()
+        self._live, self._dropped = set(), collections.deque()
 
     def violation(self, text):
         """Recorded too, since the library may catch the exception and fall back."""
@@ -162,10 +171,14 @@ class Machine:
     def allocate(self, nbytes, stream):
         """A NumPy array over fresh device memory, which is freed when the array is dropped."""
         with self.lock:
-            allocation = Allocation(nbytes, stream)
+            self._collect()
+            if not (place := self.allocator.take(max(nbytes, 1), stream)):
+                raise torch.OutOfMemoryError(f"simulated: no room for {nbytes} bytes")
+            allocation = Allocation(nbytes, stream, place)
             moment = self.enqueue(stream, "allocate", lambda _: allocation.poison())
             bisect.insort(self._addresses, allocation.address)
             self._allocations[allocation.address] = allocation
+            self._live.add(allocation)
             self.access(moment, allocation.address, nbytes, write=True)
             self.live_bytes += nbytes
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
@@ -173,11 +186,57 @@ class Machine:
         weakref.finalize(lease, self._dropped.append, allocation).atexit = False
         return lease[:nbytes]
 
+    def make_part(self, address, nbytes, stream):
+        with self.lock:
+            allocation, high = self.find(address), address + nbytes
+            moment = self.enqueue(stream, "part", lambda _: ctypes.memset(address, POISON, nbytes))
+            self.access(moment, address, nbytes, write=True)
+            others = [part for part in allocation.parts if part[1] <= address or high <= part[0]]
+            allocation.parts = (*others, (address, high))
+
+    def extents(self):
+        """A function that gives the part or allocation around an address, as things are now."""
+        with self.lock:
+            parts = {each: each.parts for each in self._live if each.parts}
+
+        def extent(address):
+            if (each := self.find(address)) is None:
+                return None
+            whole = [(each.address, each.address + each.nbytes)]
+            return next((p for p in parts.get(each, whole) if p[0] <= address < p[1]), None)
+
+        return extent
+
+    @contextlib.contextmanager
+    def only_parts(self, extents):
+        """Under AddressSanitizer, forbid all of the workspace but these (low, high) addresses."""
+        if not hasattr(_libc, "__asan_poison_memory_region"):
+            yield
+            return
+
+        def mark(verb, low, high):
+            function = getattr(_libc, f"__asan_{verb}_memory_region")
+            function(ctypes.c_void_p(low), ctypes.c_size_t(high - low))
+
+        wholes = [(a.address, a.address + a.nbytes) for a in self._live if a.parts]
+        for verb, ranges in (("poison", wholes), ("unpoison", extents)):
+            for each in ranges:
+                mark(verb, *each)
+        yield
+        for each in wholes:
+            mark("unpoison", *each)
+
+    def empty_cache(self):
+        with self.lock:
+            self._collect()
+            self.allocator.empty_cache()
+
     def _collect(self):
         while self._dropped:
             allocation = self._dropped.popleft()
             self.live_bytes -= allocation.nbytes
-            allocation.freed = True
+            self._live.remove(allocation)
+            self.allocator.give_back(*allocation.place)
             users = [Moment(s, s.clock.copy()) for s in allocation.kept_for - {allocation.stream}]
             if not users:  # otherwise torch holds the block back until those streams have passed
                 moment = self._append(allocation.stream, "free", lambda _, a=allocation: a.poison())
@@ -197,12 +256,16 @@ class Machine:
             return allocation if inside else None
 
     def access(self, moment, address, nbytes=None, write=False):
-        """Note that `moment` touches memory: with no size, up to the end of its allocation."""
+        """Note that `moment` touches memory. With no size, the rest of its part or allocation."""
         with self.lock:
             allocation = self.find(address)
             if allocation is None or allocation.stream.gpu != moment.stream.gpu:
                 raise self.violation(f"{moment.label} uses memory that is not on its GPU")
             low = address - allocation.address
+            if nbytes is None and allocation.parts:
+                if not (part := self.extents()(address)):
+                    raise self.violation(f"{moment.label} uses memory between the parts")
+                nbytes = part[1] - address
             high = allocation.nbytes if nbytes is None else low + nbytes
             if high > allocation.nbytes:
                 raise self.violation(f"{moment.label} runs past the end of an allocation")
@@ -217,6 +280,9 @@ class Machine:
             elif not (other.precedes(moment) or moment.precedes(other)):
                 self.violation(f"{moment.label} is not ordered against {other.label}")
         allocation.accesses.append((moment, low, high, write))
+        if len(accesses := allocation.accesses) > 2 * _ACCESSES_KEPT and allocation.parts:
+            older = accesses[:-_ACCESSES_KEPT]
+            accesses[:-_ACCESSES_KEPT] = [each for each in older if not self.has_seen(each[0])]
 
     def finish(self):
         for stream in list(self.streams.values()):

@@ -90,35 +90,36 @@ class FakeNvcomp:
         self.machine.access(moment, address, count * np.dtype(dtype).itemsize, write)
         return memory_at(address, count, dtype)
 
-    def _pointers(self, moment, addresses, sizes, count, write=False):
-        """The buffers that a table points to, each of which must lie within one allocation."""
+    def _pointers(self, moment, extent_of, addresses, sizes, count, write=False):
+        """The buffers that a table points to, each of which must lie within one part."""
         pairs = zip(
             *[self._table(moment, t, count).tolist() for t in (addresses, sizes)], strict=True
         )
         pairs, seen = list(pairs), set()
         for address, nbytes in pairs:
-            allocation = self.machine.find(address)
-            if (
-                allocation is None
-                or not 0 < nbytes <= allocation.address + allocation.nbytes - address
-            ):
+            extent = extent_of(address)
+            if extent is None or not 0 < nbytes <= extent[1] - address:
                 raise self.machine.violation(f"{moment.label} was given a buffer out of bounds")
-            if allocation not in seen:
-                seen.add(allocation)
-                self.machine.access(moment, allocation.address, write=write)
+            if extent not in seen:
+                seen.add(extent)
+                self.machine.access(moment, extent[0], extent[1] - extent[0], write)
         return [memory_at(*pair) for pair in pairs]
 
     def _decompress(self, family, *, num_chunks, decompress_opts, stream, temp_bytes, **tables):
+        extents = self.machine.extents()
+
         def run(moment):
             count = num_chunks
             sources = self._pointers(
                 moment,
+                extents,
                 tables["device_compressed_chunk_ptrs"],
                 tables["device_compressed_chunk_bytes"],
                 count,
             )
             targets = self._pointers(
                 moment,
+                extents,
                 tables["device_uncompressed_chunk_ptrs"],
                 tables["device_uncompressed_buffer_bytes"],
                 count,
@@ -170,13 +171,14 @@ class FakeNvcomp:
         kernel_conf.contents.bytes_per_read = 4
 
     def _crc(self, *, num_chunks, opts, segment_kind, stream, **tables):
-        spec = opts.spec
+        spec, extents = opts.spec, self.machine.extents()
         assert (spec.init, spec.ref_in, spec.ref_out, spec.xorout) == (2**32 - 1, 1, 1, 2**32 - 1)
         assert (segment_kind, opts.kernel_conf.bytes_per_read) == (0, 4)
 
         def run(moment):
             buffers = self._pointers(
                 moment,
+                extents,
                 tables["device_input_chunk_ptrs"],
                 tables["device_input_chunk_bytes"],
                 num_chunks,

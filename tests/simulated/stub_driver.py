@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 import gpuload as gl
-from gpuload.reading.cuda import libraries
-from gpuload.reading.native import library
+from gpuload.reading import runner
+from gpuload.reading.cuda import engine, libraries
 from tests import stores
 from tests.simulated import simulate
 
@@ -46,6 +46,7 @@ def build(folder):
 def main(folder):
     torch.cuda.is_available()  # asked now, so that torch never meets the stub
     driver, load_kvikio = build(folder), libraries.kvikio
+    copies = ctypes.c_int.in_dll(driver, "copies")
     with simulate() as machine:
 
         @ctypes.CFUNCTYPE(None, ctypes.c_size_t)
@@ -62,11 +63,18 @@ def main(folder):
         origins, shape = stores.random_origins(stores.SHAPE, (5, 20, 31)), (5, 20, 31)
         for name, options in stores.LAYOUTS.items():
             array = stores.write(folder / name, **options)
-            # With the core, kvikio only tells that it is in compatibility mode.
-            for load in (library.load, lambda: None):
-                with mock.patch.object(library, "load", load):
-                    actual = stores.read(folder / name, origins, shape, route="gds")
-                stores.assert_same_bytes(actual, stores.windows(array, origins, shape))
+            expected = stores.windows(array, origins, shape)
+            stores.assert_same_bytes(
+                stores.read(folder / name, origins, shape, route="gds"), expected
+            )
+            assert copies.value == 0, "kvikio copied on a stream that waits for the default one"
+        for name in stores.LAYOUTS:  # the calls for GPUDirect Storage, which kvikio then emulates
+            with mock.patch.object(engine.Engine, "gds_obstacle", lambda *_: None):
+                actual = stores.read(folder / name, origins, shape, route="gds")
+            stores.assert_same_bytes(
+                actual, stores.read(folder / name, origins, shape, route="host")
+            )
+        runner.host_memory = lambda: 0
         print(gl.explain_route(folder / "zstd"))
 
         # Told that GDS is there, the probe must still find that cuFile cannot read.
@@ -75,7 +83,7 @@ def main(folder):
         before = machine.kvikio.defaults.get("compat_mode")
         print(gl.explain_route(folder / "zstd", "cuda:1"))
         assert machine.kvikio.defaults.get("compat_mode") == before
-    print("copies:", ctypes.c_int.in_dll(driver, "copies").value)
+    print("copies:", copies.value)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Make the simulated machine's work take virtual time, at the speeds of a real one.
 
-The real loader, executor and chooser run on a small store, whose batch stands for a large one.
-This shows whether they schedule and choose well. Its times are never figures of real speed.
+The real loader and executor run on a small store, whose batch stands for a large one.
+This shows whether they overlap their work. Its times are never figures of real speed.
 """
 
 import contextlib
@@ -10,11 +10,10 @@ import dataclasses
 import pytest
 
 from gpuload import prefetcher
-from gpuload.formats.codecs.layout import Codec
-from gpuload.reading import reader, runner
-from gpuload.reading.cuda import fetch, memory
+from gpuload.reading import reader
+from gpuload.reading.cuda import engine, gds
+from gpuload.reading.files import Files
 from gpuload.reading.host import executor as host
-from gpuload.reading.routing import choosing, speeds
 from gpuload.runtime import turns
 from tests.simulated.clock import Clock, Resource
 
@@ -39,8 +38,7 @@ class Batches:
     """What each batch of the small store stands for."""
 
     decoded: float
-    bitstream_nbytes: int
-    wave_seconds: float  # the least that a wave of such streams takes
+    wave_seconds: float  # the least that a wave of its bitstreams takes
 
 
 class Timing:
@@ -62,14 +60,8 @@ class Timing:
                 return self.resources["card"].reserve(start, seconds)
         return start
 
-    def step(self, gpu, seconds):
-        """A training step, which needs its batch and then the whole GPU."""
-        gpu.block(gpu.record())
-        self.resources["card"].work(seconds)
-
     def urgently(self, name, seconds):
         self.clock.sleep_until(self.resources[name].reserve(0.0, seconds))
-        return seconds
 
 
 @contextlib.contextmanager
@@ -77,13 +69,8 @@ def timed(machine, hardware, batches, real_nbytes):
     """`real_nbytes` is what a batch of the small store decodes to."""
     timing = Timing(hardware, batches, real_nbytes)
     scale, clock, cores = timing.scale, timing.clock, hardware.cores
-    make_plan, execute, stage = reader.make_plan, host.execute, fetch.Staged.__init__
-    read_directly, work_of, typical, on_gpu = (
-        fetch.Direct.fill,
-        runner._work,
-        speeds.typical_work,
-        speeds.on_gpu,
-    )
+    make_plan, execute = reader.make_plan, host.execute
+    fetch, read_to_gpu = Files.fetch, gds.Gds.read_to_gpu
 
     def planning(*arguments):
         timing.resources["python"].work(hardware.plan_seconds)
@@ -94,36 +81,25 @@ def timed(machine, hardware, batches, real_nbytes):
         copied = (plan.chunks.nbytes.sum() + out.nbytes) * scale / hardware.core_copies
         seconds = (plan.spans.nbytes.sum() * scale / hardware.core_decodes + copied) / cores
         timing.resources["cores"].work(seconds)
-        return seconds
 
-    def staging(self, *arguments):
-        stage(self, *arguments)
-        self.seconds = timing.urgently("cores", self.nbytes * scale / hardware.core_copies / cores)
+    def staging(files, ranges, buffer):
+        fetch(files, ranges, buffer)
+        timing.urgently("cores", len(buffer) * scale / hardware.core_copies / cores)
 
-    def reading_directly(self, buffer):
-        read_directly(self, buffer)
-        self.seconds = timing.urgently("disk", self.nbytes * scale / hardware.disk)
-
-    def scaled_work(*arguments):
-        sizes = [nbytes * scale for nbytes in work_of(*arguments)[3:]]
-        return speeds.Work(Codec.ZSTD, batches.bitstream_nbytes, 1000, *sizes)
-
-    def scaled_typical(array):
-        return typical(array)._replace(bitstream_nbytes=batches.bitstream_nbytes)
+    def reading_directly(self, files, ranges, claim):
+        read_to_gpu(self, files, ranges, claim)
+        timing.urgently("disk", ranges.nbytes.sum() * scale / hardware.disk)
 
     with pytest.MonkeyPatch.context() as patch:
-        for module in (prefetcher, turns, memory):
+        for module in (prefetcher, turns):
             patch.setattr(module, "threading", clock.threading)
-        for module in (turns, choosing):
-            patch.setattr(module, "time", clock.time)
+        patch.setattr(turns, "time", clock.time)
+        for each in engine._ENGINES.values():
+            patch.setattr(each.workspace, "_changed", clock.threading.Condition())
         patch.setattr(reader, "make_plan", planning)
-        patch.setattr(runner, "_work", scaled_work)
         patch.setattr(host, "execute", decoding)
-        patch.setattr(fetch.Staged, "__init__", staging)
-        patch.setattr(fetch.Direct, "fill", reading_directly)
-        patch.setattr(speeds, "typical_work", scaled_typical)
-        patch.setattr(speeds, "on_gpu", lambda work, n, budget: on_gpu(work, n, budget * scale))
-        patch.setattr(choosing, "thread_count", lambda: cores)
+        patch.setattr(Files, "fetch", staging)
+        patch.setattr(gds.Gds, "read_to_gpu", reading_directly)
         for stream in machine.streams.values():
             stream.time = 0.0
         patch.setattr(machine, "timing", timing)

@@ -1,14 +1,13 @@
-"""The memory of a cache on a GPU, and which chunk lies where in it.
+"""The memory of a cache on a GPU, and which decoded chunk lies where in it.
 
 It is one allocation of exactly the budget, filled from the front. Nothing is evicted: for patches
 drawn at random, keeping what came first hits as often as any other rule, and reads nothing twice.
 It is used on the decode stream alone, so that stream's order protects it.
 """
 
-import math
 import operator
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +19,8 @@ from gpuload.formats.array import Array
 from gpuload.runtime.device import Cuda, Stream
 from gpuload.storage.files import FileChangedError
 
-_STALE_FRACTION = 1 / 8  # a full cache starts afresh once replaced files take this much of it
 Key = tuple[Hashable, Hashable]  # a chunk, and the version of its file
+_CHUNK = operator.itemgetter(0)
 
 
 class Arena:
@@ -33,10 +32,9 @@ class Arena:
 
     def __init__(self, budget: int, index: int | None) -> None:
         self.budget, self._index = budget, index
-        self.lock = threading.RLock()
+        self.lock = threading.Lock()
         self._gpu: Cuda | None = None
         self._numbers: dict[Hashable, int] = {}  # of the arrays
-        self._data_nbytes = 0
         self.memory: Tensor | None = None
         self.generation = 0
         self._empty()
@@ -44,29 +42,10 @@ class Arena:
     def __reduce__(self) -> tuple[Any, ...]:
         return Arena, (self.budget, self._index)
 
-    @property
-    def holds_all(self) -> bool:
-        """Whether the budget would hold every array that it knows of, decoded."""
-        return self._data_nbytes <= self.budget
-
-    def expect(self, arrays: Iterable[tuple[Array, float]]) -> None:
-        """Learn of arrays, each with the fraction of it that is used, until they are too many."""
-        for array, fraction in arrays:
-            self.number(array, fraction)
-            if not self.holds_all:
-                return
-
-    def number(self, array: Array, fraction: float = 1.0) -> int:
+    def number(self, array: Array) -> int:
         """The same for all objects that opened one array."""
         identity = (array.name, array.shape, array.dtype, array.chunks, array.layout)
-        with self.lock:
-            if identity not in self._numbers:
-                held_all = self.holds_all
-                self._numbers[identity] = len(self._numbers)
-                self._data_nbytes += round(math.prod(array.shape) * array.dtype.itemsize * fraction)
-                if held_all and not self.holds_all:  # from now on, compressed chunks go further
-                    self._empty()
-            return self._numbers[identity]
+        return self._numbers.setdefault(identity, len(self._numbers))
 
     def attach(self, gpu: Cuda, stream: Stream) -> Tensor:
         """The memory, which is taken from `gpu` at the first call."""
@@ -78,7 +57,7 @@ class Arena:
             )
         if self.memory is None:
             try:
-                with gpu.use(stream):
+                with gpu.use(stream), torch.inference_mode(False):  # training fills it too
                     self.memory, self._gpu = gpu.empty((self.budget,), torch.uint8), gpu
             except torch.OutOfMemoryError as error:
                 raise torch.OutOfMemoryError(
@@ -94,32 +73,28 @@ class Arena:
     def put(self, keys: Sequence[Key], offsets: np.ndarray, sizes: np.ndarray) -> None:
         """Note chunks that were written at the front of the free memory, in ascending order."""
         self._offsets.update(zip(keys, offsets.tolist(), strict=True))
-        self._sizes.update(zip(map(operator.itemgetter(0), keys), sizes.tolist(), strict=True))
+        self._chunks.update(map(_CHUNK, keys))
         self.nbytes = int(offsets[-1] + sizes[-1])
 
     def make_room(self, missing: Sequence[Key], nbytes: int) -> bool:
-        """Start afresh if these do not fit, and replaced files are why. Returns whether it did."""
-        if self.nbytes + nbytes <= self.budget:
+        """Start afresh if these do not fit, and one replaces an older version. Says if it did."""
+        if self.nbytes + nbytes <= self.budget or self._chunks.isdisjoint(map(_CHUNK, missing)):
             return False
-        chunks = map(operator.itemgetter(0), missing)
-        replaced = sum(map(self._sizes.pop, chunks, [0] * len(missing)))
-        if not replaced:
-            return False
-        stale = self.nbytes - sum(self._sizes.values())
-        if afresh := self.holds_all or stale >= _STALE_FRACTION * self.budget:
-            self._empty()
-        return afresh
+        self._empty()
+        return True
 
     def clear(self) -> None:
-        """Forget every chunk, and give the memory back."""
+        """Forget every chunk, and give the memory back to the driver."""
         with self.lock:
             self._empty()
-            self.memory = self._gpu = None
+            gpu, self.memory, self._gpu = self._gpu, None, None
+        if gpu is not None:
+            gpu.empty_cache()
 
     def _empty(self) -> None:
         self.generation += 1
         self._offsets: dict[Key, int] = {}
-        self._sizes: dict[Hashable, int] = {}  # of the newest version of each chunk
+        self._chunks: set[Hashable] = set()
         self.nbytes = 0
 
 
@@ -128,7 +103,7 @@ class Lease(NamedTuple):
 
     arena: Arena
     generation: int
-    file: int = -1  # the number that a plan has for the arena among its files
+    offsets: np.ndarray  # for each chunk of a read: where it begins in the arena, or -1
 
     def memory(self) -> Tensor:
         """Call it while launching. Whatever refills the arena is then queued after this use."""

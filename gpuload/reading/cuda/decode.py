@@ -1,221 +1,173 @@
 """Queue the work on one fetched wave: checksums, parsing, nvCOMP, verification and assembly.
 
-Everything here runs on the current stream, and nothing waits for the device.
+Everything here runs on the current stream, in parts of the workspace. Nothing waits for the device.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from gpuload.formats.codecs.layout import Codec
-from gpuload.reading.cuda import nvcomp, source, tables
+from gpuload.reading.cuda import nvcomp, source
 from gpuload.reading.cuda.engine import Engine
-from gpuload.reading.cuda.fetch import SLACK_BYTES
-from gpuload.reading.files import Ranges
+from gpuload.reading.cuda.tables import PLACEHOLDERS, TILE, CopyTable, DecoderCall, WaveTables
+from gpuload.reading.cuda.workspace import Buffers
 from gpuload.runtime.device import Cuda
 
-_PART_BYTES = 64 << 10  # of a bitstream, for each thread block that moves or sums it
-_RANGE_BYTES = 1 << 20  # ranges are split, so that the longest does not size the whole launch
-_EMPTY_REPORT = np.zeros(len(source.fields("Report")), np.int64)
+SLACK_BYTES = 64  # decoders read whole words, which may pass the end of the last bitstream
 DEFLATED = (Codec.ZLIB, Codec.GZIP)
+_SLICE_BYTES = 64 << 10  # of a bitstream, for each thread block that moves or sums it
+_EMPTY_REPORT = np.zeros(len(source.fields("Report")), np.int64)
+# The tables that have a row for each bitstream, and what a row is.
+_COLUMNS = {
+    "bitstreams": (len(source.fields("Bitstream")), torch.int64),
+    "sources": (1, torch.int64),
+    "source_nbytes": (1, torch.int64),
+    "targets": (1, torch.int64),
+    "target_nbytes": (1, torch.int64),
+    "actual_nbytes": (1, torch.int64),
+    "statuses": (1, torch.int32),
+    "crcs": (1, torch.int32),
+}
+Parts = dict[str, Tensor]  # a wave's buffers, by the names that the kernels have for them
 
 
-class _Buffers(NamedTuple):
-    fetched: Tensor
-    decoded: Tensor
+def wave_buffers(engine: Engine, wave: WaveTables, fetched_nbytes: int) -> Buffers:
+    """All that `decode_wave` uses, beside the fetched bytes."""
+    buffers = {
+        "tables": (sum([table.size for table in _tables(wave, 0).values()]), torch.int64),
+        "decoded": (wave.decoded_nbytes + SLACK_BYTES, torch.uint8),
+    }
+    if len(wave.checked_nbytes):
+        buffers["chunk_crcs"] = len(wave.checked_nbytes), torch.int32
+    if wave.calls:
+        scratch = [
+            engine.nvcomp.scratch_nbytes(codec, len(rows), largest, total, engine.gpu.handle())
+            for codec, rows, largest, total in wave.calls
+        ]
+        deflated = any([call.codec in DEFLATED for call in wave.calls])
+        buffers["scratch"] = max(*scratch, 1), torch.uint8
+        buffers["aligned"] = fetched_nbytes if deflated else 1, torch.uint8
+        count = wave.calls[-1].rows.stop
+        buffers |= {name: (count * width, dtype) for name, (width, dtype) in _COLUMNS.items()}
+    return buffers
 
 
-class _BitstreamColumns(NamedTuple):
-    """Tables on the device, with a row for each bitstream."""
-
-    bitstreams: Tensor
-    sources: Tensor
-    source_nbytes: Tensor
-    targets: Tensor
-    target_nbytes: Tensor
-    actual_nbytes: Tensor
-    statuses: Tensor
-    crcs: Tensor
-
-
-def decode_wave(engine: Engine, wave: tables.Wave, fetched: Tensor, out: Tensor) -> Tensor:
+def decode_wave(engine: Engine, wave: WaveTables, parts: Parts, out: Tensor) -> Tensor:
     """Returns the wave's `Report` in pinned memory, valid once the stream has got this far."""
     gpu = engine.gpu
-    sent = _upload(
-        gpu,
-        report=_EMPTY_REPORT,
-        placeholders=tables.PLACEHOLDERS,
-        spans=wave.spans,
-        positions=wave.block_position,
-        sizes=wave.block_stored_nbytes,
-        copies=wave.copies.rows,
-        axes=wave.copies.axes,
-    )
-    decoded = gpu.empty((wave.decoded_nbytes + SLACK_BYTES,), torch.uint8)
-    buffers = _Buffers(fetched, decoded)
+    parts |= _upload(gpu, _tables(wave, parts["fetched"].data_ptr()), parts["tables"])
     if len(wave.checked_nbytes):
-        _check_crcs(engine, wave, fetched, sent["report"])
+        _check_crcs(engine, wave, parts)
     if wave.calls:
-        _decode(engine, sent, wave, buffers)
-    _assemble(engine, wave.copies, sent, buffers, out)
+        _decode(engine, wave, parts)
+    _assemble(engine, wave.copies, parts, out)
     report = gpu.pinned(_EMPTY_REPORT.shape, torch.int64)
-    gpu.copy(sent["report"], report)
+    gpu.copy(parts["report"], report)
     return report
 
 
-def run_copies(engine: Engine, table: tables.CopyTable, values: Tensor | None, out: Tensor) -> None:
-    """Copy out of uncompressed `values`. With none, each row brings its own value."""
-    sent = _upload(engine.gpu, copies=table.rows, axes=table.axes)
-    values = sent["copies"].view(torch.uint8) if values is None else values
-    _assemble(engine, table, sent, _Buffers(values, values), out)
+def copy_buffers(table: CopyTable) -> Buffers:
+    """All that `run_copies` uses."""
+    return {"tables": (table.rows.size + table.axes.size, torch.int64)}
 
 
-def copy_ranges(engine: Engine, ranges: Ranges, cached: Tensor, fetched: Tensor) -> None:
-    ranges = ranges.split(_RANGE_BYTES)
-    sent = _upload(
-        engine.gpu, offsets=ranges.offset, positions=ranges.position, sizes=ranges.nbytes
-    )
-    parts = -(-int(ranges.nbytes.max()) // _PART_BYTES)
-    engine.kernels.launch(
-        "copy_ranges", len(ranges) * parts, parts=parts, cached=cached, fetched=fetched, **sent
-    )
-
-
-def _upload(gpu: Cuda, **arrays: np.ndarray) -> dict[str, Tensor]:
-    """Send int64 tables in one copy."""
-    sizes = [array.size for array in arrays.values()]
-    pinned = gpu.pinned((sum(sizes),), torch.int64)
-    np.concatenate([array.ravel() for array in arrays.values()], out=pinned.numpy())
-    joined = gpu.empty((sum(sizes),), torch.int64)
-    gpu.copy(pinned, joined)
-    return dict(zip(arrays, joined.split_with_sizes(sizes), strict=True))
-
-
-def _check_crcs(engine: Engine, wave: tables.Wave, fetched: Tensor, report: Tensor) -> None:
-    gpu = engine.gpu
-    position = wave.checked_position
-    covered = wave.checked_nbytes - 4  # all but the checksum itself
-    sent = _upload(
-        gpu, sources=fetched.data_ptr() + position, nbytes=covered, ends=position + covered
-    )
-    ends = sent.pop("ends")
-    crcs = gpu.empty(covered.shape, torch.int32)
-    engine.nvcomp.crc(nvcomp.CRC32C, gpu.handle(), largest=int(covered.max()), crcs=crcs, **sent)
-    engine.kernels.launch_each(
-        "compare_crcs", len(covered), fetched=fetched, ends=ends, crcs=crcs, report=report
-    )
-
-
-def _decode(engine: Engine, sent: dict[str, Tensor], wave: tables.Wave, buffers: _Buffers) -> None:
-    gpu, kernels = engine.gpu, engine.kernels
-    fetched, decoded = buffers
-    calls = wave.calls
-    count = calls[-1].rows.stop
-    deflated = any(call.codec in DEFLATED for call in calls)
-    aligned = gpu.empty((len(fetched) if deflated else 1,), torch.uint8)
-    pointers = gpu.empty((5, count), torch.int64).unbind()
-    columns = _BitstreamColumns(
-        gpu.empty((count, len(source.fields("Bitstream"))), torch.int64),
-        *pointers,
-        *gpu.empty((2, count), torch.int32).unbind(),
-    )
-    kernels.launch_each(
-        "parse_bitstreams",
-        len(wave.block_position),
-        spans=sent["spans"],
-        span_count=len(wave.spans),
-        positions=sent["positions"],
-        sizes=sent["sizes"],
-        fetched=fetched,
-        aligned=aligned,
-        decoded=decoded,
-        placeholders=sent["placeholders"].view(torch.uint8),
-        bitstreams=columns.bitstreams,
-        sources=columns.sources,
-        source_nbytes=columns.source_nbytes,
-        targets=columns.targets,
-        target_nbytes=columns.target_nbytes,
-        report=sent["report"],
-    )
-    for call in calls:
-        own = (
-            _BitstreamColumns(*[column[call.rows] for column in columns]) if calls[1:] else columns
-        )
-        _call_decoder(engine, call, own, buffers, aligned)
-    kernels.launch_each(
-        "verify_bitstreams",
-        count,
-        bitstreams=columns.bitstreams,
-        decoded=decoded,
-        targets=columns.targets,
-        target_nbytes=columns.target_nbytes,
-        actual_nbytes=columns.actual_nbytes,
-        statuses=columns.statuses,
-        crcs=columns.crcs,
-        report=sent["report"],
-    )
-
-
-def _call_decoder(
-    engine: Engine,
-    call: tables.DecoderCall,
-    columns: _BitstreamColumns,
-    buffers: _Buffers,
-    aligned: Tensor,
+def run_copies(
+    engine: Engine, table: CopyTable, parts: Parts, values: Tensor | None, out: Tensor
 ) -> None:
-    codec, rows, largest, total = call
-    stream = engine.gpu.handle()
-    kernels = engine.kernels
-    count = rows.stop - rows.start
-    parts = -(-largest // _PART_BYTES)
-    each_part: dict[str, Tensor | int] = {
-        "bitstreams": columns.bitstreams,
-        "parts": parts,
-        "decoded": buffers.decoded,
+    parts |= _upload(engine.gpu, {"copies": table.rows, "axes": table.axes}, parts["tables"])
+    values = parts["copies"].view(torch.uint8) if values is None else values
+    _assemble(engine, table, parts | {"fetched": values, "decoded": values}, out)
+
+
+def _tables(wave: WaveTables, fetched_address: int) -> dict[str, np.ndarray]:
+    """What the host sends for a wave."""
+    tables = {
+        "report": _EMPTY_REPORT,
+        "placeholders": PLACEHOLDERS,
+        "spans": wave.spans,
+        "positions": wave.block_position,
+        "sizes": wave.block_stored_nbytes,
+        "copies": wave.copies.rows,
+        "axes": wave.copies.axes,
     }
-    results = {"targets": columns.targets, "target_nbytes": columns.target_nbytes}
-    kernels.launch(
-        "move_bitstreams", count * parts, fetched=buffers.fetched, aligned=aligned, **each_part
+    if len(wave.checked_nbytes):
+        tables["chunks"] = fetched_address + wave.checked_position
+        tables["chunk_nbytes"] = wave.checked_nbytes
+        tables["ends"] = wave.checked_position + wave.checked_nbytes
+    return tables
+
+
+def _upload(gpu: Cuda, tables: dict[str, np.ndarray], target: Tensor) -> Parts:
+    """Send int64 tables in one copy."""
+    sizes = [table.size for table in tables.values()]
+    pinned = gpu.pinned((sum(sizes),), torch.int64)
+    np.concatenate(list(tables.values()), axis=None, out=pinned.numpy())
+    gpu.copy(pinned, target)
+    return dict(zip(tables, target.split_with_sizes(sizes), strict=True))
+
+
+def _check_crcs(engine: Engine, wave: WaveTables, parts: Parts) -> None:
+    parts = parts | {"crcs": parts["chunk_crcs"]}
+    engine.nvcomp.crc(
+        nvcomp.CRC32C,
+        engine.gpu.handle(),
+        sources=parts["chunks"],
+        nbytes=parts["chunk_nbytes"],
+        largest=int(wave.checked_nbytes.max()),
+        crcs=parts["crcs"],
     )
-    nbytes = engine.nvcomp.scratch_nbytes(codec, count, largest, total, stream)
+    engine.kernels.launch_each("compare_crcs", len(wave.checked_nbytes), parts)
+
+
+def _decode(engine: Engine, wave: WaveTables, parts: Parts) -> None:
+    kernels = engine.kernels
+    parts["placeholders"] = parts["placeholders"].view(torch.uint8)
+    blocks = len(wave.block_position)
+    kernels.launch_each("parse_bitstreams", blocks, parts, span_count=len(wave.spans))
+    for call in wave.calls:
+        low, high = call.rows.start, call.rows.stop
+        columns = _COLUMNS.items() if len(wave.calls) > 1 else ()
+        own = {name: parts[name][low * width : high * width] for name, (width, _) in columns}
+        _call_decoder(engine, call, parts | own)
+    kernels.launch_each("verify_bitstreams", wave.calls[-1].rows.stop, parts)
+
+
+def _call_decoder(engine: Engine, call: DecoderCall, parts: Parts) -> None:
+    stream = engine.gpu.handle()
+    slices = -(-call.largest // _SLICE_BYTES)  # thread blocks for a bitstream
+    engine.kernels.launch("move_bitstreams", len(call.rows) * slices, parts, slices=slices)
     engine.nvcomp.decompress(
-        codec,
+        call.codec,
         stream,
-        sources=columns.sources,
-        source_nbytes=columns.source_nbytes,
-        actual_nbytes=columns.actual_nbytes,
-        statuses=columns.statuses,
-        scratch=engine.gpu.empty((max(nbytes, 1),), torch.uint8),
-        **results,
+        sources=parts["sources"],
+        source_nbytes=parts["source_nbytes"],
+        targets=parts["targets"],
+        target_nbytes=parts["target_nbytes"],
+        actual_nbytes=parts["actual_nbytes"],
+        statuses=parts["statuses"],
+        scratch=parts["scratch"],
     )
-    if codec == Codec.ZLIB:
-        kernels.launch("adler_sums", count * parts, **each_part, **results)
-    elif codec == Codec.GZIP:
+    if call.codec == Codec.ZLIB:
+        engine.kernels.launch("adler_sums", len(call.rows) * slices, parts, slices=slices)
+    elif call.codec == Codec.GZIP:
         engine.nvcomp.crc(
             nvcomp.CRC32,
             stream,
-            sources=columns.targets,
-            nbytes=columns.target_nbytes,
-            largest=largest,
-            crcs=columns.crcs,
+            sources=parts["targets"],
+            nbytes=parts["target_nbytes"],
+            largest=call.largest,
+            crcs=parts["crcs"],
         )
 
 
-def _assemble(
-    engine: Engine, table: tables.CopyTable, sent: dict[str, Tensor], buffers: _Buffers, out: Tensor
-) -> None:
+def _assemble(engine: Engine, table: CopyTable, parts: Parts, out: Tensor) -> None:
     engine.kernels.launch(
         "assemble",
         table.tiles,
-        copies=sent["copies"],
+        parts | {"out": out.view(-1).view(torch.uint8)},
         count=len(table.rows),
-        axes=sent["axes"],
         ndim=table.axes.shape[1],
-        tile=tables.TILE,
-        fetched=buffers.fetched,
-        decoded=buffers.decoded,
-        out=out.view(-1).view(torch.uint8),
+        tile=TILE,
         itemsize=out.element_size(),
     )

@@ -1,30 +1,32 @@
-"""What the GPU routes keep per GPU: streams, libraries, and what they have learnt."""
+"""What the GPU routes keep for each GPU: streams, libraries, memory, and what has failed."""
 
-import ctypes
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
-import numpy as np
 import torch
 
-from gpuload.common.lazy import lazy_property
 from gpuload.errors import RouteError
 from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Layout
 from gpuload.reading.cuda import libraries
+from gpuload.reading.cuda.gds import Gds
 from gpuload.reading.cuda.launch import Kernels
 from gpuload.reading.cuda.nvcomp import Nvcomp
-from gpuload.reading.native import library
-from gpuload.reading.routing.choosing import Chooser
+from gpuload.reading.cuda.workspace import Workspace
 from gpuload.runtime.device import Cuda
-
-READ_LANES = 8  # reads on one stream run in turn, so this many GDS reads are in flight at once
-_PROBE_BYTES = 4096
 
 
 class StartError(RouteError):
     """The libraries are installed, but do not work."""
+
+
+class Unfit(RuntimeError):
+    """The GPU has refused the data, or decoded it wrongly. Another try would end the same way."""
+
+
+class NoRoom(RuntimeError):
+    """The smallest wave of a read needs more than `device_memory`."""
 
 
 class Engine:
@@ -35,15 +37,14 @@ class Engine:
 
     kernels: Kernels
     nvcomp: Nvcomp
-    kvikio: Any
+    gds: Gds
 
     def __init__(self, gpu: Cuda) -> None:
         self.gpu = gpu
         self.copy_stream = gpu.new_stream(urgent=True)
         self.decode_stream = gpu.new_stream(urgent=True)
-        self.lanes = [gpu.new_stream(urgent=True) for _ in range(READ_LANES)]
+        self.workspace = Workspace(gpu, self.copy_stream)
         self.launching = threading.Lock()
-        self.chooser = Chooser()
         self.verified: set[tuple[str, Layout]] = set()
         self.failed: dict[tuple[str, Layout], str] = {}
         self._known: dict[Hashable, RouteError | None] = {}
@@ -54,30 +55,20 @@ class Engine:
         found = self._once("decoder", self._start_decoder)
         return found or (self._once("kvikio", self._start_kvikio) if route == "gds" else None)
 
-    def gds_obstacle(self, array: Array) -> RouteError | None:
-        """Why kvikio would copy this array through the host and wait for the default stream."""
-        return self._once(("gds", array.filesystem), lambda: self._probe_gds(array.anchor or ""))
+    def gds_obstacle(self, arrays: Sequence[Array]) -> RouteError | None:
+        """Why GPUDirect Storage does not serve these. Each file system is tried once."""
+        for array in arrays:
+            probe = functools.partial(self.gds.probe, array.anchor or "")
+            if found := self._once(("gds", array.filesystem), probe):
+                return found
+        return None
 
-    def in_compatibility_mode(self, arrays: Sequence[Array]) -> bool:
-        """Whether kvikio would read any of these through the host, as it does unless forbidden."""
-        with self._starting:  # a probe changes the setting for a moment
-            forbidden = self.kvikio.defaults.get("compat_mode") == self.kvikio.CompatMode.OFF
-        return not forbidden and any(map(self.gds_obstacle, arrays))
-
-    @lazy_property
-    def cufile(self) -> np.ndarray:
-        """A `struct CuFile`, through which the C core's threads read into this GPU's memory."""
-        (driver, cufile), context = libraries.cufile(), ctypes.c_void_p()
-        with self.gpu.use(self.copy_stream):
-            if driver.cuCtxGetCurrent(ctypes.pointer(context)) or not context.value:
-                raise RuntimeError("CUDA has no current context to lend to cuFile")
-        return library.addresses("CuFile", driver, cufile, context=context.value)
-
-    def usable(self) -> bool:
-        """False once a kernel has faulted, since every later CUDA call then fails."""
+    def drain(self) -> bool:
+        """Wait for all queued work. False once a kernel has faulted, since all calls then fail."""
         try:
-            with self.gpu.use(self.decode_stream):
-                self.gpu.block(self.gpu.record())
+            for stream in (self.copy_stream, self.decode_stream):
+                with self.gpu.use(stream):
+                    self.gpu.block(self.gpu.record())
         except RuntimeError:
             return False
         return True
@@ -92,6 +83,8 @@ class Engine:
                         self._known[key] = None
                 except RouteError as error:
                     self._known[key] = error.with_traceback(None)
+                except torch.OutOfMemoryError:  # which may pass
+                    return RouteError("the GPU has no memory left")
                 except Exception as error:
                     self._known[key] = StartError(f"the {key} did not start: {error!r}")
         return self._known[key]
@@ -101,25 +94,7 @@ class Engine:
         self.kernels = Kernels(self.gpu, libraries.cupy())
 
     def _start_kvikio(self) -> None:
-        self.kvikio = libraries.kvikio()
-
-    def _probe_gds(self, path: str) -> None:
-        kvikio = self.kvikio
-        try:
-            if kvikio.defaults.is_compat_mode_preferred():
-                raise RouteError("kvikio is in compatibility mode")
-            if not kvikio.cufile_driver.get("is_gds_available"):
-                raise RouteError("the nvidia-fs driver is not loaded")
-            # Left to itself kvikio falls back silently, file by file. Forbidden to, it raises.
-            with kvikio.defaults.set("compat_mode", kvikio.CompatMode.OFF):
-                file = kvikio.CuFile(path, "r")
-            with file, self.gpu.use(self.lanes[0]):
-                buffer = self.gpu.empty((_PROBE_BYTES,), torch.uint8)
-                file.raw_read_async(buffer, self.gpu.handle(), 1, 0, 0).check_bytes_done()
-        except RouteError:
-            raise
-        except (RuntimeError, OSError) as error:
-            raise RouteError(f"cuFile cannot read {path} on a stream ({error})") from error
+        self.gds = Gds(self.gpu)
 
 
 _ENGINES: dict[Cuda, Engine] = {}

@@ -10,154 +10,139 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpuload.reading.cuda import decode, source, tables
-from gpuload.reading.cuda.arena import Lease
-from gpuload.reading.cuda.engine import Engine
-from gpuload.reading.cuda.fetch import SLACK_BYTES, Transport, transport_of
-from gpuload.reading.cuda.memory import Claim, DeviceMemory
-from gpuload.reading.cuda.waves import plan_waves
+from gpuload.reading.cuda import decode, gds, source, tables
+from gpuload.reading.cuda.engine import Engine, Unfit
+from gpuload.reading.cuda.waves import check_room, plan_waves
+from gpuload.reading.cuda.workspace import PAGE_BYTES, Buffers, Claim, needed_nbytes
+from gpuload.reading.files import Ranges
 from gpuload.reading.plan.planner import Plan
-from gpuload.reading.routing.speeds import Cost
+from gpuload.reading.plan.schedule import GAP_BYTES
 from gpuload.runtime import turns
 from gpuload.runtime.device import Event
 
+_Fill = Callable[[Claim, Tensor], None]  # fills a wave's fetch buffer, on the current stream
 
-class _Queued(NamedTuple):
-    began: Event
-    claim: Claim
-    report: Tensor
+
+class Cost(NamedTuple):
+    """What a read took of the GPU."""
+
+    seconds: float = 0.0
+    waves: int = 0
+    one_wave_nbytes: int = 0  # the `device_memory` that would have made it one wave
 
 
 class Execution:
-    """One read. Leaving it waits until nothing of it runs, and frees its device memory.
+    """One read, on the decode stream. Leaving it waits until nothing of it runs.
 
-    Only the calling thread waits, and only for the engine's own streams, unless `out` is given:
-    then work that the caller has queued on it comes first.
+    Only the calling thread waits, and only for the engine's own streams, unless `earlier` is given:
+    that event comes before all of the read's kernels.
     """
 
-    def __init__(self, engine: Engine, memory: DeviceMemory) -> None:
-        self.engine, self._gpu, self._memory = engine, engine.gpu, memory
+    def __init__(self, engine: Engine, budget: int, earlier: Event = None) -> None:
+        self._engine, self._gpu, self._budget = engine, engine.gpu, budget
+        self._earlier = earlier
         self._claims: list[Claim] = []
-        self._last: Event = None
+        self._began: list[Event] = []
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> "Execution":
-        self._stack.enter_context(self._gpu.use(self.engine.decode_stream))
+        self._stack.enter_context(self._gpu.use(self._engine.decode_stream))
+        self._stack.callback(self._engine.workspace.release, self._claims)
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
         with self._stack:
-            if self._last is not None:
-                self._stack.callback(self._gpu.block, self._last)
-            for claim in reversed(self._claims):
-                self._stack.callback(self._memory.release, self._gpu, claim)
+            if kind is not None:
+                self._engine.drain()
+            elif self._claims:
+                self._gpu.block(self._claims[-1].done)
+
+    def seconds(self) -> float:
+        """The time of its kernels, once it has been left."""
+        ends = [claim.done for claim in self._claims]
+        return sum(map(self._gpu.seconds_between, self._began, ends))
 
     @contextlib.contextmanager
-    def launching(self, claim: Claim | None = None) -> Iterator[None]:
-        """Queue work on the decode stream, with no other thread's in between."""
-        with self.engine.launching:
+    def launching(
+        self, buffers: Buffers, fetched_nbytes: int = 0, fill: _Fill | None = None
+    ) -> Iterator[dict[str, Tensor]]:
+        """Give a wave its buffers, and queue its work with no other thread's in between."""
+        engine, gpu = self._engine, self._gpu
+        self._claims.append(claim := engine.workspace.claim(fetched_nbytes, buffers, self._budget))
+        parts: dict[str, Tensor] = {}
+        with gpu.use(engine.copy_stream):  # which also allocated the workspace
+            if fill is not None:
+                fetched = {"fetched": (fetched_nbytes, torch.uint8)}
+                parts = claim.parts(gpu, claim.fetched.start, fetched)
+                fill(claim, parts["fetched"])
+            ready = gpu.record()
+        with engine.launching:
+            gpu.wait(ready)
+            if self._earlier is not None:
+                gpu.wait(self._earlier)
+            self._began.append(gpu.record(timed=True))
+            parts |= claim.parts(gpu, claim.work.start, buffers)
             try:
-                yield
+                yield parts
             finally:
-                self._last = self._gpu.record(timed=True)
-                if claim is not None:
-                    self._memory.queued(claim, self._last)
+                parts.clear()  # the workspace may be replaced once this wave has ended
+            engine.workspace.mark_queued(claim, gpu.record(timed=True))
 
-    def fetch(
-        self, transport: Transport | None, nbytes: int, work_nbytes: int
-    ) -> tuple[Claim, Event]:
-        """Claim a wave's memory. Its `buffer` is filled once the event has passed."""
-        gpu, alignment = self._gpu, transport.alignment if transport else 1
-        nbytes += SLACK_BYTES + alignment
-        self._claims.append(claim := self._memory.claim(gpu, nbytes, work_nbytes))
-        with gpu.use(self.engine.copy_stream):
-            buffer = gpu.empty((nbytes,), torch.uint8)
-            claim.buffer = buffer[-buffer.data_ptr() % alignment :] if alignment > 1 else buffer
-            if transport is not None:
-                transport.fill(claim.buffer)
-            return claim, gpu.record()
+    def copy(
+        self, table: tables.CopyTable, values: Callable[[], Tensor | None], out: Tensor
+    ) -> None:
+        """Copy out of the uncompressed `values()`. With none, each row brings its own value."""
+        buffers = decode.copy_buffers(table)
+        check_room(needed_nbytes(0, buffers), self._budget)
+        with self.launching(buffers) as parts:
+            decode.run_copies(self._engine, table, parts, values(), out)
 
 
 def execute(
-    engine: Engine,
-    route: str,
-    plan: Plan,
-    memory: DeviceMemory,
-    shape: tuple[int, ...],
-    out: Tensor | None,
-    lease: Lease | None = None,
+    engine: Engine, route: str, plan: Plan, budget: int, shape: tuple[int, ...], out: Tensor | None
 ) -> tuple[Tensor, Cost]:
-    """Run a plan, and return once the result is complete and verified.
-
-    The chunks whose file is `lease.file` are copied from a cache on the GPU.
-    """
+    """Run a plan, and return once the result is complete and verified."""
     gpu = engine.gpu
-    earlier = None if out is None else gpu.record()
-    made: list[Tensor] = []
-    queued: list[_Queued] = []
-    cost = Cost()
+    is_direct = route == "gds" and not engine.gds_obstacle(plan.arrays)
+    alignment = PAGE_BYTES if is_direct else 1
+    gap = gds.GAP_BYTES if route == "gds" else GAP_BYTES
+    result, reports = out, []
 
     def output() -> Tensor:
         """It is made as late as can be, so that a batch may fetch before there is room for it."""
-        if not made:
-            turns.await_room()
-            made.append(gpu.empty(shape, plan.arrays[0].torch_dtype) if out is None else out)
-            with execution.launching():
-                if earlier is not None:
-                    gpu.wait(earlier)
-                if len(plan.fills):
-                    decode.run_copies(engine, tables.fill_table(plan.fills), None, made[0])
-        return made[0]
+        nonlocal result
+        turns.await_room()
+        if result is None:
+            result = gpu.empty(shape, plan.arrays[0].torch_dtype)
+        return result
 
-    with Execution(engine, memory) as execution:
-        if len(plan.spans):
-            cost, queued = _run_waves(execution, route, plan, memory.budget, output, lease)
+    def fetch(ranges: Ranges) -> _Fill:
+        """Do at once what needs no memory on the GPU. The two routes differ only here."""
+        if is_direct:
+            return lambda claim, _: engine.gds.read_to_gpu(plan.files, ranges, claim)
+        pinned = gpu.pinned((int(ranges.position[-1] + ranges.nbytes[-1]),), torch.uint8)
+        if route == "gds":
+            engine.gds.read_to_host(plan.files, ranges, pinned.numpy())
+        else:
+            plan.files.fetch(ranges, pinned.numpy())
+        return lambda _, fetched: gpu.copy(pinned, fetched[: len(pinned)])
+
+    with Execution(engine, budget, None if out is None else gpu.record()) as execution:
+        waves = plan_waves(engine, plan, budget, alignment, gap) if len(plan.spans) else []
+        for wave in waves:
+            fill, target = fetch(wave.ranges), output()
+            with execution.launching(wave.buffers, wave.fetched_nbytes, fill) as parts:
+                reports.append(decode.decode_wave(engine, wave.tables, parts, target))
+        if len(plan.fills):
+            execution.copy(tables.fill_table(plan.fills), lambda: None, output())
         result = output()
-    for wave in queued:
-        _inspect(wave.report)
+    for report in reports:
+        _inspect(report)
     gpu.keep(result)
-    gpu_seconds = sum(gpu.seconds_between(wave.began, wave.claim.done) for wave in queued)
-    return result, cost._replace(gpu_seconds=gpu_seconds)
-
-
-def _run_waves(
-    execution: Execution,
-    route: str,
-    plan: Plan,
-    budget: int,
-    output: Callable[[], Tensor],
-    lease: Lease | None,
-) -> tuple[Cost, list[_Queued]]:
-    engine, gpu = execution.engine, execution.engine.gpu
-    transport_type = transport_of(engine, route, plan.arrays)
-    waves = plan_waves(engine, plan, budget, transport_type.alignment)
-    bounds = waves.schedule.range_bounds().tolist()
-    fetched_nbytes = waves.schedule.fetched_nbytes.tolist()
-    queued = []
-    seconds = 0.0
-    for number, wave in enumerate(waves.tables):
-        ranges = waves.schedule.ranges[bounds[number] : bounds[number + 1]]
-        cached = None
-        if lease is not None:
-            cached, ranges = ranges[ranges.file == lease.file], ranges[ranges.file != lease.file]
-        transport = transport_type(engine, plan.files, ranges) if len(ranges) else None
-        out = output()
-        claim, ready = execution.fetch(transport, fetched_nbytes[number], waves.work_nbytes[number])
-        seconds += transport.seconds if transport else 0.0
-        del transport  # and its pinned memory
-        with execution.launching(claim):
-            assert claim.buffer is not None
-            gpu.wait(ready)
-            began = gpu.record(timed=True)
-            if lease is not None and cached:
-                decode.copy_ranges(engine, cached, lease.memory(), claim.buffer)
-            queued.append(
-                _Queued(began, claim, decode.decode_wave(engine, wave, claim.buffer, out))
-            )
-    return Cost(seconds, 0.0, len(queued), waves.one_wave_nbytes), queued
+    return result, Cost(execution.seconds(), len(waves), sum([w.needed_nbytes for w in waves]))
 
 
 def _inspect(report: Tensor) -> None:
     if fault := next(filter(None, report.tolist()), 0):
         names = {number: name for name, number in source.enum("Fault").items()}
-        raise RuntimeError(f"the GPU decoder reported {names.get(fault, fault)}")
+        raise Unfit(f"the GPU decoder reported {names.get(fault, fault)}")

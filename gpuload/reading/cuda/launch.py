@@ -32,23 +32,25 @@ class Kernels:
         self._module.compile()
         self._function = functools.cache(self._module.get_function)
 
-    def launch(self, name: str, thread_blocks: int, **arguments: Tensor | int) -> None:
-        """Queue a kernel on the current stream. The caller keeps its tensors alive."""
-        parameters, holds = source.signature(name), self._gpu.holds
-        if len(arguments) != len(parameters):
-            raise TypeError(f"{name} takes {[p.name for p in parameters]}, not {list(arguments)}")
+    def launch(
+        self, name: str, thread_blocks: int, buffers: dict[str, Tensor], **numbers: int
+    ) -> None:
+        """Queue a kernel on the current stream. It takes the buffers that its parameters name."""
+        holds = self._gpu.holds
         values: list[np.generic] = []
-        for parameter, dtype, pointer in parameters:
-            value = arguments[parameter]
-            if not pointer and type(value) is int:
-                values.append(np.int64(value))
-            elif pointer and isinstance(value, Tensor) and value.dtype is dtype and holds(value):
-                values.append(np.uint64(value.data_ptr()))
+        for parameter, dtype, pointer in source.signature(name):
+            number, buffer = numbers.get(parameter), buffers.get(parameter)
+            if not pointer and type(number) is int:
+                values.append(np.int64(number))
+            elif pointer and isinstance(buffer, Tensor) and buffer.dtype is dtype and holds(buffer):
+                values.append(np.uint64(buffer.data_ptr()))
             else:
                 raise TypeError(f"{name} was given the wrong kind of value for {parameter}")
         with self._cupy.cuda.Stream.from_external(_StreamHandle(self._gpu.handle())):
             self._function(name)((thread_blocks,), (THREADS,), tuple(values))
 
-    def launch_each(self, name: str, count: int, **arguments: Tensor | int) -> None:
+    def launch_each(
+        self, name: str, count: int, buffers: dict[str, Tensor], **numbers: int
+    ) -> None:
         """Queue a kernel that has one thread for each of `count` items."""
-        self.launch(name, -(-count // THREADS), count=count, **arguments)
+        self.launch(name, -(-count // THREADS), buffers, count=count, **numbers)

@@ -1,6 +1,5 @@
-"""The only imports of CuPy, nvCOMP, kvikio and cuFile. The simulated device replaces them."""
+"""The only imports of CuPy, nvCOMP and kvikio. The simulated device replaces them."""
 
-import ctypes
 import importlib
 from typing import Any
 
@@ -42,8 +41,3 @@ def kvikio() -> Any:
     for part in ("kvikio.defaults", "kvikio.cufile_driver"):
         _import(part, "kvikio")
     return _import("kvikio", "kvikio")
-
-
-def cufile() -> tuple[Any, Any]:
-    """The ctypes handles of CUDA's driver and of cuFile, which kvikio has loaded by now."""
-    return ctypes.CDLL("libcuda.so.1"), ctypes.CDLL("libcufile.so.0")

@@ -5,14 +5,14 @@ import dataclasses
 import numpy as np
 from torch import Tensor
 
-from gpuload.reading.cuda.engine import Engine
+from gpuload.reading.cuda.engine import Engine, Unfit
 from gpuload.reading.host import executor as host
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.plan.schedule import make_schedule
 
 
 def verify(engine: Engine, route: str, plan: Plan, out: Tensor) -> None:
-    """Raise `RuntimeError` if a sample of `out` differs from what the host decodes."""
+    """Raise `Unfit` if a sample of `out` differs from what the host decodes."""
     layouts = [array.layout for array in plan.arrays]
     for layout in set(layouts):
         if layout is None or (route, layout) in engine.verified:
@@ -29,7 +29,7 @@ def verify(engine: Engine, route: str, plan: Plan, out: Tensor) -> None:
         sizes = plan.copies.extent.prod(axis=1)
         for copy in {int(np.argmax(mine * sizes)), int(np.argmax(mine * stored))}:
             if not _agrees(plan.only(copy), out):
-                raise RuntimeError(f"its result differs from the host's for the layout {layout}")
+                raise Unfit(f"its result differs from the host's for the layout {layout}")
         engine.verified.add((route, layout))
 
 

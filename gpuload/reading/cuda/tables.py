@@ -9,7 +9,7 @@ from numcodecs import zstd
 from gpuload.common.segments import changes, round_up, starts
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import source
-from gpuload.reading.plan.chunks import ChunkKind
+from gpuload.reading.plan.chunks import CHECKSUM_BYTES, ChunkKind
 from gpuload.reading.plan.planner import Copies, Plan
 from gpuload.reading.plan.schedule import Schedule
 from gpuload.reading.plan.windows import Fills
@@ -29,7 +29,7 @@ class DecoderCall(NamedTuple):
     """One call of nvCOMP: the bitstreams of one codec in one wave."""
 
     codec: Codec
-    rows: slice
+    rows: range
     largest: int  # decoded bytes
     total: int
 
@@ -52,7 +52,7 @@ class Bitstreams(NamedTuple):
     decoded_nbytes: np.ndarray  # in all; 0 for a span that is not compressed
 
 
-class Wave(NamedTuple):
+class WaveTables(NamedTuple):
     """Positions are in the wave's fetch buffer."""
 
     spans: np.ndarray
@@ -61,7 +61,7 @@ class Wave(NamedTuple):
     calls: list[DecoderCall]
     copies: CopyTable
     checked_position: np.ndarray  # of the chunks that end with a crc32c
-    checked_nbytes: np.ndarray
+    checked_nbytes: np.ndarray  # without that checksum
     decoded_nbytes: int
 
 
@@ -80,7 +80,7 @@ def bitstreams_of(plan: Plan) -> Bitstreams:
     )
 
 
-def wave_tables(plan: Plan, schedule: Schedule, bitstreams: Bitstreams) -> list[Wave]:
+def wave_tables(plan: Plan, schedule: Schedule, bitstreams: Bitstreams) -> list[WaveTables]:
     chunk = plan.spans.chunk
     wave = schedule.span_wave
     first_rows = schedule.span_bounds[:-1]
@@ -107,12 +107,12 @@ def wave_tables(plan: Plan, schedule: Schedule, bitstreams: Bitstreams) -> list[
     copy_tables = _copy_tables(plan, schedule, span_position)
     checked = (plan.chunks.checksum[chunk] * changes(chunk)).nonzero()[0]
     checked_position = schedule.chunk_position[checked]
-    checked_nbytes = plan.chunks.nbytes[chunk[checked]]
+    checked_nbytes = plan.chunks.nbytes[chunk[checked]] - CHECKSUM_BYTES
     own_spans = _slices(schedule.span_bounds)
     own_blocks = _slices(schedule.block_bounds[schedule.span_bounds])
     own_checks = _slices(checked.searchsorted(schedule.span_bounds))
     return [
-        Wave(
+        WaveTables(
             spans=spans[own_spans[number]],
             block_position=schedule.block_position[own_blocks[number]],
             block_stored_nbytes=schedule.block_stored_nbytes[own_blocks[number]],
@@ -155,7 +155,7 @@ def _number_bitstreams(
     calls: list[list[DecoderCall]] = [[] for _ in first_rows]
     for number, kind, low, count, largest, total in np.array(columns).T.tolist():
         if count:
-            calls[number].append(DecoderCall(Codec(kind), slice(low, low + count), largest, total))
+            calls[number].append(DecoderCall(Codec(kind), range(low, low + count), largest, total))
     first_bitstream = np.empty_like(first)
     first_bitstream[order] = first
     return first_bitstream, calls

@@ -1,7 +1,5 @@
 """The host executor: each thread of the C core fetches, verifies, decodes and copies a wave."""
 
-import time
-
 import numpy as np
 
 from gpuload.formats.codecs.layout import Codec
@@ -20,21 +18,15 @@ _WAVES_A_THREAD = 4
 _LONGEST_BITSTREAM = 2**30  # LZ4 and zlib count bytes in 32 bits
 
 
-def execute(plan: Plan, out: np.ndarray) -> float:
-    """Run a plan into `out`, a flat array of the plan's dtype. Returns the seconds of work."""
-    began = time.perf_counter()
+def execute(plan: Plan, out: np.ndarray) -> None:
+    """Run a plan into `out`, a flat array of the plan's dtype."""
     if len(plan.delegated):
         delegated.execute(plan, out)
-    if (core := library.load()) and _suits_c_core(plan):
-        seconds = time.perf_counter() - began
-        jobs = _jobs(core, plan, out)
-        if all(job.run() for job in jobs):
-            return seconds + sum(job.seconds for job in jobs)
+    if not ((core := library.load()) and _suits_c_core(plan)):
+        reference.execute(plan, out)
+    elif not all(job.run() for job in _jobs(core, plan, out)):
         reference.execute(plan, out)  # which raises an error that names the cause
         warn_of_c_failure(plan.arrays[0].name)
-    else:
-        reference.execute(plan, out)
-    return time.perf_counter() - began
 
 
 def _suits_c_core(plan: Plan) -> bool:

@@ -75,20 +75,14 @@ class Job:
         core = library.load()
         assert core is not None
         self.task, self._library, self._reading = task, core.library, reading
-        state = dict.fromkeys(("threads", "taken", "running", "failed", "busy_ns", "next"), 0)
+        state = dict.fromkeys(("threads", "taken", "running", "failed", "next"), 0)
         self._job = Struct(
             "Job", task=core.tasks[task], arguments=arguments, count=count, urgent=urgent, **state
         )
-        self.width = max(min(thread_count(), count), 1)
 
     @property
     def name(self) -> str:
         return ", ".join(self._reading()[:3])
-
-    @property
-    def seconds(self) -> float:
-        """How long it would have taken with the threads to itself."""
-        return self._job["busy_ns"] / 1e9 / self.width
 
     def run(self, *, waits: bool = False) -> bool:
         """Returns whether every task succeeded. None is running when this returns or raises.

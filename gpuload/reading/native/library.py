@@ -51,18 +51,6 @@ def load() -> NativeLibrary | None:
     return _loaded[0]
 
 
-def addresses(struct: str, *libraries: ctypes.CDLL, **given: int) -> np.ndarray:
-    """A struct of function pointers, each looked up by its field's name."""
-
-    def address(name: str) -> int:
-        for library in libraries:
-            if hasattr(library, name):
-                return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
-        raise OSError(f"no installed library exports {name}")
-
-    return np.array([given.get(n) or address(n) for n in SOURCE.fields(struct)], np.int64)
-
-
 def _attempt() -> NativeLibrary | None:
     try:
         codecs, library = _codecs(), _library()
@@ -87,7 +75,15 @@ def _codecs() -> np.ndarray:
     from google_crc32c import _crc32c
     from numcodecs import blosc, zstd
 
-    return addresses("Codecs", *[ctypes.CDLL(each.__file__) for each in (zstd, blosc, _crc32c)])
+    libraries = [ctypes.CDLL(each.__file__) for each in (zstd, blosc, _crc32c)]
+
+    def address(name: str) -> int:
+        for library in libraries:
+            if hasattr(library, name):
+                return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+        raise OSError(f"no installed library exports {name}")
+
+    return np.array([address(name) for name in SOURCE.fields("Codecs")], np.int64)
 
 
 def _library() -> ctypes.CDLL:

@@ -17,7 +17,7 @@ from gpuload.reading.plan.chunks import ChunkKind
 from gpuload.reading.plan.planner import Plan
 from gpuload.storage.remote import download_all
 
-MAX_GAP_BYTES = 8 << 10  # ranges nearer than this become one
+GAP_BYTES = 8 << 10  # ranges nearer than this become one
 
 
 @dataclass
@@ -48,7 +48,7 @@ def may_start_wave(plan: Plan) -> np.ndarray:
 def even_waves(plan: Plan, nbytes: int) -> np.ndarray:
     """Span bounds for waves that each decode about `nbytes`."""
     spans = plan.spans
-    cost = spans.nbytes + MAX_GAP_BYTES  # a range costs about as much as copying that many bytes
+    cost = spans.nbytes + GAP_BYTES  # a range costs about as much as copying that many bytes
     if not plan.chunks.checksum.any():
         return heads_of(changes(starts(cost) // nbytes))
     whole = plan.chunks.checksum * plan.chunks.nbytes
@@ -57,7 +57,9 @@ def even_waves(plan: Plan, nbytes: int) -> np.ndarray:
     return candidates[heads_of(changes(starts(cost)[candidates[:-1]] // nbytes))]
 
 
-def make_schedule(plan: Plan, span_bounds: np.ndarray, alignment: int = 1) -> Schedule:
+def make_schedule(
+    plan: Plan, span_bounds: np.ndarray, alignment: int = 1, gap: int = GAP_BYTES
+) -> Schedule:
     """Ranges start on multiples of `alignment`, a power of two, in the file and in the buffer."""
     spans, chunks = plan.spans, plan.chunks
     in_blocks = chunks.kind[spans.chunk] == ChunkKind.BLOCKS.value
@@ -77,7 +79,7 @@ def make_schedule(plan: Plan, span_bounds: np.ndarray, alignment: int = 1) -> Sc
         fetched_nbytes=np.zeros(waves, np.int64),
     )
     fill = _fill_in_c if library.load() else _fill_in_python
-    fill(plan, schedule, alignment)
+    fill(plan, schedule, alignment, gap)
     if alignment > 1:
         ranges = schedule.ranges
         ranges.nbytes = np.minimum(ranges.nbytes, plan.files.sizes[ranges.file] - ranges.offset)
@@ -95,7 +97,7 @@ def download(plan: Plan) -> None:
     download_all([*wanted, *[extent[:3] for extent in extents if extent]])
 
 
-def _fill_in_c(plan: Plan, schedule: Schedule, alignment: int) -> None:
+def _fill_in_c(plan: Plan, schedule: Schedule, alignment: int, gap: int) -> None:
     ranges = Struct.of("Ranges", schedule.ranges)
     arguments = Struct(
         "Schedule",
@@ -104,14 +106,14 @@ def _fill_in_c(plan: Plan, schedule: Schedule, alignment: int) -> None:
         block_table=plan.block_table,
         table_rows=len(plan.block_table),
         alignment=alignment,
-        gap=MAX_GAP_BYTES,
+        gap=gap,
     )
     if not Job("fill_schedule", arguments, 1, urgent=True).run():
         raise RuntimeError(f"the C core could not lay out a read of {plan.arrays[0].name}")
     schedule.ranges = schedule.ranges[: ranges["count"]]
 
 
-def _fill_in_python(plan: Plan, schedule: Schedule, alignment: int) -> None:
+def _fill_in_python(plan: Plan, schedule: Schedule, alignment: int, gap: int) -> None:
     """What the C core's `fill_schedule` does, with a row for every block."""
     # Where each block is stored.
     span, number = expand(np.diff(schedule.block_bounds))
@@ -133,7 +135,7 @@ def _fill_in_python(plan: Plan, schedule: Schedule, alignment: int) -> None:
     low -= low % alignment
     wave = schedule.span_wave[span]
     is_first = changes(wave, chunks.file)
-    is_first[1:] |= (low[1:] < low[:-1]) | (low[1:] > high[:-1] + MAX_GAP_BYTES)
+    is_first[1:] |= (low[1:] < low[:-1]) | (low[1:] > high[:-1] + gap)
     first_rows = np.flatnonzero(is_first)
     sizes = np.maximum.reduceat(high, first_rows) - low[first_rows]
     first_ranges = np.flatnonzero(changes(wave[first_rows]))

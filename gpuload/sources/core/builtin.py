@@ -14,7 +14,6 @@ import numpy as np
 from torch import Tensor
 
 from gpuload import random
-from gpuload.formats.array import Array
 from gpuload.reading.reader import Reader
 from gpuload.sources.core import batch
 from gpuload.sources.core.batch import Entries
@@ -196,10 +195,6 @@ class BuiltinSource(Source):
         """The most users of this stream that a key can meet, from here inward."""
         inside = max((member.depth(stream) for member in self.members), default=0)
         return inside + self.draws_from(stream)
-
-    def arrays(self) -> Iterator[tuple[Array, float]]:
-        """The arrays that it reads itself, each with the fraction of its chunks that it uses."""
-        return iter(())
 
     def fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
         """For `gl.stitch`: the `gl.patches` source behind these samples, and their numbers in it.

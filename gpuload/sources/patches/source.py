@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.formats.array import Array
 from gpuload.reading.plan.windows import Pad
 from gpuload.reading.reader import Reader
 from gpuload.sources.core.batch import Entries
@@ -122,21 +121,6 @@ class Patches(BuiltinSource):
             for statistic, row in zip(statistics, np.stack(values, 1), strict=True):
                 entries[f"{name}_{statistic}"] = row
         return entries
-
-    def arrays(self) -> Iterator[tuple[Array, float]]:
-        aligned = self.aligned
-        for name in self.fields:
-            for number in range(len(aligned)):
-                if aligned.spacing:
-                    aligned.lengths(np.array([number]))  # this chooses its level
-                image = aligned.image(name, number)
-                fraction = 1.0
-                if "c" in image.axes:
-                    axis = image.axes.index("c")
-                    count, step = image.array.shape[axis], image.array.chunks[axis]
-                    used = {channel // step for channel in image.channels}
-                    fraction = sum(min(step, count - i * step) for i in used) / count
-                yield image.array, fraction
 
     def _reading(self, name: str) -> FieldReading:
         field, is_mask = self.fields[name], name in self.masks

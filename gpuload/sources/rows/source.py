@@ -16,7 +16,7 @@ from gpuload.common.segments import starts
 from gpuload.formats.array import Array
 from gpuload.formats.open import datasets_in, open_array
 from gpuload.reading.reader import Reader
-from gpuload.reading.routing.routes import Route
+from gpuload.reading.routes import Route
 from gpuload.runtime import threads
 from gpuload.runtime.device import Cuda
 from gpuload.sources.core.batch import Entries, Ragged, ragged_layout

@@ -80,7 +80,7 @@ def _gds(gpu: Cuda | None, array: Array) -> Finding:
     obstacle: object = "the device is the CPU"
     if gpu is not None:
         engine = engine_of(gpu)
-        obstacle = engine.obstacle("gds") or engine.gds_obstacle(array)
+        obstacle = engine.obstacle("gds") or engine.gds_obstacle([array])
     if obstacle:
         return Finding("GPUDirect Storage", "missing", str(obstacle), _GDS_REMEDY)
     return Finding("GPUDirect Storage", "ok", f"cuFile reads {array.anchor} on a stream")

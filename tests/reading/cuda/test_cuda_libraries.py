@@ -33,7 +33,7 @@ def test_kernels_compile_with_nvrtc_without_warnings(architecture):
     finally:
         assert nvrtc.getProgramLog(program) == ""
     cubin = nvrtc.getCUBIN(program)
-    assert len(KERNELS) == 7
+    assert len(KERNELS) == 6
     assert all(f".text.{name}\0".encode() in cubin for name in KERNELS)
 
 
@@ -72,17 +72,14 @@ def test_launch_arguments_are_checked(machine):
     engine = engine_of(gpu)
     assert engine.obstacle("staged") is None
     data, table = gpu.empty((8,), torch.uint8), gpu.empty((9,), torch.int64)
-    good = {"bitstreams": table, "parts": 1, "fetched": data, "aligned": data, "decoded": data}
+    good = {"bitstreams": table, "fetched": data, "aligned": data, "decoded": data}
     on_host = torch.empty(8, dtype=torch.uint8)
-    for wrong in (
-        {"bitstreams": data},
-        {"parts": table},
-        {"fetched": 0},
-        {"fetched": on_host},
-        {"extra": 1},
-    ):
-        with pytest.raises(TypeError, match="move_bitstreams"):
-            engine.kernels.launch("move_bitstreams", 1, **good | wrong)
+    for wrong in ({"bitstreams": data}, {"fetched": 0}, {"fetched": on_host}, {"aligned": None}):
+        with pytest.raises(TypeError, match=f"move_bitstreams.*{next(iter(wrong))}"):
+            engine.kernels.launch("move_bitstreams", 1, good | wrong, slices=1)
+    for numbers in ({"slices": 1.0}, {"slices": table}, {}):
+        with pytest.raises(TypeError, match=r"move_bitstreams.*slices"):
+            engine.kernels.launch("move_bitstreams", 1, good, **numbers)
 
 
 STRUCTS = {

@@ -9,8 +9,7 @@ import torch
 
 import gpuload as gl
 from gpuload.reading import files as fetching
-from gpuload.reading import reader
-from gpuload.reading.cuda import caching
+from gpuload.reading.cuda import caching, decode
 from gpuload.runtime import device as devices
 from gpuload.storage import files
 from tests import servers, stores
@@ -83,24 +82,28 @@ def test_padding_unwritten_chunks_and_out(tmp_path, cuda, route, budget, pad):
 
 
 @simulated
-@pytest.mark.parametrize(("share", "decodes"), [(1, False), (0.7, True)])
-def test_later_epochs_read_nothing_and_decode_nothing_if_all_fits(
-    tmp_path, machine, fetched, share, decodes
+@pytest.mark.parametrize("chunks_held", [12, 8])
+def test_later_epochs_read_and_decode_only_what_does_not_fit(
+    tmp_path, machine, fetched, chunks_held
 ):
     """The budget counts only the channel that is read."""
     volumes = [compressible(seed, (1, 2, 16, 32, 32)) for seed in range(3)]
     for number, data in enumerate(volumes):
         stores.write_image(tmp_path / f"{number}.zarr", data, channels="ab")
     images = gl.images(tmp_path / "*.zarr", channels=["b"])
-    cache = gl.Cache(round(share * 3 * volumes[0][0, 1].nbytes), "cuda")
+    cache = gl.Cache(chunks_held * volumes[0][0, 1].nbytes // 4, "cuda")
     list(gl.Loader(gl.patches(images, (16, 16, 16), gl.grid()), 1, cache=cache, head_start=False))
     fetched.clear(), machine.log.clear()
-    loader = gl.Loader(gl.patches(images, (5, 9, 9), gl.anywhere(24)), 4, cache=cache)
+    loader = gl.Loader(
+        gl.patches(images, (5, 9, 9), gl.anywhere(24)), 4, cache=cache, head_start=False
+    )
     for batch in loader:
         places = zip(batch["image_index"].tolist(), batch["origin"].tolist(), strict=True)
         expected = [stores.windows(volumes[i][0, 1], [origin], (5, 9, 9)) for i, origin in places]
         assert_same_bytes(batch["image"].cpu().numpy(), expected)
-    assert not fetched and cache.misses == 12
+    decodes = chunks_held < 12
+    assert cache.nbytes == cache.budget and cache.hits > 0
+    assert bool(fetched) == (cache.misses > 12) == decodes
     assert ("nvcomp Zstd" in machine.log) == decodes
     assert (loader.explain().route == "resident") != decodes
     assert (loader.explain().decoded_bytes > 0) == decodes
@@ -114,8 +117,7 @@ def test_the_budget_is_exact(tmp_path, machine):
     machine.finish()
     assert machine.live_bytes == cache.nbytes == NBYTES
     cache.clear()
-    machine.finish()
-    assert machine.live_bytes == cache.nbytes == 0
+    assert machine.allocator.reserved == cache.nbytes == 0
     assert_reads(tmp_path, values(), cache=cache)
 
 
@@ -151,10 +153,9 @@ def test_damage_raises_every_time(tmp_path, cuda, budget):
     assert_same_bytes(read(tmp_path, *WHOLE, cache=cache)[0], compressible())
 
 
-@pytest.mark.parametrize("budget", [2 * NBYTES, 2 * NBYTES - 1])
-def test_a_cache_that_is_refilled_during_a_read_is_not_trusted(tmp_path, cuda, monkeypatch, budget):
+def test_a_cache_that_is_refilled_during_a_read_is_not_trusted(tmp_path, cuda, monkeypatch):
     arrays = [write(tmp_path / str(seed), compressible(seed)) for seed in range(2)]
-    cache, hold, intruding = gl.Cache(budget, cuda), caching._hold, [False, True]
+    cache, hold, intruding = gl.Cache(2 * NBYTES, cuda), caching.hold, [False, True]
     read(arrays, [(0, 0, 0)] * 2, (1, 1, 1), cache=cache)
 
     def hold_then_refill(*arguments, **options):
@@ -164,15 +165,14 @@ def test_a_cache_that_is_refilled_during_a_read_is_not_trusted(tmp_path, cuda, m
             read(arrays[1], *WHOLE, cache=cache)
         return held
 
-    monkeypatch.setattr(caching, "_hold", hold_then_refill)
+    monkeypatch.setattr(caching, "hold", hold_then_refill)
     assert_same_bytes(read(arrays[0], *WHOLE, cache=cache)[0], compressible(0))
 
 
-@pytest.mark.parametrize("budget", [NBYTES, NBYTES - 1])
-def test_remote_chunks_are_downloaded_once(tmp_path, cuda, budget):
+def test_remote_chunks_are_downloaded_once(tmp_path, cuda):
     data = compressible(shape=(8, 256, 256))
     write(tmp_path, data, (4, 256, 256))
-    cache = gl.Cache(budget - NBYTES + data.nbytes, cuda)
+    cache = gl.Cache(data.nbytes, cuda)
     for file in tmp_path.rglob("*"):
         stores.backdate(file)
     with servers.serve(tmp_path) as server:
@@ -199,13 +199,9 @@ def test_the_cache_belongs_to_one_gpu_and_pickles_empty(tmp_path, cuda):
 
 
 @simulated
-def test_a_budget_that_the_gpu_lacks_is_named(tmp_path, machine, monkeypatch):
-    def empty(shape, dtype):
-        raise torch.OutOfMemoryError
-
+def test_a_budget_that_the_gpu_lacks_is_named(tmp_path, machine):
     write(tmp_path)
-    gl.explain_route(tmp_path)
-    monkeypatch.setattr(devices.cuda(0), "empty", empty)
+    machine.allocator.capacity = 1 << 30
     with pytest.raises(torch.OutOfMemoryError, match=r"budget is 5 GB.*only 1.07 GB"):
         read(tmp_path, *WHOLE, cache=gl.Cache("5GB", "cuda"))
 
@@ -214,37 +210,29 @@ def test_a_budget_that_the_gpu_lacks_is_named(tmp_path, machine, monkeypatch):
 def test_a_refill_by_the_host_waits_for_a_crop_that_is_being_launched(
     tmp_path, machine, monkeypatch
 ):
-    arrays = [write(tmp_path / str(seed), compressible(seed)) for seed in range(2)]
+    writable = write(tmp_path, compressible(0))
     options = {"cache": gl.Cache(NBYTES, "cuda"), "route": "host"}
-    read(arrays[0], *WHOLE, **options)
-    other = threading.Thread(target=read, args=(arrays[1], *WHOLE), kwargs=options)
-    gather = caching.decode.run_copies
+    read(tmp_path, *WHOLE, **options)
+    other = threading.Thread(target=read, args=(tmp_path, *WHOLE), kwargs=options)
+    gather = decode.run_copies
 
     def refill_then_gather(*arguments):
         if other.ident is None:
+            writable[...] = compressible(1)
             other.start()
             other.join(0.5)
         gather(*arguments)
 
-    monkeypatch.setattr(caching.decode, "run_copies", refill_then_gather)
-    assert_same_bytes(read(arrays[0], *WHOLE, **options)[0], compressible(0))
+    monkeypatch.setattr(decode, "run_copies", refill_then_gather)
+    assert_same_bytes(read(tmp_path, *WHOLE, **options)[0], compressible(0))
     other.join()
 
 
-@simulated
-def test_filling_through_cufile_plans_again_or_falls_back(tmp_path, machine, monkeypatch):
-    writable = write(tmp_path, compressible())
-    cut, new = reader.split_windows, [compressible(1)]
-
-    def cut_then_replace(*arguments, **options):
-        made = cut(*arguments, **options)
-        if new:
-            writable[...] = new.pop()
-        return made
-
-    monkeypatch.setattr(reader, "split_windows", cut_then_replace)
-    assert_same_bytes(read(tmp_path, *WHOLE, cache=gl.Cache(NBYTES - 1, "cuda"))[0], writable[...])
-    machine.kvikio.direct_io = False
-    with pytest.warns(gl.FallbackWarning, match="'gds' failed"):
-        actual = read(tmp_path, *WHOLE, cache=gl.Cache(NBYTES - 1, "cuda"))
-    assert_same_bytes(actual[0], writable[...])
+@pytest.mark.parametrize("route", ["staged", "host"])
+def test_a_cache_begun_in_inference_mode_serves_training(tmp_path, cuda, route):
+    write(tmp_path)
+    options = {"cache": gl.Cache(NBYTES, cuda), "route": route}
+    with torch.inference_mode():
+        gl.read(tmp_path, [(0, 0, 0)], (1, 1, 1), **options)
+    assert not options["cache"].on_gpu.memory.is_inference()
+    assert_same_bytes(read(tmp_path, *WHOLE, **options)[0], values())

@@ -146,21 +146,12 @@ extern "C" __global__ void parse_bitstreams(
     if (!ok) report->fault = BAD_FRAMING;
 }
 
-// `parts` thread blocks per bitstream.
+// `slices` thread blocks per bitstream.
 extern "C" __global__ void move_bitstreams(
-    const Bitstream* bitstreams, i64 parts, const u8* fetched, u8* aligned, u8* decoded) {
-    const Bitstream& bitstream = bitstreams[blockIdx.x / parts];
-    const i64 nbytes = bitstream.move_nbytes, step = parts * blockDim.x;
+    const Bitstream* bitstreams, i64 slices, const u8* fetched, u8* aligned, u8* decoded) {
+    const Bitstream& bitstream = bitstreams[blockIdx.x / slices];
+    const i64 nbytes = bitstream.move_nbytes, step = slices * blockDim.x;
     const u8* from = fetched + bitstream.move_from;
     u8* to = (bitstream.realign ? aligned : decoded) + bitstream.move_to;
-    for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += step) to[i] = from[i];
-}
-
-// `parts` thread blocks per range. It stands in for a fetch where a cache on the GPU has the bytes.
-extern "C" __global__ void copy_ranges(
-    const i64* offsets, const i64* positions, const i64* sizes, i64 parts, const u8* cached, u8* fetched) {
-    const i64 range = blockIdx.x / parts, nbytes = sizes[range], step = parts * blockDim.x;
-    const u8* from = cached + offsets[range];
-    u8* to = fetched + positions[range];
-    for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += step) to[i] = from[i];
+    for (i64 i = blockIdx.x % slices * blockDim.x + threadIdx.x; i < nbytes; i += step) to[i] = from[i];
 }

@@ -29,14 +29,14 @@ __device__ inline u64 xxh64(const u8* data, i64 nbytes) {
 }
 
 // Adler-32 is a plain sum and a sum weighted by distance from the end, so any thread can add any
-// byte. `parts` thread blocks per bitstream.
+// byte. `slices` thread blocks per bitstream.
 extern "C" __global__ void adler_sums(
-    Bitstream* bitstreams, i64 parts, const u8* decoded, const i64* targets, const i64* target_nbytes) {
-    const i64 number = blockIdx.x / parts, nbytes = target_nbytes[number];
+    Bitstream* bitstreams, i64 slices, const u8* decoded, const i64* targets, const i64* target_nbytes) {
+    const i64 number = blockIdx.x / slices, nbytes = target_nbytes[number];
     if (bitstreams[number].digest != ADLER32) return;
     const u8* data = decoded + (targets[number] - (i64)decoded);
     u64 sum = 0, weighted = 0;
-    for (i64 i = blockIdx.x % parts * blockDim.x + threadIdx.x; i < nbytes; i += parts * blockDim.x) {
+    for (i64 i = blockIdx.x % slices * blockDim.x + threadIdx.x; i < nbytes; i += slices * blockDim.x) {
         sum += data[i];
         weighted += (u64)(nbytes - i) * data[i];
     }

@@ -1,4 +1,4 @@
-// Look files up, and read ranges of them: into host memory, or through cuFile into a GPU's.
+// Look files up, and read ranges of them.
 
 struct Stamp { i64 size, inode, modified, changed; };  // a size of -1 means that there is no file
 
@@ -10,21 +10,10 @@ struct Files {
     _Atomic i64 *readers;  // how many threads are at each, for the report of a stall
 };
 
-struct CuFileDescriptor { int type; union { int number; void *other; } handle; const void *operations; };
-struct CuFileStatus { int error, cuda_error; };
-struct CuFile {
-    int (*cuCtxSetCurrent)(void *context);
-    struct CuFileStatus (*cuFileHandleRegister)(void **handle, struct CuFileDescriptor *descriptor);
-    ssize_t (*cuFileRead)(void *handle, void *target, size_t nbytes, off_t offset, off_t target_offset);
-    void (*cuFileHandleDeregister)(void *handle);
-    void *context;
-};
-
 struct Fetch {
     const struct Files *files;
     const struct Ranges *ranges;
-    const u8 *const *memory;      // NULL, or for each range its bytes if they are not in a local file
-    const struct CuFile *cufile;  // NULL for host memory
+    const u8 *const *memory;  // NULL, or for each range its bytes if they are not in a local file
     u8 *buffer;
     i64 nbytes, task_nbytes;
     _Atomic i64 announced;
@@ -78,18 +67,10 @@ struct Part { u8 *buffer; i64 nbytes, low, high; };
 // Rows `first` to `end` are of one file, which must still be the version that was planned for.
 static bool read_file(const struct Fetch *fetch, i64 first, i64 end, struct Part part) {
     const struct Ranges *ranges = fetch->ranges;
-    const struct CuFile *cufile = fetch->cufile;
     const i64 file = ranges->file[first];
     const bool local = !(fetch->memory && fetch->memory[first]);
-    const int flags = O_RDONLY | O_CLOEXEC | (cufile ? O_DIRECT : 0);
-    const int descriptor = local ? open(fetch->files->paths + fetch->files->path[file], flags) : -1;
-    struct CuFileDescriptor described = {1, {descriptor}};
-    void *handle = NULL;
-    bool ok = local ? descriptor >= 0 : !cufile;
-    if (ok && cufile)
-        ok = !cufile->cuCtxSetCurrent(cufile->context) && !cufile->cuFileHandleRegister(&handle, &described).error;
-    const bool registered = ok && cufile;
-
+    const int descriptor = local ? open(fetch->files->paths + fetch->files->path[file], O_RDONLY | O_CLOEXEC) : -1;
+    bool ok = !local || descriptor >= 0;
     for (i64 row = first; ok && row < end; ++row) {
         const i64 position = ranges->position[row];
         ok = within(position, ranges->nbytes[row], part.nbytes);
@@ -97,12 +78,10 @@ static bool read_file(const struct Fetch *fetch, i64 first, i64 end, struct Part
             const i64 offset = ranges->offset[row] + at - position;
             if ((count = least(position + ranges->nbytes[row], part.high) - at) <= 0) break;
             if (!local) memcpy(part.buffer + at, fetch->memory[row] + (at - position), count);
-            else if (cufile) count = cufile->cuFileRead(handle, part.buffer + at, count, offset, 0);
             else count = TEMP_FAILURE_RETRY(pread(descriptor, part.buffer + at, count, offset));
             ok = count > 0;
         }
     }
-    if (registered) cufile->cuFileHandleDeregister(handle);
     if (descriptor < 0) return ok;
     struct stat status = {0};
     ok &= !fstat(descriptor, &status);
@@ -122,7 +101,7 @@ static bool read_ranges(struct Fetch *fetch, i64 first, i64 end, struct Part par
         ok = read_file(fetch, row, next, part);
         --files->readers[file[row]];
     }
-    if (ok && end > first && !fetch->cufile && blocks_from_disk() > before && !fetch->announced++)
+    if (ok && end > first && blocks_from_disk() > before && !fetch->announced++)
         announce(files, fetch->ranges, end - 1);
     return ok;
 }

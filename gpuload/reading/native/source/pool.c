@@ -7,7 +7,7 @@ struct Job {
     const void *arguments;
     i64 count, urgent;
     i64 threads;  // no task of it starts while this many threads are at work, on any job
-    i64 taken, running, failed, busy_ns;
+    i64 taken, running, failed;
     struct Job *next;
 };
 
@@ -50,15 +50,13 @@ static void run_task(struct Job *job) {
     ++job->running, ++pool.running;
     pthread_mutex_unlock(&pool.lock);
 
-    const i64 began = now_ns(CLOCK_MONOTONIC);
     const bool done = job->task(job->arguments, number, scratch);
-    const i64 spent = now_ns(CLOCK_MONOTONIC) - began;
     trim(&scratch->fetched), trim(&scratch->decoded), trim(&scratch->unshuffled);
 
     pthread_mutex_lock(&pool.lock);
     scratch->next = pool.idle, pool.idle = scratch;
     --job->running, --pool.running, ++pool.ended;
-    job->failed |= !done, job->busy_ns += spent;
+    job->failed |= !done;
     if (pool.jobs && (pool.jobs != job || !has_tasks(job))) pthread_cond_broadcast(&pool.changed);
 }
 

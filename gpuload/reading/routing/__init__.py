@@ -1,1 +1,0 @@
-"""The routes from storage to the device, and the choice among them."""
