@@ -25,7 +25,7 @@ FAULTS = {
     "no wait for the caller's work on out": (EXECUTOR, "gpu.wait(self._earlier)", "pass", ROUTES),
     "the host does not wait for an older wave": (
         WORKSPACE,
-        "self._gpu.block(oldest[0].done)",
+        "self._gpu.block(claim.done)",
         "pass",
         ROUTES,
     ),
@@ -75,8 +75,8 @@ FAULTS = {
     ),
     "nvCOMP's arguments swapped at the call": (
         "reading/cuda/nvcomp.py",
-        "device_compressed_chunk_bytes=source_nbytes",
-        "device_compressed_chunk_bytes=target_nbytes",
+        'device_compressed_chunk_bytes=at["source_nbytes"]',
+        'device_compressed_chunk_bytes=at["target_nbytes"]',
         ROUTES,
     ),
     "a block's offset is one too large": (
@@ -118,8 +118,8 @@ FAULTS = {
     "an outgrown workspace stays reserved": (WORKSPACE, "self._gpu.empty_cache()", "pass", MEMORY),
     "a wave's scratch is too small": (
         "reading/cuda/decode.py",
-        "max(*scratch, 1)",
-        "max(*scratch, 2) // 2",
+        "engine.gpu.handle()), 1)",
+        "engine.gpu.handle()) // 2, 1)",
         ROUTES,
     ),
     "the loop may lead without bound": (

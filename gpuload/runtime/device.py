@@ -9,7 +9,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -85,10 +85,8 @@ class Cuda:
         """Device memory. Work queued earlier on the current stream may still be using it."""
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def part(self, memory: Tensor, start: int, count: int, dtype: torch.dtype) -> Tensor:
-        """Bytes of `memory` as a buffer of their own, which the current stream is about to fill."""
-        part = memory[start : start + count * dtype.itemsize]
-        return part if dtype is torch.uint8 else part.view(dtype)
+    def mark_parts(self, addresses: Iterable[int], sizes: Iterable[int]) -> None:
+        """The current stream is about to fill these parts of a tensor. Only tests need to know."""
 
     def empty_cache(self) -> None:
         """Give the memory that torch keeps unused back to the driver."""

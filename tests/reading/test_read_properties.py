@@ -1,11 +1,15 @@
 """Random layouts and windows give zarr-python's bytes."""
 
+import functools
+import re
+
 import numcodecs
 import numpy as np
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gpuload as gl
 from tests import stores
 from tests.strategies import layouts
 
@@ -31,7 +35,11 @@ def test_any_layout_and_window(tmp_path_factory, way, data):
     shape = tuple(rng.integers(1, np.add(padded.shape, 1)).tolist())
     origins = stores.random_origins(padded.shape, shape, draw(st.integers(1, 5)), rng)
     budget = draw(st.sampled_from(["1GB", 6 * int(np.prod(chunks)) * values.itemsize + 6]))
-    actual = stores.read(path, origins - margin, shape, pad=pad, device_memory=budget, **way)
+    read = functools.partial(stores.read, path, origins - margin, shape, pad=pad, **way)
+    try:
+        actual = read(device_memory=budget)
+    except gl.RouteError as error:  # tables and scratch outweigh a tiny chunk
+        actual = read(device_memory=int(re.search(r"up to device_memory=([\d_]+)", str(error))[1]))
     stores.assert_same_bytes(actual, stores.windows(padded, origins, shape))
 
 

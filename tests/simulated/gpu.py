@@ -97,11 +97,9 @@ class SimulatedCuda(Cuda):
         )
         return tensor.view(shape).as_subclass(self.tensor_type)
 
-    def part(self, memory, start, count, dtype):
-        part = super().part(memory, start, count, dtype)
-        assert part.numel() == count, "a part runs past the end of the workspace"
-        self.machine.make_part(part.data_ptr(), part.nbytes, self.current_stream())
-        return part
+    def mark_parts(self, addresses, sizes):
+        for address, nbytes in zip(addresses, sizes, strict=False):
+            self.machine.make_part(address, nbytes, self.current_stream())
 
     def empty_cache(self):
         self.machine.empty_cache()
@@ -125,8 +123,7 @@ class SimulatedCuda(Cuda):
         def run(_, alive=on_host):  # torch keeps pinned memory until its copy ends, but not device
             ctypes.memmove(*arguments)
 
-        is_data = not self.holds(source) and source.dtype != torch.int64  # and not a table
-        cost = ("upload", source.nbytes) if is_data else None
+        cost = None if self.holds(source) else ("upload", source.nbytes, self.current_stream())
         moment = self.machine.enqueue(self.current_stream(), "copy", run, cost=cost)
         self._touch(moment, [source], write=False)
         self._touch(moment, [target], write=True)

@@ -46,6 +46,8 @@ class Timing:
         self.hardware, self.batches = hardware, batches
         self.scale = batches.decoded / real_nbytes
         self.clock = clock = Clock()
+        # What these upload is tables, which do not grow with the batch that the store stands for.
+        self._decoding = [each.decode_stream for each in engine._ENGINES.values()]
         names = ("python", "cores", "disk", "link", "card")
         self.resources = {name: Resource(clock) for name in names}
 
@@ -53,7 +55,7 @@ class Timing:
         """When a piece of work on a stream will end."""
         start, hardware = max(self.clock.now, *earliest), self.hardware
         match cost:
-            case "upload", nbytes:
+            case "upload", nbytes, stream if stream not in self._decoding:
                 return self.resources["link"].reserve(start, nbytes * self.scale / hardware.link)
             case "decode", _, total:
                 seconds = max(total * self.scale / hardware.card_decodes, self.batches.wave_seconds)

@@ -1,7 +1,10 @@
 """Queue the work on one fetched wave: checksums, parsing, nvCOMP, verification and assembly.
 
 Everything here runs on the current stream, in parts of the workspace. Nothing waits for the device.
+Buffers are plain addresses, since making a tensor of each would cost more than all the launches.
 """
+
+import itertools
 
 import numpy as np
 import torch
@@ -10,78 +13,78 @@ from torch import Tensor
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import nvcomp, source
 from gpuload.reading.cuda.engine import Engine
+from gpuload.reading.cuda.launch import Addresses
 from gpuload.reading.cuda.tables import PLACEHOLDERS, TILE, CopyTable, DecoderCall, WaveTables
-from gpuload.reading.cuda.workspace import Buffers
+from gpuload.reading.cuda.workspace import Claim, Sizes
 from gpuload.runtime.device import Cuda
 
 SLACK_BYTES = 64  # decoders read whole words, which may pass the end of the last bitstream
 DEFLATED = (Codec.ZLIB, Codec.GZIP)
 _SLICE_BYTES = 64 << 10  # of a bitstream, for each thread block that moves or sums it
 _EMPTY_REPORT = np.zeros(len(source.fields("Report")), np.int64)
-# The tables that have a row for each bitstream, and what a row is.
+# The tables that have a row for each bitstream, and the bytes of a row.
 _COLUMNS = {
-    "bitstreams": (len(source.fields("Bitstream")), torch.int64),
-    "sources": (1, torch.int64),
-    "source_nbytes": (1, torch.int64),
-    "targets": (1, torch.int64),
-    "target_nbytes": (1, torch.int64),
-    "actual_nbytes": (1, torch.int64),
-    "statuses": (1, torch.int32),
-    "crcs": (1, torch.int32),
+    "bitstreams": 8 * len(source.fields("Bitstream")),
+    "sources": 8,
+    "source_nbytes": 8,
+    "targets": 8,
+    "target_nbytes": 8,
+    "actual_nbytes": 8,
+    "statuses": 4,
+    "crcs": 4,
 }
-Parts = dict[str, Tensor]  # a wave's buffers, by the names that the kernels have for them
 
 
-def wave_buffers(engine: Engine, wave: WaveTables, fetched_nbytes: int) -> Buffers:
+def wave_buffers(engine: Engine, wave: WaveTables, fetched_nbytes: int) -> Sizes:
     """All that `decode_wave` uses, beside the fetched bytes."""
-    buffers = {
-        "tables": (sum([table.size for table in _tables(wave, 0).values()]), torch.int64),
-        "decoded": (wave.decoded_nbytes + SLACK_BYTES, torch.uint8),
+    sizes = {
+        "tables": sum([table.nbytes for table in _tables(wave, 0).values()]),
+        "decoded": wave.decoded_nbytes + SLACK_BYTES,
     }
     if len(wave.checked_nbytes):
-        buffers["chunk_crcs"] = len(wave.checked_nbytes), torch.int32
+        sizes["chunk_crcs"] = 4 * len(wave.checked_nbytes)
     if wave.calls:
-        scratch = [
-            engine.nvcomp.scratch_nbytes(codec, len(rows), largest, total, engine.gpu.handle())
-            for codec, rows, largest, total in wave.calls
-        ]
         deflated = any([call.codec in DEFLATED for call in wave.calls])
-        buffers["scratch"] = max(*scratch, 1), torch.uint8
-        buffers["aligned"] = fetched_nbytes if deflated else 1, torch.uint8
-        count = wave.calls[-1].rows.stop
-        buffers |= {name: (count * width, dtype) for name, (width, dtype) in _COLUMNS.items()}
-    return buffers
+        sizes["scratch"] = max([_scratch_nbytes(engine, call) for call in wave.calls])
+        sizes["aligned"] = fetched_nbytes if deflated else 1
+        sizes |= {name: wave.calls[-1].rows.stop * width for name, width in _COLUMNS.items()}
+    return sizes
 
 
-def decode_wave(engine: Engine, wave: WaveTables, parts: Parts, out: Tensor) -> Tensor:
+def decode_wave(engine: Engine, wave: WaveTables, claim: Claim, out: Tensor) -> Tensor:
     """Returns the wave's `Report` in pinned memory, valid once the stream has got this far."""
     gpu = engine.gpu
-    parts |= _upload(gpu, _tables(wave, parts["fetched"].data_ptr()), parts["tables"])
+    at = claim.addresses | _upload(gpu, _tables(wave, claim.addresses["fetched"]), claim)
     if len(wave.checked_nbytes):
-        _check_crcs(engine, wave, parts)
+        _check_crcs(engine, wave, at)
     if wave.calls:
-        _decode(engine, wave, parts)
-    _assemble(engine, wave.copies, parts, out)
-    report = gpu.pinned(_EMPTY_REPORT.shape, torch.int64)
-    gpu.copy(parts["report"], report)
+        _decode(engine, wave, at, claim.sizes["scratch"])
+    _assemble(engine, wave.copies, at, out)
+    report = gpu.pinned((_EMPTY_REPORT.nbytes,), torch.uint8)
+    gpu.copy(claim.tensor(at["report"], _EMPTY_REPORT.nbytes), report)
     return report
 
 
-def copy_buffers(table: CopyTable) -> Buffers:
+def copy_buffers(table: CopyTable) -> Sizes:
     """All that `run_copies` uses."""
-    return {"tables": (table.rows.size + table.axes.size, torch.int64)}
+    return {"tables": table.rows.nbytes + table.axes.nbytes}
 
 
 def run_copies(
-    engine: Engine, table: CopyTable, parts: Parts, values: Tensor | None, out: Tensor
+    engine: Engine, table: CopyTable, claim: Claim, values: Tensor | None, out: Tensor
 ) -> None:
-    parts |= _upload(engine.gpu, {"copies": table.rows, "axes": table.axes}, parts["tables"])
-    values = parts["copies"].view(torch.uint8) if values is None else values
-    _assemble(engine, table, parts | {"fetched": values, "decoded": values}, out)
+    at = _upload(engine.gpu, {"copies": table.rows, "axes": table.axes}, claim)
+    origin = at["copies"] if values is None else values.data_ptr()
+    _assemble(engine, table, at | {"fetched": origin, "decoded": origin}, out)
+
+
+def _scratch_nbytes(engine: Engine, call: DecoderCall) -> int:
+    sizes = len(call.rows), call.largest, call.total
+    return max(engine.nvcomp.scratch_nbytes(call.codec, *sizes, engine.gpu.handle()), 1)
 
 
 def _tables(wave: WaveTables, fetched_address: int) -> dict[str, np.ndarray]:
-    """What the host sends for a wave."""
+    """What the host sends for a wave. All of it is int64."""
     tables = {
         "report": _EMPTY_REPORT,
         "placeholders": PLACEHOLDERS,
@@ -98,74 +101,64 @@ def _tables(wave: WaveTables, fetched_address: int) -> dict[str, np.ndarray]:
     return tables
 
 
-def _upload(gpu: Cuda, tables: dict[str, np.ndarray], target: Tensor) -> Parts:
-    """Send int64 tables in one copy."""
-    sizes = [table.size for table in tables.values()]
-    pinned = gpu.pinned((sum(sizes),), torch.int64)
-    np.concatenate(list(tables.values()), axis=None, out=pinned.numpy())
-    gpu.copy(pinned, target)
-    return dict(zip(tables, target.split_with_sizes(sizes), strict=True))
+def _upload(gpu: Cuda, tables: dict[str, np.ndarray], claim: Claim) -> Addresses:
+    """Send tables in one copy."""
+    first, nbytes = claim.addresses["tables"], claim.sizes["tables"]
+    pinned = gpu.pinned((nbytes,), torch.uint8)
+    np.concatenate([table.ravel() for table in tables.values()], out=pinned.numpy().view(np.int64))
+    gpu.copy(pinned, claim.tensor(first, nbytes))
+    addresses = itertools.accumulate([table.nbytes for table in tables.values()], initial=first)
+    return dict(zip(tables, addresses, strict=False))
 
 
-def _check_crcs(engine: Engine, wave: WaveTables, parts: Parts) -> None:
-    parts = parts | {"crcs": parts["chunk_crcs"]}
+def _check_crcs(engine: Engine, wave: WaveTables, at: Addresses) -> None:
+    count = len(wave.checked_nbytes)
     engine.nvcomp.crc(
         nvcomp.CRC32C,
         engine.gpu.handle(),
-        sources=parts["chunks"],
-        nbytes=parts["chunk_nbytes"],
+        count=count,
+        sources=at["chunks"],
+        nbytes=at["chunk_nbytes"],
         largest=int(wave.checked_nbytes.max()),
-        crcs=parts["crcs"],
+        crcs=at["chunk_crcs"],
     )
-    engine.kernels.launch_each("compare_crcs", len(wave.checked_nbytes), parts)
+    engine.kernels.launch_each("compare_crcs", count, at | {"crcs": at["chunk_crcs"]})
 
 
-def _decode(engine: Engine, wave: WaveTables, parts: Parts) -> None:
+def _decode(engine: Engine, wave: WaveTables, at: Addresses, scratch_nbytes: int) -> None:
     kernels = engine.kernels
-    parts["placeholders"] = parts["placeholders"].view(torch.uint8)
     blocks = len(wave.block_position)
-    kernels.launch_each("parse_bitstreams", blocks, parts, span_count=len(wave.spans))
+    kernels.launch_each("parse_bitstreams", blocks, at, span_count=len(wave.spans))
     for call in wave.calls:
-        low, high = call.rows.start, call.rows.stop
-        columns = _COLUMNS.items() if len(wave.calls) > 1 else ()
-        own = {name: parts[name][low * width : high * width] for name, (width, _) in columns}
-        _call_decoder(engine, call, parts | own)
-    kernels.launch_each("verify_bitstreams", wave.calls[-1].rows.stop, parts)
+        own = {name: at[name] + call.rows.start * width for name, width in _COLUMNS.items()}
+        _call_decoder(engine, call, at | own, scratch_nbytes)
+    kernels.launch_each("verify_bitstreams", wave.calls[-1].rows.stop, at)
 
 
-def _call_decoder(engine: Engine, call: DecoderCall, parts: Parts) -> None:
-    stream = engine.gpu.handle()
-    slices = -(-call.largest // _SLICE_BYTES)  # thread blocks for a bitstream
-    engine.kernels.launch("move_bitstreams", len(call.rows) * slices, parts, slices=slices)
-    engine.nvcomp.decompress(
-        call.codec,
-        stream,
-        sources=parts["sources"],
-        source_nbytes=parts["source_nbytes"],
-        targets=parts["targets"],
-        target_nbytes=parts["target_nbytes"],
-        actual_nbytes=parts["actual_nbytes"],
-        statuses=parts["statuses"],
-        scratch=parts["scratch"],
-    )
+def _call_decoder(engine: Engine, call: DecoderCall, at: Addresses, scratch_nbytes: int) -> None:
+    stream, count = engine.gpu.handle(), len(call.rows)
+    slices = -(-call.largest // _SLICE_BYTES)
+    engine.kernels.launch("move_bitstreams", count * slices, at, slices=slices)
+    engine.nvcomp.decompress(call.codec, stream, count, at, scratch_nbytes)
     if call.codec == Codec.ZLIB:
-        engine.kernels.launch("adler_sums", len(call.rows) * slices, parts, slices=slices)
+        engine.kernels.launch("adler_sums", count * slices, at, slices=slices)
     elif call.codec == Codec.GZIP:
         engine.nvcomp.crc(
             nvcomp.CRC32,
             stream,
-            sources=parts["targets"],
-            nbytes=parts["target_nbytes"],
+            count=count,
+            sources=at["targets"],
+            nbytes=at["target_nbytes"],
             largest=call.largest,
-            crcs=parts["crcs"],
+            crcs=at["crcs"],
         )
 
 
-def _assemble(engine: Engine, table: CopyTable, parts: Parts, out: Tensor) -> None:
+def _assemble(engine: Engine, table: CopyTable, at: Addresses, out: Tensor) -> None:
     engine.kernels.launch(
         "assemble",
         table.tiles,
-        parts | {"out": out.view(-1).view(torch.uint8)},
+        at | {"out": out.data_ptr()},
         count=len(table.rows),
         ndim=table.axes.shape[1],
         tile=TILE,

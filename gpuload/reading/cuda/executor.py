@@ -7,20 +7,21 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gpuload.reading.cuda import decode, gds, source, tables
 from gpuload.reading.cuda.engine import Engine, Unfit
 from gpuload.reading.cuda.waves import check_room, plan_waves
-from gpuload.reading.cuda.workspace import PAGE_BYTES, Buffers, Claim, needed_nbytes
+from gpuload.reading.cuda.workspace import PAGE_BYTES, Claim, Sizes, needed_nbytes
 from gpuload.reading.files import Ranges
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.plan.schedule import GAP_BYTES
 from gpuload.runtime import turns
 from gpuload.runtime.device import Event
 
-_Fill = Callable[[Claim, Tensor], None]  # fills a wave's fetch buffer, on the current stream
+_Fill = Callable[[Claim], None]  # fills a wave's fetch buffer, on the current stream
 
 
 class Cost(NamedTuple):
@@ -64,28 +65,23 @@ class Execution:
 
     @contextlib.contextmanager
     def launching(
-        self, buffers: Buffers, fetched_nbytes: int = 0, fill: _Fill | None = None
-    ) -> Iterator[dict[str, Tensor]]:
+        self, sizes: Sizes, fetched_nbytes: int = 0, fill: _Fill | None = None
+    ) -> Iterator[Claim]:
         """Give a wave its buffers, and queue its work with no other thread's in between."""
         engine, gpu = self._engine, self._gpu
-        self._claims.append(claim := engine.workspace.claim(fetched_nbytes, buffers, self._budget))
-        parts: dict[str, Tensor] = {}
+        self._claims.append(claim := engine.workspace.claim(fetched_nbytes, sizes, self._budget))
         with gpu.use(engine.copy_stream):  # which also allocated the workspace
             if fill is not None:
-                fetched = {"fetched": (fetched_nbytes, torch.uint8)}
-                parts = claim.parts(gpu, claim.fetched.start, fetched)
-                fill(claim, parts["fetched"])
+                gpu.mark_parts([claim.addresses["fetched"]], [fetched_nbytes])
+                fill(claim)
             ready = gpu.record()
         with engine.launching:
             gpu.wait(ready)
             if self._earlier is not None:
                 gpu.wait(self._earlier)
             self._began.append(gpu.record(timed=True))
-            parts |= claim.parts(gpu, claim.work.start, buffers)
-            try:
-                yield parts
-            finally:
-                parts.clear()  # the workspace may be replaced once this wave has ended
+            gpu.mark_parts(claim.addresses.values(), sizes.values())
+            yield claim
             engine.workspace.mark_queued(claim, gpu.record(timed=True))
 
     def copy(
@@ -94,8 +90,8 @@ class Execution:
         """Copy out of the uncompressed `values()`. With none, each row brings its own value."""
         buffers = decode.copy_buffers(table)
         check_room(needed_nbytes(0, buffers), self._budget)
-        with self.launching(buffers) as parts:
-            decode.run_copies(self._engine, table, parts, values(), out)
+        with self.launching(buffers) as claim:
+            decode.run_copies(self._engine, table, claim, values(), out)
 
 
 def execute(
@@ -119,20 +115,21 @@ def execute(
     def fetch(ranges: Ranges) -> _Fill:
         """Do at once what needs no memory on the GPU. The two routes differ only here."""
         if is_direct:
-            return lambda claim, _: engine.gds.read_to_gpu(plan.files, ranges, claim)
-        pinned = gpu.pinned((int(ranges.position[-1] + ranges.nbytes[-1]),), torch.uint8)
+            return lambda claim: engine.gds.read_to_gpu(plan.files, ranges, claim)
+        nbytes = int(ranges.position[-1] + ranges.nbytes[-1])
+        pinned = gpu.pinned((nbytes,), torch.uint8)
         if route == "gds":
             engine.gds.read_to_host(plan.files, ranges, pinned.numpy())
         else:
             plan.files.fetch(ranges, pinned.numpy())
-        return lambda _, fetched: gpu.copy(pinned, fetched[: len(pinned)])
+        return lambda claim: gpu.copy(pinned, claim.tensor(claim.addresses["fetched"], nbytes))
 
     with Execution(engine, budget, None if out is None else gpu.record()) as execution:
         waves = plan_waves(engine, plan, budget, alignment, gap) if len(plan.spans) else []
         for wave in waves:
             fill, target = fetch(wave.ranges), output()
-            with execution.launching(wave.buffers, wave.fetched_nbytes, fill) as parts:
-                reports.append(decode.decode_wave(engine, wave.tables, parts, target))
+            with execution.launching(wave.buffers, wave.fetched_nbytes, fill) as claim:
+                reports.append(decode.decode_wave(engine, wave.tables, claim, target))
         if len(plan.fills):
             execution.copy(tables.fill_table(plan.fills), lambda: None, output())
         result = output()
@@ -143,6 +140,6 @@ def execute(
 
 
 def _inspect(report: Tensor) -> None:
-    if fault := next(filter(None, report.tolist()), 0):
+    if fault := next(filter(None, report.numpy().view(np.int64).tolist()), 0):
         names = {number: name for name, number in source.enum("Fault").items()}
         raise Unfit(f"the GPU decoder reported {names.get(fault, fault)}")

@@ -77,15 +77,13 @@ class Gds:
         """Fill a wave's fetch buffer. Every read has ended when this returns."""
         self._gpu.block(self._gpu.record())  # earlier work on this stream may use that memory
         is_registered = self._register(claim.block)
-        assert claim.block.memory is not None
-        base = claim.block.memory.data_ptr()
         streams = itertools.cycle(self._streams)
 
         def start(handle: Any, offset: int, position: int, nbytes: int) -> Callable[[], int]:
-            position += claim.fetched.start
+            address = claim.addresses["fetched"] + position
             # cuFile knows a registered buffer by its first byte, and takes no offset in others.
-            within = position if is_registered else 0
-            target = _DeviceBytes(base + position - within, within + nbytes)
+            within = address - claim.block.address if is_registered else 0
+            target = _DeviceBytes(address - within, within + nbytes)
             future = handle.raw_read_async(target, next(streams), nbytes, offset, within)
             return future.check_bytes_done
 

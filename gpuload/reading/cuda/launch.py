@@ -4,12 +4,12 @@ import functools
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from gpuload.reading.cuda import source
 from gpuload.runtime.device import Cuda
 
 THREADS = 256  # per thread block
+Addresses = dict[str, int]  # of buffers on the GPU, by the names that the kernels have for them
 
 
 class _StreamHandle:
@@ -32,25 +32,15 @@ class Kernels:
         self._module.compile()
         self._function = functools.cache(self._module.get_function)
 
-    def launch(
-        self, name: str, thread_blocks: int, buffers: dict[str, Tensor], **numbers: int
-    ) -> None:
+    def launch(self, name: str, thread_blocks: int, at: Addresses, **numbers: int) -> None:
         """Queue a kernel on the current stream. It takes the buffers that its parameters name."""
-        holds = self._gpu.holds
-        values: list[np.generic] = []
-        for parameter, dtype, pointer in source.signature(name):
-            number, buffer = numbers.get(parameter), buffers.get(parameter)
-            if not pointer and type(number) is int:
-                values.append(np.int64(number))
-            elif pointer and isinstance(buffer, Tensor) and buffer.dtype is dtype and holds(buffer):
-                values.append(np.uint64(buffer.data_ptr()))
-            else:
-                raise TypeError(f"{name} was given the wrong kind of value for {parameter}")
+        values = [
+            np.uint64(at[parameter]) if is_pointer else np.int64(numbers[parameter])
+            for parameter, is_pointer in source.signature(name)
+        ]
         with self._cupy.cuda.Stream.from_external(_StreamHandle(self._gpu.handle())):
             self._function(name)((thread_blocks,), (THREADS,), tuple(values))
 
-    def launch_each(
-        self, name: str, count: int, buffers: dict[str, Tensor], **numbers: int
-    ) -> None:
+    def launch_each(self, name: str, count: int, at: Addresses, **numbers: int) -> None:
         """Queue a kernel that has one thread for each of `count` items."""
-        self.launch(name, -(-count // THREADS), buffers, count=count, **numbers)
+        self.launch(name, -(-count // THREADS), at, count=count, **numbers)

@@ -8,8 +8,6 @@ import ctypes
 from ctypes import POINTER, c_bool, c_char, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any
 
-from torch import Tensor
-
 from gpuload.formats.codecs.layout import Codec
 
 CRC32, CRC32C = 0x04C11DB7, 0x1EDC6F41  # polynomials; their other parameters agree
@@ -111,7 +109,7 @@ FUNCTIONS: dict[str, dict[str, Any]] = {
 
 
 class Nvcomp:
-    """nvCOMP on the current GPU. Tables are int64 device tensors, and `stream` is a handle."""
+    """nvCOMP on the current GPU. Tables are addresses on it, and `stream` is a handle."""
 
     def __init__(self, library: Any) -> None:
         self._functions = {}
@@ -125,10 +123,7 @@ class Nvcomp:
                 raise RuntimeError(f"nvCOMP's {family} needs alignments {needed}, beyond {most}")
 
     def _call(self, name: str, **arguments: Any) -> None:
-        values = [arguments[parameter] for parameter in FUNCTIONS[name]]
-        status = self._functions[name](
-            *[v.data_ptr() if isinstance(v, Tensor) else v for v in values]
-        )
+        status = self._functions[name](*map(arguments.__getitem__, FUNCTIONS[name]))
         if status != 0:
             raise RuntimeError(f"{name} failed with nvcompStatus_t {status}")
 
@@ -159,36 +154,34 @@ class Nvcomp:
         return nbytes.value
 
     def decompress(
-        self,
-        codec: Codec,
-        stream: int,
-        *,
-        sources: Tensor,
-        source_nbytes: Tensor,
-        targets: Tensor,
-        target_nbytes: Tensor,
-        actual_nbytes: Tensor,
-        statuses: Tensor,
-        scratch: Tensor,
+        self, codec: Codec, stream: int, count: int, at: dict[str, int], scratch_nbytes: int
     ) -> None:
-        """Queue the decoding of a batch. `statuses` is int32."""
+        """Queue the decoding of `count` bitstreams. The statuses are int32, and the rest int64."""
         self._call(
             f"nvcompBatched{FAMILIES[codec]}DecompressAsync",
-            device_compressed_chunk_ptrs=sources,
-            device_compressed_chunk_bytes=source_nbytes,
-            device_uncompressed_buffer_bytes=target_nbytes,
-            device_uncompressed_chunk_bytes=actual_nbytes,
-            num_chunks=sources.numel(),
-            device_temp_ptr=scratch,
-            temp_bytes=scratch.numel(),
-            device_uncompressed_chunk_ptrs=targets,
+            device_compressed_chunk_ptrs=at["sources"],
+            device_compressed_chunk_bytes=at["source_nbytes"],
+            device_uncompressed_buffer_bytes=at["target_nbytes"],
+            device_uncompressed_chunk_bytes=at["actual_nbytes"],
+            num_chunks=count,
+            device_temp_ptr=at["scratch"],
+            temp_bytes=scratch_nbytes,
+            device_uncompressed_chunk_ptrs=at["targets"],
             decompress_opts=DecompressOptions(_CUDA_BACKEND),
-            device_statuses=statuses,
+            device_statuses=at["statuses"],
             stream=stream,
         )
 
     def crc(
-        self, poly: int, stream: int, *, sources: Tensor, nbytes: Tensor, largest: int, crcs: Tensor
+        self,
+        poly: int,
+        stream: int,
+        *,
+        count: int,
+        sources: int,
+        nbytes: int,
+        largest: int,
+        crcs: int,
     ) -> None:
         """Queue the checksums of a batch into `crcs`, which is int32."""
         kernel = CrcKernel()
@@ -196,7 +189,7 @@ class Nvcomp:
         self._call(
             "nvcompBatchedCRC32GetHeuristicConf",
             device_input_chunk_bytes=None,
-            num_chunks=sources.numel(),
+            num_chunks=count,
             kernel_conf=ctypes.pointer(kernel),
             max_input_chunk_bytes=largest,
             stream=stream,
@@ -205,7 +198,7 @@ class Nvcomp:
             "nvcompBatchedCRC32Async",
             device_input_chunk_ptrs=sources,
             device_input_chunk_bytes=nbytes,
-            num_chunks=sources.numel(),
+            num_chunks=count,
             device_crc32_ptr=crcs,
             opts=CrcOptions(CrcSpec(poly, 0xFFFFFFFF, True, True, 0xFFFFFFFF), kernel),
             segment_kind=_ONLY_SEGMENT,

@@ -5,7 +5,6 @@ import re
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from gpuload.reading.declarations import Declarations
 
@@ -14,12 +13,10 @@ KERNELS = Declarations(
     "gpuload.reading.cuda", "kernels", ("common.cu", "parse.cu", "verify.cu", "assemble.cu")
 )
 fields, enum = KERNELS.fields, KERNELS.enum
-_DTYPES = {"u8": torch.uint8, "int": torch.int32}  # anything else is i64, or a struct of them
 
 
 class Parameter(NamedTuple):
     name: str
-    dtype: torch.dtype
     pointer: bool
 
 
@@ -29,10 +26,8 @@ def text() -> str:
 
 @functools.cache
 def signature(kernel: str) -> tuple[Parameter, ...]:
-    found = re.findall(r"(\w+)(\*?) (\w+)(?:,|$)", KERNELS.find(rf"void {kernel}\((.*?)\)"))
-    return tuple(
-        Parameter(name, _DTYPES.get(c, torch.int64), bool(star)) for c, star, name in found
-    )
+    found = re.findall(r"(\*?) (\w+)(?:,|$)", KERNELS.find(rf"void {kernel}\((.*?)\)"))
+    return tuple(Parameter(name, bool(star)) for star, name in found)
 
 
 def rows(struct: str, **columns: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from gpuload.common.segments import heads_of
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import decode, nvcomp, tables
 from gpuload.reading.cuda.engine import Engine, NoRoom, Unfit
-from gpuload.reading.cuda.workspace import Buffers, needed_nbytes
+from gpuload.reading.cuda.workspace import Sizes, needed_nbytes
 from gpuload.reading.files import Ranges
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.plan.schedule import make_schedule, may_start_wave
@@ -24,7 +24,7 @@ class Wave(NamedTuple):
     ranges: Ranges
     tables: tables.WaveTables
     fetched_nbytes: int
-    buffers: Buffers  # what it takes while it decodes
+    buffers: Sizes  # what it takes while it decodes
     needed_nbytes: int  # of the workspace
 
 

@@ -7,10 +7,10 @@ stream, so they share the middle.
 """
 
 import contextlib
+import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,20 +21,18 @@ from gpuload.runtime.device import Cuda, Event, Stream
 
 PAGE_BYTES = 4096  # GPUDirect Storage wants its targets aligned to this
 _PART_ALIGNMENT = 512
-Buffers = dict[str, tuple[int, torch.dtype]]  # the length and the dtype of each
+Sizes = dict[str, int]  # the bytes of each buffer that a wave uses while it decodes
 
 
-def work_nbytes(buffers: Buffers) -> int:
-    return sum([_padded(count * dtype.itemsize) for count, dtype in buffers.values()])
-
-
-def needed_nbytes(fetched_nbytes: int, buffers: Buffers) -> int:
+def needed_nbytes(fetched_nbytes: int, sizes: Sizes) -> int:
     """The smallest workspace that holds a wave, and the compressed bytes of another like it."""
-    return 2 * round_up(fetched_nbytes, PAGE_BYTES) + round_up(work_nbytes(buffers), PAGE_BYTES)
+    return 2 * round_up(fetched_nbytes, PAGE_BYTES) + round_up(_offsets(sizes)[-1], PAGE_BYTES)
 
 
-def _padded(nbytes: int) -> int:
-    return round_up(nbytes, _PART_ALIGNMENT)
+def _offsets(sizes: Sizes) -> list[int]:
+    """Where each buffer begins if they are laid end to end, and where the last ends."""
+    padded = [nbytes + -nbytes % _PART_ALIGNMENT for nbytes in sizes.values()]
+    return list(itertools.accumulate(padded, initial=0))
 
 
 class Block:
@@ -42,7 +40,7 @@ class Block:
 
     def __init__(self) -> None:
         self.memory: Tensor | None = None
-        self.nbytes = 0
+        self.address = self.nbytes = 0
         self.is_registered: bool | None = None  # with cuFile; None until that was tried
         self.before_free = contextlib.ExitStack()
         weakref.finalize(self, self.before_free.close).atexit = False
@@ -52,31 +50,33 @@ class Block:
         self.memory, self.nbytes, self.is_registered = None, 0, None
 
 
-@dataclass(eq=False)
 class Claim:
-    """The bytes of the block that one wave has."""
+    """The parts of the block that one wave has."""
 
-    block: Block
-    fetched: range
-    work: range
-    done: Event = None  # set once all its work is queued
+    def __init__(self, block: Block, fetched_nbytes: int, sizes: Sizes, *, on_left: bool) -> None:
+        self.block, self.sizes, self.on_left = block, sizes, on_left
+        self.done: Event = None  # set once all its work is queued
+        *offsets, work_nbytes = _offsets(sizes)
+        usable = block.nbytes // PAGE_BYTES * PAGE_BYTES
+        fetched = block.address + (0 if on_left else usable - round_up(fetched_nbytes, PAGE_BYTES))
+        work = block.address + (usable - work_nbytes) // 2
+        self.addresses = dict(zip(sizes, map(work.__add__, offsets), strict=True), fetched=fetched)
+        self._fetched = range(fetched, fetched + fetched_nbytes)
+        self._work = range(work, work + work_nbytes)
 
     def collides(self, other: "Claim") -> bool:
         pairs = (
-            (self.fetched, other.fetched),
-            (self.fetched, other.work),
-            (self.work, other.fetched),
+            (self._fetched, other._fetched),
+            (self._fetched, other._work),
+            (self._work, other._fetched),
         )
         return any([max(a.start, b.start) < min(a.stop, b.stop) for a, b in pairs])
 
-    def parts(self, gpu: Cuda, start: int, buffers: Buffers) -> dict[str, Tensor]:
-        """Lay buffers end to end."""
+    def tensor(self, address: int, nbytes: int) -> Tensor:
+        """Bytes of the block, for a copy. Keep it no longer than the claim."""
         assert self.block.memory is not None
-        parts = {}
-        for name, (count, dtype) in buffers.items():
-            parts[name] = gpu.part(self.block.memory, start, count, dtype)
-            start += _padded(count * dtype.itemsize)
-        return parts
+        start = address - self.block.address
+        return self.block.memory[start : start + nbytes]
 
 
 class Workspace:
@@ -97,22 +97,22 @@ class Workspace:
                 self._block = weakref.ref(block := Block())
             return block
 
-    def claim(self, fetched_nbytes: int, buffers: Buffers, budget: int) -> Claim:
+    def claim(self, fetched_nbytes: int, sizes: Sizes, budget: int) -> Claim:
         """Wait until a wave has room. It must need no more than `budget`."""
         block = self.block()
-        needed = needed_nbytes(fetched_nbytes, buffers)
-        sizes = round_up(fetched_nbytes, PAGE_BYTES), work_nbytes(buffers)
-
-        def in_the_way() -> list[Claim]:
-            if block.nbytes < needed:
-                return self._claims
-            return list(filter(self._place(block, *sizes).collides, self._claims))
-
-        with self._once_clear_of(in_the_way):
-            if block.nbytes < needed:
-                self._allocate(block, min(max(1 << needed.bit_length(), self._nbytes), budget))
-            self._claims.append(claim := self._place(block, *sizes))
-        return claim
+        needed = needed_nbytes(fetched_nbytes, sizes)
+        while True:
+            threads.check_stop()
+            with self._changed:
+                if block.nbytes < needed and not self._claims:
+                    self._allocate(block, min(max(1 << needed.bit_length(), self._nbytes), budget))
+                on_left = not (self._claims and self._claims[-1].on_left)
+                claim = Claim(block, fetched_nbytes, sizes, on_left=on_left)
+                in_the_way = [c for c in self._claims if block.nbytes < needed or c.collides(claim)]
+                if not in_the_way:
+                    self._claims.append(claim)
+                    return claim
+            self._wait_for(in_the_way[0])
 
     def mark_queued(self, claim: Claim, done: Event) -> None:
         with self._changed:
@@ -127,9 +127,14 @@ class Workspace:
 
     def give_up(self) -> None:
         """The GPU is full. Free the block, and be `short` until the GPU has room for it."""
-        with self._once_clear_of(lambda: self._claims):
-            self.block().free()
-            self._awaited_nbytes = self._nbytes
+        while True:
+            threads.check_stop()
+            with self._changed:
+                if not (oldest := self._claims[:1]):
+                    self.block().free()
+                    self._awaited_nbytes = self._nbytes
+                    return
+            self._wait_for(*oldest)
 
     def is_short(self) -> bool:
         """A failed allocation makes torch empty its pools, so it must not fail for every batch."""
@@ -137,32 +142,20 @@ class Workspace:
             self._awaited_nbytes = 0
         return self._awaited_nbytes > 0
 
-    def _place(self, block: Block, fetched_nbytes: int, work_nbytes: int) -> Claim:
-        end = block.nbytes // PAGE_BYTES * PAGE_BYTES
-        left_is_taken = any([each.fetched and not each.fetched.start for each in self._claims[-1:]])
-        first = end - fetched_nbytes if left_is_taken else 0
-        middle = (end - work_nbytes) // 2
-        return Claim(block, range(first, first + fetched_nbytes), range(middle, end - middle))
-
     def _allocate(self, block: Block, nbytes: int) -> None:
         block.free()
         if 0 < self._nbytes < nbytes:
             self._gpu.empty_cache()  # or torch would keep the smaller block reserved as well
         self._nbytes = nbytes
         with self._gpu.use(self._stream), torch.inference_mode(False):
-            block.memory, block.nbytes = self._gpu.empty((nbytes,), torch.uint8), nbytes
+            block.memory = self._gpu.empty((nbytes,), torch.uint8)
+        block.address, block.nbytes = block.memory.data_ptr(), nbytes
 
-    @contextlib.contextmanager
-    def _once_clear_of(self, in_the_way: Callable[[], list[Claim]]) -> Iterator[None]:
-        """Wait for those waves to end, oldest first, and then hold the lock."""
-        while True:
-            threads.check_stop()
-            with self._changed:
-                if not (oldest := in_the_way()[:1]):
-                    yield
-                    return
-                if oldest[0].done is None:
-                    self._changed.wait(threads.POLL_SECONDS)
-                    continue
-            self._gpu.block(oldest[0].done)
-            self.release(oldest)
+    def _wait_for(self, claim: Claim) -> None:
+        """Wait until this wave has ended, or for a moment if it is not queued yet."""
+        with self._changed:
+            if claim.done is None and claim in self._claims:
+                self._changed.wait(threads.POLL_SECONDS)
+        if claim.done is not None:
+            self._gpu.block(claim.done)
+            self.release([claim])

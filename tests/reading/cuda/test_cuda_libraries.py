@@ -12,8 +12,6 @@ import torch
 
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import libraries, nvcomp, source, tables
-from gpuload.reading.cuda.engine import engine_of
-from gpuload.runtime import device as devices
 from tests.simulated.cupy import compile_for_host
 from tests.simulated.nvcomp import DECODERS, header_parameters, include_folder
 
@@ -64,22 +62,6 @@ def test_python_reads_each_struct_as_the_compiler_does():
             code += f"static_assert(offsetof({struct}, {field}) == {8 * i});\n"
     compiles(code, "-include", ROOT / "tests/simulated/threads.h")
     assert all(Codec[name] == number for name, number in source.enum("Codec").items())
-
-
-@pytest.mark.simulated_cuda
-def test_launch_arguments_are_checked(machine):
-    gpu = devices.cuda(0)
-    engine = engine_of(gpu)
-    assert engine.obstacle("staged") is None
-    data, table = gpu.empty((8,), torch.uint8), gpu.empty((9,), torch.int64)
-    good = {"bitstreams": table, "fetched": data, "aligned": data, "decoded": data}
-    on_host = torch.empty(8, dtype=torch.uint8)
-    for wrong in ({"bitstreams": data}, {"fetched": 0}, {"fetched": on_host}, {"aligned": None}):
-        with pytest.raises(TypeError, match=f"move_bitstreams.*{next(iter(wrong))}"):
-            engine.kernels.launch("move_bitstreams", 1, good | wrong, slices=1)
-    for numbers in ({"slices": 1.0}, {"slices": table}, {}):
-        with pytest.raises(TypeError, match=r"move_bitstreams.*slices"):
-            engine.kernels.launch("move_bitstreams", 1, good, **numbers)
 
 
 STRUCTS = {
