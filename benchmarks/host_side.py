@@ -16,7 +16,7 @@ import torch
 import gpuload as gl
 from benchmarks import reading
 from gpuload.reading import reader
-from gpuload.reading.cuda import engine, gds, libraries, self_check
+from gpuload.reading.cuda import engine, executor, gds, libraries, self_check
 from gpuload.reading.files import Files
 from gpuload.runtime import device as devices
 
@@ -117,7 +117,12 @@ def idle_device():
 
 def stages(read, windows):
     """Seconds for planning, for tables and launches, and for fetching; and the number of waves."""
-    plans, fetches = [], []
+    plans, fetches, waves = [], [], []
+    plan_waves = executor.plan_waves
+
+    def counting(*arguments):
+        waves.append(len(made := plan_waves(*arguments)))
+        return made
 
     def timed(function, spent):
         def call(*arguments):
@@ -131,13 +136,14 @@ def stages(read, windows):
 
     with (
         mock.patch.object(reader, "make_plan", timed(reader.make_plan, plans)),
+        mock.patch.object(executor, "plan_waves", counting),
         mock.patch.object(Files, "fetch", timed(Files.fetch, fetches)),
         mock.patch.object(gds.Gds, "read_to_gpu", timed(gds.Gds.read_to_gpu, fetches)),
     ):
         began = time.perf_counter()
         read(windows)
         whole = time.perf_counter() - began
-    return sum(plans), whole - sum(plans) - sum(fetches), sum(fetches), len(fetches)
+    return sum(plans), whole - sum(plans) - sum(fetches), sum(fetches), sum(waves)
 
 
 def host_side(device, rounds):

@@ -12,7 +12,7 @@ import torch
 
 import gpuload as gl
 from gpuload import transforms as T
-from gpuload.transforms.compiling import loading
+from gpuload.transforms.compiling.direct import loading
 from gpuload.transforms.functional import bracketing, selection
 from tests.cuda_codegen import bare_kernel
 

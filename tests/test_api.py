@@ -78,7 +78,7 @@ def test_the_readmes_program_runs_from_the_wheel_with_no_extras(tmp_path):
         env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
         text=True,
     )
-    assert "torch.Size([8, 2, 8, 96, 96])" in output
+    assert "torch.Size([8, 2, 8, 48, 48])" in output
     assert str(tmp_path / "site") in output
 
 

@@ -260,3 +260,20 @@ def test_every_relative_link_and_anchor_resolves():
 def test_every_page_is_linked_from_another():
     linked = {target for page in MARKDOWN for target, _ in relative_links(page) if target != page}
     assert [page_id(page) for page in MARKDOWN if page not in linked] == ["README.md"]
+
+
+@pytest.mark.corpus
+@pytest.mark.simulated_cuda
+def test_the_readmes_program_decodes_a_real_image_on_the_gpu(
+    corpus, machine, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(T, "compile", lambda transform: transform)
+    program = next(code for _, code in code_blocks(ROOT / "README.md") if "stack.zarr" in code)
+    real = corpus / "idr0062/6001240_labels_v0.5.zarr"
+    names = {"gl": gl, "T": T}
+    exec(program.replace('gl.images("stack.zarr", axes="czyx")', f"gl.images('{real}')"), names)
+    assert names["loader"].explain().route == "staged"
+    on_cpu = gl.Loader(names["source"], 8, names["augment"], shuffle=True, seed=0, device="cpu")
+    *_, expected = on_cpu
+    np.testing.assert_allclose(names["batch"]["image"].cpu(), expected["image"], atol=1e-3)

@@ -85,7 +85,7 @@ def test_a_warp_resamples_once_with_its_neighbours():
 @pytest.mark.inductor
 def test_on_cuda_a_warp_and_a_step_are_fused_with_their_neighbours(monkeypatch):
     # Only built-in steps have a description, which `generate` searches for colour steps.
-    monkeypatch.setattr("gpuload.transforms.compiling.fingerprint.describe", repr)
+    monkeypatch.setattr("gpuload.transforms.compiling.direct.fingerprint.describe", repr)
     image = torch.empty(8, 2, 8, 96, 96, device="meta")
     code = generate(T.compose(swirl_step(), T.random_flip(), solarize()), {"image": image})
     assert code.external == []

@@ -1,21 +1,24 @@
-"""The CUDA executor: while one wave decodes, the next is uploaded and a third is read.
+"""The CUDA executor: while one wave decodes, the next is uploaded.
 
-Those waves may belong to different batches, which several threads run at once.
+Several threads each run a batch, so a later batch is read from the disk meanwhile.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gpuload.common.segments import changes, heads_of, starts
 from gpuload.reading.cuda import decode, gds, source, tables
 from gpuload.reading.cuda.engine import Engine, Unfit
-from gpuload.reading.cuda.waves import check_room, plan_waves
+from gpuload.reading.cuda.waves import Wave, check_room, plan_waves
 from gpuload.reading.cuda.workspace import PAGE_BYTES, Claim, Sizes, needed_nbytes
-from gpuload.reading.files import Ranges
+from gpuload.reading.files import Files, Ranges
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.plan.schedule import GAP_BYTES
 from gpuload.runtime import turns
@@ -112,22 +115,16 @@ def execute(
             result = gpu.empty(shape, plan.arrays[0].torch_dtype)
         return result
 
-    def fetch(ranges: Ranges) -> _Fill:
-        """Do at once what needs no memory on the GPU. The two routes differ only here."""
-        if is_direct:
-            return lambda claim: engine.gds.read_to_gpu(plan.files, ranges, claim)
-        nbytes = int(ranges.position[-1] + ranges.nbytes[-1])
-        pinned = gpu.pinned((nbytes,), torch.uint8)
-        if route == "gds":
-            engine.gds.read_to_host(plan.files, ranges, pinned.numpy())
-        else:
-            plan.files.fetch(ranges, pinned.numpy())
-        return lambda claim: gpu.copy(pinned, claim.tensor(claim.addresses["fetched"], nbytes))
-
     with Execution(engine, budget, None if out is None else gpu.record()) as execution:
         waves = plan_waves(engine, plan, budget, alignment, gap) if len(plan.spans) else []
-        for wave in waves:
-            fill, target = fetch(wave.ranges), output()
+        if is_direct:
+            fills: Iterable[_Fill] = [
+                functools.partial(engine.gds.read_to_gpu, plan.files, wave.ranges) for wave in waves
+            ]
+        else:
+            fills = _through_pinned_memory(engine, route, plan.files, waves, budget)
+        for wave, fill in zip(waves, fills, strict=True):
+            target = output()
             with execution.launching(wave.buffers, wave.fetched_nbytes, fill) as claim:
                 reports.append(decode.decode_wave(engine, wave.tables, claim, target))
         if len(plan.fills):
@@ -137,6 +134,30 @@ def execute(
         _inspect(report)
     gpu.keep(result)
     return result, Cost(execution.seconds(), len(waves), sum([w.needed_nbytes for w in waves]))
+
+
+def _through_pinned_memory(
+    engine: Engine, route: str, files: Files, waves: list[Wave], budget: int
+) -> Iterator[_Fill]:
+    """Read many waves at once, about `budget` bytes of them, and give the upload of each.
+
+    A read empties the processor's caches, so the Python that follows it is several times slower.
+    """
+    gpu = engine.gpu
+    read = functools.partial(engine.gds.read_to_host, files) if route == "gds" else files.fetch
+
+    def upload(source: Tensor, claim: Claim) -> None:
+        gpu.copy(source, claim.tensor(claim.addresses["fetched"], len(source)))
+
+    sizes = np.array([wave.fetched_nbytes for wave in waves], np.int64)
+    positions = starts(sizes)
+    for low, high in itertools.pairwise(heads_of(changes(positions // budget)).tolist()):
+        ranges = Ranges.join([wave.ranges for wave in waves[low:high]])
+        ranges.position += positions[ranges.wave] - positions[low]
+        own_sizes = sizes[low:high].tolist()
+        pinned = gpu.pinned((sum(own_sizes),), torch.uint8)
+        read(ranges, pinned.numpy())
+        yield from [functools.partial(upload, part) for part in pinned.split_with_sizes(own_sizes)]
 
 
 def _inspect(report: Tensor) -> None:

@@ -57,7 +57,8 @@ class Compiled:
         if keys is None and isinstance(self.uncompiled, Transform):
             self.uncompiled.reviewer.check_missing_keys()
         keys = checked_keys(keys, lead)
-        if not lead.shape[0] or (_eager_devices and lead.device.type in _eager_devices):
+        lacks_tools = _eager_devices and lead.device.type in _eager_devices
+        if not lead.shape[0] or dynamo.DISABLED or lacks_tools:
             return self._run_eagerly(batch, keys)
         graph = self._find_graph(tensors, lead.shape[0], lead.device)
         try:

@@ -16,13 +16,13 @@ from gpuload.transforms.compiling.common import Inputs, Tensors
 from gpuload.transforms.engine.transform import Identity, Transform, private_copy
 
 _DISABLING_VARIABLES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
-_DISABLED = any(os.environ.get(name) == "1" for name in _DISABLING_VARIABLES)
+DISABLED = any(os.environ.get(name) == "1" for name in _DISABLING_VARIABLES)
 
 
 def is_overridden() -> bool:
     """Whether the user has changed when torch compiles, as with `torch.compiler.set_stance`."""
     stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
-    return _DISABLED or (stance is not None and stance.stance != "default")
+    return stance is not None and stance.stance != "default"
 
 
 def _describe_cudnn_grid_sampler() -> None:
