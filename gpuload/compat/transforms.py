@@ -71,7 +71,7 @@ class _OldStage:
     """Unpickles as today's `Stage`."""
 
     def __new__(cls, step: Any, path: Any, roles: Any, first: int, last: int) -> Any:
-        from gpuload.transforms.engine.run import Stage
+        from gpuload.transforms.running.run import Stage
 
         _upgrade(step, last - first)
         return Stage(step, path, roles, first, last)

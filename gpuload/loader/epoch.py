@@ -1,7 +1,6 @@
 """One epoch of a loader, and the head start that it leaves for the next."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -9,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.loader.stages import Loaded, Stages, Transform, profiled, takes_keys
-from gpuload.prefetcher import Limits, PrefetchIterator, Stage
+from gpuload.loader.keys import takes_keys
+from gpuload.loader.stages import Loaded, Stages, Transform, profiled
+from gpuload.prefetcher import Limits, PrefetchIterator
 from gpuload.runtime import threads, turns
 from gpuload.sampling.batching import BatchSpec, Cursor
 from gpuload.sampling.state import Sampler
@@ -28,11 +28,11 @@ class HeadStart:
         self._lock = threading.Lock()
         self._held: tuple[BatchSpec, PrefetchIterator] | None = None
 
-    def begin(self, spec: BatchSpec, stages: Stages, load: Stage) -> None:
+    def begin(self, spec: BatchSpec, stages: Stages) -> None:
         self.close()
         with self._lock:
             threads.check_stop()  # an epoch that was closed must leave nothing behind
-            self._held = spec, stages.prefetch([spec], load, _ONE_BATCH, ordered=False)
+            self._held = spec, stages.prefetch([spec], stages.load, _ONE_BATCH, ordered=False)
 
     def take(self, wanted: BatchSpec) -> Loaded | None:
         """The batch, if it is this one and has loaded. Any other is dropped, and so is an error."""
@@ -65,14 +65,10 @@ class HeadStart:
 class _Producer:
     """The background threads' side of an epoch. It must not keep the iterator alive."""
 
-    def __init__(
-        self, stages: Stages, head_start: HeadStart, first: BatchSpec, transform: Transform | None
-    ) -> None:
+    def __init__(self, stages: Stages, head_start: HeadStart, first: BatchSpec) -> None:
         self._stages = stages
         self._head_start = head_start
         self._first = first
-        self._canvases = stages.canvases(transform)
-        self._load = functools.partial(stages.load, canvases=self._canvases)
 
     def specs(
         self, rest: Iterator[BatchSpec], next_epoch: Iterator[BatchSpec] | None
@@ -81,12 +77,11 @@ class _Producer:
         yield from rest
         if next_epoch is not None:
             turns.await_turn()  # the head start takes the place of one more batch of this epoch
-            self._head_start.begin(next(next_epoch), self._stages, self._load)
+            self._head_start.begin(next(next_epoch), self._stages)
 
     def load(self, spec: BatchSpec) -> Loaded:
         ready = self._head_start.take(spec) if spec is self._first else None
-        # The transform may have been replaced since the last epoch.
-        return ready if ready and ready.canvases == self._canvases else self._load(spec)
+        return ready or self._stages.load(spec)
 
 
 class EpochIterator(Iterator[Any]):
@@ -112,7 +107,7 @@ class EpochIterator(Iterator[Any]):
         keyed = takes_keys(transform)
         specs = sampler.order.specs(sampler.upcoming, keyed=keyed)
         later = sampler.order.specs(Cursor(self._epoch + 1, 0), keyed=keyed)
-        producer = _Producer(stages, head_start, next(specs), transform)
+        producer = _Producer(stages, head_start, next(specs))
         specs = producer.specs(specs, later if load_next_epoch else None)
         self._batches = stages.prefetch(specs, producer.load, limits, transform, overlap=True)
 

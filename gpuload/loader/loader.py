@@ -17,8 +17,9 @@ import torch
 from gpuload.common.options import check_int
 from gpuload.loader import dataloader_options, lightning
 from gpuload.loader.epoch import EpochIterator, HeadStart
+from gpuload.loader.keys import takes_keys
 from gpuload.loader.report import Report
-from gpuload.loader.stages import Stages, takes_keys
+from gpuload.loader.stages import Stages
 from gpuload.prefetcher import MEMORY, Limits, PrefetchIterator
 from gpuload.reading.cache import Cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
@@ -246,8 +247,7 @@ class Loader:
         self._start_sources()
         spec = next(order.specs(start, keyed=takes_keys(self.transform)))
         specs = self._head_start.when_idle(spec)
-        load = functools.partial(self._stages.load, canvases=self._stages.canvases(self.transform))
-        batches = self._stages.prefetch(specs, load, self._limits, self.transform)
+        batches = self._stages.prefetch(specs, self._stages.load, self._limits, self.transform)
         self._running.add(batches)
         report = self._report
         compile_before = report.compile_seconds

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -10,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuload.loader import fusing
+from gpuload.loader.keys import keys_for
 from gpuload.loader.report import Report
 from gpuload.prefetcher import Limits, PrefetchIterator, Stage
 from gpuload.reading.reader import Reader
 from gpuload.runtime import turns
 from gpuload.sampling.batching import BatchSpec, Cursor
-from gpuload.sources.core.builtin import BuiltinSource, Canvases
+from gpuload.sources.core.builtin import BuiltinSource
 
 Transform = Callable[..., Any]
 _NOTHING = contextlib.nullcontext()
@@ -35,7 +34,6 @@ class Loaded(NamedTuple):
     keys: Any
     samples: int
     after: Cursor
-    canvases: Canvases | None = None
 
 
 class Stages:
@@ -65,30 +63,22 @@ class Stages:
         overlap = overlap and any(source.reads_storage for source in self._source.walk())
         return PrefetchIterator(specs, gpu, limits, load, stage, ordered, overlap)
 
-    def canvases(self, transform: Transform | None) -> Canvases:
-        return fusing.canvases_for(self._source, transform)
-
-    def load(self, spec: BatchSpec, canvases: Canvases | None = None) -> Loaded:
-        arguments = spec.indices, spec.source_keys, self._reader
+    def load(self, spec: BatchSpec) -> Loaded:
         elapsed = turns.stopwatch()
         try:
             with profiled("load"):
-                if canvases:
-                    batch = self._source.load_unresampled(*arguments, canvases)
-                    batch = fusing.for_warp(batch, canvases)
-                else:
-                    batch = self._source.load(*arguments)
+                batch = self._source.load(spec.indices, spec.source_keys, self._reader)
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the source raised StopIteration at {spec.indices}") from error
         seconds = elapsed()  # before the sum is read, since other threads add to it too
         self.report.load_seconds += seconds
-        return Loaded(batch, spec.transform_keys, len(spec.indices), spec.after, canvases)
+        return Loaded(batch, spec.transform_keys, len(spec.indices), spec.after)
 
     def _transform(self, transform: Transform, loaded: Loaded) -> Loaded:
         began = time.perf_counter()
         graphs_before = _graphs()
         batch, keys = loaded.batch, loaded.keys
-        keys = keys if keys is None else fusing.keys_for(batch, keys, transform)
+        keys = keys if keys is None else keys_for(batch, keys, transform)
         try:
             with profiled("transform"):
                 batch = transform(batch) if keys is None else transform(batch, keys)
@@ -106,22 +96,3 @@ def _graphs() -> int:
     """How many graphs Dynamo has compiled in this process."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", None)
     return counters["stats"]["unique_graphs"] if counters else 0
-
-
-def takes_keys(transform: Transform | None) -> bool:
-    """Whether it has a second parameter that is required, or is named `keys`."""
-    if transform is None:
-        return False
-    transform = getattr(transform, "_orig_mod", transform)  # under plain torch.compile
-    function = transform.forward if isinstance(transform, torch.nn.Module) else transform
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except ValueError:  # a builtin
-        return False
-    if inspect.isfunction(function) and any(p.kind == p.VAR_POSITIONAL for p in parameters[:2]):
-        return True  # a wrapper that hands its arguments on
-    return any(
-        p.name == "keys" or p.default in (p.empty, None)
-        for p in parameters[1:2]
-        if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-    )

@@ -14,14 +14,14 @@ from torch import Tensor
 from gpuload import random
 from gpuload.common.optional import require
 from gpuload.common.options import as_names, check_int
+from gpuload.loader.keys import takes_keys
 from gpuload.loader.loader import Loader
-from gpuload.loader.stages import takes_keys
 from gpuload.runtime import pytree
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.source import Source
 from gpuload.sources.images.collection import Images
 from gpuload.tools.thumbnails import thumbnails
-from gpuload.transforms.engine.tuples import as_dict
+from gpuload.transforms.steps.tuples import as_dict
 
 _MASK_NAME = re.compile(r"mask|label|seg|valid", re.IGNORECASE)
 _FEW_LABELS = 16

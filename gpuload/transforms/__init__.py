@@ -1,12 +1,11 @@
 """Pure, batched, mask-aware transforms that compile into one graph."""
 
 from gpuload.transforms import functional
+from gpuload.transforms.combining.apply import apply
+from gpuload.transforms.combining.compose import cast, compose, one_of, views
+from gpuload.transforms.combining.inspect import drawn, invert, read_size
+from gpuload.transforms.combining.repeat import repeat
 from gpuload.transforms.compiling.compile import Compiled, compile
-from gpuload.transforms.engine.apply import apply
-from gpuload.transforms.engine.compose import cast, compose, one_of, views
-from gpuload.transforms.engine.inspect import drawn, invert, read_size
-from gpuload.transforms.engine.repeat import repeat
-from gpuload.transforms.engine.transform import Transform
 from gpuload.transforms.geometry.affine import random_affine, random_zoom
 from gpuload.transforms.geometry.crop import center_crop, pad, random_crop, random_weighted_crop
 from gpuload.transforms.geometry.elastic import random_elastic
@@ -44,6 +43,7 @@ from gpuload.transforms.intensity.pointwise import (
     random_offset,
 )
 from gpuload.transforms.masks import dilate, mask_pyramid, one_hot
+from gpuload.transforms.running.transform import Transform
 
 __all__ = [
     "Compiled",

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import entries, options
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.options import Lengths, Names
-from gpuload.transforms.engine.step import Draws, Roles, Step
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import entries, options
+from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.options import Lengths, Names
+from gpuload.transforms.steps.step import Draws, Roles, Step
 
 
 @dataclass(frozen=True)

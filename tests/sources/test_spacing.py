@@ -101,36 +101,13 @@ def test_a_coarser_mask_with_a_voxel_size_follows():
     assert sample["label"].equal(sample["mask"])
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_warp_that_comes_first_resamples_once(device, compiled):
-    if compiled and device != "cpu":
-        pytest.skip("Dynamo cannot trace simulated tensors")
+def test_a_loader_gives_what_its_transform_makes_of_the_plain_batch(device):
     source = gl.patches(cohort(), (12, 12), gl.anywhere(12), spacing=0.5, read_size=(20, 20), pad=7)
-    warp = T.compose(T.random_affine(degrees=(30, 30)), T.center_crop(12), masks="mask")
-    warp = T.compile(warp, backend="eager") if compiled else warp
-    batch = gl.Loader(gl.concat([source, source]), 24, warp, device=device, seed=0).peek()
-    assert list(batch)[:3] == ["image", "mask", "origin"]
-    ramp = torch.tensor(np.indices((20, 20)), dtype=torch.float32)[None]
-    within = T.compose(T.random_affine(degrees=(30, 30)), T.center_crop(12))(ramp)[0].numpy()
-    for row, number in enumerate(batch["image_index"].tolist()):
-        at = within + batch["origin"][row].cpu().numpy()[:, None, None] - 4
-        lengths = np.round(np.multiply(LABELS.shape, SIZES[number]) / 0.5)[:, None, None]
-        inside = ((at > 1) & (at < lengths - 2)).all(axis=0)
-        outside = ((at < -0.51) | (at > lengths - 0.49)).any(axis=0)
-        for name, data, order in (("image", NOISE[number], 1), ("mask", LABELS, 0)):
-            actual = batch[name][row, 0].cpu().numpy()
-            expected = resampled(data, SIZES[number], 0.5, at, order)
-            np.testing.assert_allclose(actual[inside], expected[inside], atol=0.1)
-            assert (actual[outside] == 7).all()
-
-
-def test_the_transform_may_change_between_epochs():
-    source = gl.patches(cohort(), (8, 8), gl.anywhere(4, fixed=True), spacing=0.5)
-    loader = gl.Loader(source, 4, T.compose(T.random_flip(p=0), masks="mask"), device="cpu")
-    (fused,) = loader
-    loader.transform = None
-    (plain,) = loader
-    torch.testing.assert_close(fused, plain, atol=0.01, rtol=0)
+    warp = T.compose(T.random_affine(degrees=180), T.center_crop(12), masks="mask")
+    warped = gl.Loader(source, 12, warp, device=device, seed=0).peek()
+    plain, keys = gl.Loader(source, 12, lambda *given: given, device=device, seed=0).peek()
+    for name, expected in warp(plain, keys).items():
+        np.testing.assert_array_equal(warped[name].cpu(), expected.cpu())
 
 
 def test_a_state_for_another_spacing_is_refused():

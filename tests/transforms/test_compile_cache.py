@@ -22,10 +22,10 @@ from gpuload.transforms.compiling import direct, dynamo
 from gpuload.transforms.compiling.common import Input
 from gpuload.transforms.compiling.direct import fingerprint, graph, store
 from gpuload.transforms.compiling.direct.store import Program
-from gpuload.transforms.engine import transform
-from gpuload.transforms.engine.factory import single
-from gpuload.transforms.engine.step import Step
 from gpuload.transforms.functional import selection
+from gpuload.transforms.running import transform
+from gpuload.transforms.running.factory import single
+from gpuload.transforms.steps.step import Step
 from tests.steps import STEPS, WITH_FUNCTIONS, make
 
 pytestmark = pytest.mark.skipif(not graph.is_available(), reason="only the direct way saves code")

@@ -151,11 +151,6 @@ class Concat(BuiltinSource):
         members = [member.stratified(names) for member in self.members]
         return self if members == list(self.members) else Concat(members, self._weights)
 
-    def canvas(self, name: str, is_mask: bool) -> tuple[int, ...] | None:
-        found = [member.canvas(name, is_mask) for member in self.members]
-        known = [each for each in found if each is not None]
-        return tuple(np.max(known, axis=0).tolist()) if len(known) == len(found) else None
-
     def chunk_ids(self) -> np.ndarray | None:
         by_member = [member.chunk_ids() for member in self.members]
         if self._weights is not None or all(ids is None for ids in by_member):

@@ -92,9 +92,6 @@ class Subset(Wrapper):
     def wrap(self, inner: BuiltinSource) -> BuiltinSource:
         return Subset(inner, self.indices)
 
-    def canvas(self, name: str, is_mask: bool) -> tuple[int, ...] | None:
-        return self.inner.canvas(name, is_mask)
-
     def fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
         return self.inner.fixed_tiles(self.indices[indices])
 

@@ -6,7 +6,6 @@ would collide with them. `adapters.as_source` gives them to whatever a user pass
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -32,7 +31,6 @@ from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
 _MAX_REPLACEMENTS = 100  # in a row, for one sample
-Canvases = Mapping[str, tuple[int, ...]]  # by entry: a shape that holds any of its stored windows
 
 
 class Partition(NamedTuple):
@@ -88,19 +86,6 @@ class BuiltinSource(Source):
     def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
         """The finished batch. The loader uploads what is not on `reader`'s device yet."""
         return batch.finish(self._gather_and_replace(indices, keys, reader), reader)
-
-    def load_unresampled(
-        self, indices: np.ndarray, keys: np.ndarray, reader: Reader, canvases: Canvases
-    ) -> Any:
-        """Like `load`, but an entry of `canvases` is its windows, packed grids and size."""
-        entries = self._gather_and_replace(indices, keys, reader)
-        unread = {name: replace(entries[name], canvas=shape) for name, shape in canvases.items()}
-        loaded = batch.finish(entries | unread, reader)
-        return loaded | {n: (loaded[n], e.grids.packed(), e.shape[1:]) for n, e in unread.items()}
-
-    def canvas(self, name: str, is_mask: bool) -> tuple[int, ...] | None:
-        """For a field that a warp may resample in its place. None for any other entry."""
-        return None
 
     def stratified(self, names: tuple[str, ...]) -> "BuiltinSource":
         """A source whose samples each keep their value of these columns, for a sampler."""

@@ -46,11 +46,6 @@ class Grids(NamedTuple):
         """Equal for samples that are resampled together."""
         return list(map(tuple, np.column_stack([self.ratios, self.nearest]).tolist()))
 
-    def packed(self) -> np.ndarray:
-        """For a transform that resamples them itself: float32, (B, axes, 5)."""
-        fill = np.broadcast_to(self.fill[:, None], self.first.shape)
-        return np.stack([self.first, self.ratios, self.low, self.high, fill], -1).astype(np.float32)
-
 
 def _radii(ratios: np.ndarray, nearest: bool) -> np.ndarray:
     """Of the Gaussian, whose sigma is `(ratio - 1) / 2`, at four sigmas."""
@@ -165,14 +160,3 @@ def _fill_outside(values: Tensor, grids: Grids, dtype: np.dtype, upload: Upload)
             fill = _along(as_signed(upload(grids.fill.astype(dtype)[:, None])), axis, values.ndim)
             result = torch.where(_along(upload(outside), axis, values.ndim), fill, result)
     return result.view(values.dtype)
-
-
-def enlarge(windows: Tensor, canvas: Sequence[int], upload: Upload) -> Tensor:
-    """Repeat the last voxels, so that windows of any size have the shape `canvas`."""
-    result = as_signed(windows)
-    for axis, length in enumerate(canvas, 2):
-        if length != windows.shape[axis]:
-            result = result.index_select(
-                axis, upload(np.arange(length).clip(0, windows.shape[axis] - 1))
-            )
-    return result.view(windows.dtype)

@@ -19,7 +19,7 @@ from gpuload.formats.array import Array
 from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.reader import Reader
-from gpuload.sources.core.resample import Grids, enlarge, resample
+from gpuload.sources.core.resample import Grids, resample
 
 
 class PatchWindows(NamedTuple):
@@ -79,7 +79,6 @@ class UnreadPatches:
     pads: list[Pad]
     dtype: np.dtype
     grids: Grids | None = None
-    canvas: tuple[int, ...] | None = None  # deliver the windows in this shape, and do not resample
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -151,9 +150,8 @@ def _finish(stored: Tensor, entry: UnreadPatches, rows: list[int], reader: Reade
         tensor = torch.from_numpy(values)
         return reader.gpu.upload(tensor) if reader.gpu else tensor
 
-    if entry.grids is not None and entry.canvas is None:
+    if entry.grids is not None:
         return resample(stored, entry.grids.take(rows), entry.shape[1:], entry.dtype, upload)
-    stored = stored if entry.canvas is None else enlarge(stored, entry.canvas, upload)
     return stored.to(getattr(torch, entry.dtype.name))
 
 

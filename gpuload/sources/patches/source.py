@@ -1,6 +1,5 @@
 """`gl.patches`: aligned patches from one or more collections of images."""
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from gpuload.reading.reader import Reader
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
 from gpuload.sources.core.details import Details, hash_columns
-from gpuload.sources.core.resample import window_sizes
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.images.cohort import check_complete
 from gpuload.sources.images.collection import Images, images
@@ -21,8 +19,6 @@ from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
 from gpuload.sources.patches.reading import FieldReading
 from gpuload.tables.column import Column, joint_groups
-
-_MAX_CANVAS = 10  # patches; beyond that, it is cheaper to shrink before a warp than within it
 
 
 class Patches(BuiltinSource):
@@ -128,18 +124,6 @@ class Patches(BuiltinSource):
         interpolated = self.aligned.spacing and not is_mask and field[0].dtype is None
         dtype = np.dtype(np.float32) if interpolated else field.dtype
         return FieldReading(self.aligned.axes, size, self._pads[name], dtype, is_mask)
-
-    def canvas(self, name: str, is_mask: bool) -> tuple[int, ...] | None:
-        """This opens every image, so that all batches have one shape and compile once."""
-        aligned = self.aligned
-        if not aligned.spacing or name not in self.fields or is_mask != (name in self.masks):
-            return None
-        reading, numbers = self._reading(name), np.arange(len(aligned))
-        aligned.lengths(numbers)
-        ratios = np.array([reading.ratios(aligned.image(name, n)) for n in numbers.tolist()])
-        canvas = window_sizes(reading.size, ratios, is_mask).max(axis=0)
-        is_affordable = canvas.prod() <= _MAX_CANVAS * math.prod(reading.size)
-        return tuple(canvas.tolist()) if is_affordable and len(canvas) in (2, 3) else None
 
     def column(self, name: str) -> Column:
         if self.places.has_column(name) or (of_images := self.aligned.column(name)) is None:

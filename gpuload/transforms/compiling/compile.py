@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpuload.errors import FallbackWarning
+from gpuload.transforms.combining.repeat import Repeated
 from gpuload.transforms.compiling import direct, dynamo
 from gpuload.transforms.compiling.common import (
     CompileError,
@@ -19,9 +20,8 @@ from gpuload.transforms.compiling.common import (
     missing_tool,
     torch_settings,
 )
-from gpuload.transforms.engine import tuples
-from gpuload.transforms.engine.repeat import Repeated
-from gpuload.transforms.engine.transform import Identity, Transform, checked_keys, leading_tensor
+from gpuload.transforms.running.transform import Identity, Transform, checked_keys, leading_tensor
+from gpuload.transforms.steps import tuples
 
 _MAX_GRAPHS = 256
 _eager_devices: set[str] = set()

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpuload.errors import FallbackWarning
 from gpuload.transforms.compiling import common
 from gpuload.transforms.compiling.common import Inputs, Tensors
-from gpuload.transforms.engine.transform import Identity, Transform, private_copy
+from gpuload.transforms.running.transform import Identity, Transform, private_copy
 
 _DISABLING_VARIABLES = ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE")
 DISABLED = any(os.environ.get(name) == "1" for name in _DISABLING_VARIABLES)

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.geometric import Coords, Geometric, Shrinking, Values
-from gpuload.transforms.engine.options import Interval, Names, Ranges
-from gpuload.transforms.engine.step import Draws, Shape, axis_name
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Interval, Names, Ranges
+from gpuload.transforms.steps.step import Draws, Shape, axis_name
+from gpuload.transforms.warping.geometric import Coords, Geometric, Shrinking, Values
 
 _ORDER = ("scale", "shear", "degrees", "translate")  # in which the options act
 _ANGLES = ("shear", "degrees")  # they act in a plane, and the others along an axis

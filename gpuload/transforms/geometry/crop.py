@@ -7,12 +7,12 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import entries, options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.geometric import Coords, Geometric, Values
-from gpuload.transforms.engine.options import Lengths, Names
-from gpuload.transforms.engine.step import Draws, Shape, axis_name
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import entries, options
+from gpuload.transforms.steps.options import Lengths, Names
+from gpuload.transforms.steps.step import Draws, Shape, axis_name
+from gpuload.transforms.warping.geometric import Coords, Geometric, Values
 
 
 @dataclass(frozen=True)

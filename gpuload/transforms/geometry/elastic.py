@@ -12,12 +12,12 @@ import torch
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.geometric import Coords, Geometric, Values
-from gpuload.transforms.engine.options import Names, Range
-from gpuload.transforms.engine.step import Draws, Shape, axis_name
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Names, Range
+from gpuload.transforms.steps.step import Draws, Shape, axis_name
+from gpuload.transforms.warping.geometric import Coords, Geometric, Values
 
 _WAVES = 8
 _ITERATIONS = 10

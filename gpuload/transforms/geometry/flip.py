@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.geometric import Coords, Geometric, Values
-from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.step import Draws, Shape, axis_name
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Names
+from gpuload.transforms.steps.step import Draws, Shape, axis_name
+from gpuload.transforms.warping.geometric import Coords, Geometric, Values
 
 
 @dataclass(frozen=True)

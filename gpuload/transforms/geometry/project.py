@@ -8,13 +8,13 @@ from torch import Tensor
 
 from gpuload.common.options import check_choice
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import entries, options
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.step import Draws, Roles, Step
 from gpuload.transforms.functional.masks import orderable
 from gpuload.transforms.functional.tensors import select_samples
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import entries, options
+from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.options import Names
+from gpuload.transforms.steps.step import Draws, Roles, Step
 
 _MODES = ("max", "min", "mean", "sum", "center")
 

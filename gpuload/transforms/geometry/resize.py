@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.geometric import Coords, Geometric, Shrinking, Values
-from gpuload.transforms.engine.options import Lengths, Names, Padding, Range
-from gpuload.transforms.engine.step import Draws, Shape
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Lengths, Names, Padding, Range
+from gpuload.transforms.steps.step import Draws, Shape
+from gpuload.transforms.warping.geometric import Coords, Geometric, Shrinking, Values
 
 _BORDER = Padding("border")
 _ATTEMPTS = 10  # to draw a rectangle that fits

@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
-from gpuload.transforms.engine import options, user_function
-from gpuload.transforms.engine.factory import Spec, bind, factory
-from gpuload.transforms.engine.geometric import Coords, Geometric, Values
-from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.step import Draws, Shape
-from gpuload.transforms.engine.user_function import UserFunction
+from gpuload.transforms.running import user_function
+from gpuload.transforms.running.factory import Spec, bind, factory
+from gpuload.transforms.running.user_function import UserFunction
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Names
+from gpuload.transforms.steps.step import Draws, Shape
+from gpuload.transforms.warping.geometric import Coords, Geometric, Values
 
 Map = Callable[..., Sequence[Tensor]]
 _OPTIONS = ("to_input", "to_output", "axes", "static", "padding", "fill", "mask_fill", "p", "on")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpuload.transforms.engine.entries import Batch, image_entry
-from gpuload.transforms.engine.factory import Parameters, Spec
-from gpuload.transforms.engine.step import Draws, Roles, Step
 from gpuload.transforms.functional.tensors import select_samples
+from gpuload.transforms.running.factory import Parameters, Spec
+from gpuload.transforms.steps.entries import Batch, image_entry
+from gpuload.transforms.steps.step import Draws, Roles, Step
 
 
 class Target(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from gpuload.transforms.engine import user_function
-from gpuload.transforms.engine.factory import Spec, bind, factory
-from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.step import Draws
-from gpuload.transforms.engine.user_function import UserFunction
 from gpuload.transforms.intensity.base import Target, intensity_step
+from gpuload.transforms.running import user_function
+from gpuload.transforms.running.factory import Spec, bind, factory
+from gpuload.transforms.running.user_function import UserFunction
+from gpuload.transforms.steps.options import Names
+from gpuload.transforms.steps.step import Draws
 
 _OPTIONS = {"p": 1.0, "channels": None, "on": None}
 

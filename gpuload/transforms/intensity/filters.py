@@ -10,12 +10,12 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.options import Channels, Interval, Names, Range, Ranges
-from gpuload.transforms.engine.step import Draws
 from gpuload.transforms.functional.filters import TRUNCATE
 from gpuload.transforms.intensity.base import Target, intensity_step
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Channels, Interval, Names, Range, Ranges
+from gpuload.transforms.steps.step import Draws
 
 _MIN_RADIUS = 4
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.options import Channels, Names, Range
-from gpuload.transforms.engine.step import Draws
 from gpuload.transforms.intensity.base import Target, intensity_step
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Channels, Names, Range
+from gpuload.transforms.steps.step import Draws
 
 
 def _normal(target: Target, draws: Draws) -> Tensor:

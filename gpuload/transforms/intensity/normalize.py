@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import entries, options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.options import Channels, Names
-from gpuload.transforms.engine.step import Draws
 from gpuload.transforms.intensity.base import Target, intensity_step, take_channels
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import entries, options
+from gpuload.transforms.steps.options import Channels, Names
+from gpuload.transforms.steps.step import Draws
 
 Statistic = float | Sequence[float] | str
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.options import Channels, Names, Range, Ranges
-from gpuload.transforms.engine.step import Draws
 from gpuload.transforms.functional.tensors import append_axes
 from gpuload.transforms.intensity.base import Target, intensity_step
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Channels, Names, Range, Ranges
+from gpuload.transforms.steps.step import Draws
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from gpuload.transforms.compiling.common import Input, torch_settings
-from gpuload.transforms.engine.transform import Transform
+from gpuload.transforms.running.transform import Transform
 
 # The modules that run while a pipeline is traced, with all modules below them.
 _TRACED = ("transforms", "random", "common.dtypes", "common.inductor")

@@ -34,8 +34,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input
 from gpuload.transforms.compiling.direct import fingerprint
 from gpuload.transforms.compiling.direct.store import Program
-from gpuload.transforms.engine.transform import Transform
 from gpuload.transforms.intensity import color
+from gpuload.transforms.running.transform import Transform
 
 _OPTIONS = INDUCTOR_OPTIONS | {
     "benchmark_harness": False,

@@ -20,7 +20,7 @@ from gpuload.transforms.compiling.common import (
 )
 from gpuload.transforms.compiling.direct import fingerprint, loading, parts, store
 from gpuload.transforms.compiling.direct.store import Program
-from gpuload.transforms.engine.transform import Transform
+from gpuload.transforms.running.transform import Transform
 
 # Any release may change the private API, and not always with an error. To add one, see
 # CONTRIBUTING.md. 2.16 has no `_is_compiling_flag`, and writes Triton kernels in another form.

@@ -6,10 +6,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
-from gpuload.transforms.engine import habits, options
-from gpuload.transforms.engine.run import Stage
-from gpuload.transforms.engine.step import Roles, Step
-from gpuload.transforms.engine.transform import Transform, as_numbers
+from gpuload.transforms.running.run import Stage
+from gpuload.transforms.running.transform import Transform, as_numbers
+from gpuload.transforms.steps import habits, options
+from gpuload.transforms.steps.step import Roles, Step
 
 # By name, a number, a range or a vector. A range's position selects its random stream, so a new
 # parameter goes last, or seeded batches change.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gpuload import random
 from gpuload.common.options import check_int
-from gpuload.transforms.engine import tuples
-from gpuload.transforms.engine.transform import checked_keys, leading_tensor
+from gpuload.transforms.running.transform import checked_keys, leading_tensor
+from gpuload.transforms.steps import tuples
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuload.transforms.engine import stored
-from gpuload.transforms.engine.geometric import Geometric, Inverse, Values
-from gpuload.transforms.engine.run import DEFAULT_ROLES, Gate, Stage
-from gpuload.transforms.engine.step import Roles, Step
+from gpuload.transforms.running.run import DEFAULT_ROLES, Gate, Stage
+from gpuload.transforms.steps.step import Roles, Step
+from gpuload.transforms.warping.geometric import Geometric, Inverse, Values
 
 Tensors = dict[str, Tensor]
 Findings = Iterator[tuple[Hashable, str]]  # each warning's subject and text
@@ -47,11 +46,7 @@ class Reviewer:
         tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
         if not self._is_new(tuple([(name, t.ndim, t.dtype) for name, t in tensors.items()])):
             return
-        tensors = {
-            name: value
-            for name, value in tensors.items()
-            if isinstance(name, str) and not stored.is_part(name)
-        }
+        tensors = {name: value for name, value in tensors.items() if isinstance(name, str)}
         unscaled = {n for n, t in tensors.items() if not t.is_floating_point() and _is_image(t)}
         numbers = self._numbers.tolist()
         for subject, message in _review(self._stages, DEFAULT_ROLES, numbers, tensors, unscaled):

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine.frames import Frame
-from gpuload.transforms.engine.geometric import Coords, Geometric
-from gpuload.transforms.engine.options import Padding
-from gpuload.transforms.engine.step import Draws, Roles, Shape, Step
 from gpuload.transforms.functional import resampling
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.steps.options import Padding
+from gpuload.transforms.steps.step import Draws, Roles, Shape, Step
+from gpuload.transforms.warping.frames import Frame
+from gpuload.transforms.warping.geometric import Coords, Geometric
 
 
 class Move(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine.frames import Frame
-from gpuload.transforms.engine.geometric import Coords
-from gpuload.transforms.engine.moves import Move
-from gpuload.transforms.engine.step import Shape
+from gpuload.transforms.steps.step import Shape
+from gpuload.transforms.warping.frames import Frame
+from gpuload.transforms.warping.geometric import Coords
+from gpuload.transforms.warping.moves import Move
 
 
 def turn(

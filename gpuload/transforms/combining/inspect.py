@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.geometric import Geometric, Inverse
-from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.run import DEFAULT_ROLES, Gate, Log, Stage, flat_log
-from gpuload.transforms.engine.step import Roles
-from gpuload.transforms.engine.transform import Transform, checked_keys, leading_tensor
-from gpuload.transforms.engine.tuples import as_dict
+from gpuload.transforms.running.run import Gate, Log, Stage, flat_log
+from gpuload.transforms.running.transform import Transform, checked_keys, leading_tensor
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Names
+from gpuload.transforms.steps.step import Roles
+from gpuload.transforms.steps.tuples import as_dict
+from gpuload.transforms.warping.geometric import Geometric, Inverse
 
 
 def _unwrap(transform: Any) -> Transform:
@@ -32,17 +32,6 @@ def _geometry(transform: Transform, purpose: str) -> list[tuple[Stage, Geometric
 
 def _gates(transform: Transform) -> list[Stage]:
     return [stage for stage in transform.stages if isinstance(stage.step, Gate)]
-
-
-def first_moved(transform: Transform) -> dict[str, bool]:
-    """The entries that its first step resamples, each with whether it is a mask."""
-    first = next((stage for stage in transform.stages if not isinstance(stage.step, Gate)), None)
-    if first is None or not isinstance(first.step, Geometric):
-        return {}
-    if first.step.on is not None or first.step.reads_batch():
-        return {}
-    roles = first.roles.within(DEFAULT_ROLES)
-    return dict.fromkeys(roles.images or (), False) | dict.fromkeys(roles.masks or (), True)
 
 
 def drawn(transform: Any, batch: Any, keys: Tensor) -> dict[str, Tensor]:

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.transforms.engine import entries, options
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.factory import Parameters, Spec, factory, single
-from gpuload.transforms.engine.geometric import Inverse
-from gpuload.transforms.engine.options import Names
-from gpuload.transforms.engine.repeat import Repeated
-from gpuload.transforms.engine.run import Gate, Log, Stage, flat_log, run_stages
-from gpuload.transforms.engine.step import Draws, Roles, Step
-from gpuload.transforms.engine.transform import Identity, Transform, as_numbers
+from gpuload.transforms.combining.repeat import Repeated
+from gpuload.transforms.running.factory import Parameters, Spec, factory, single
+from gpuload.transforms.running.run import Gate, Log, Stage, flat_log, run_stages
+from gpuload.transforms.running.transform import Identity, Transform, as_numbers
+from gpuload.transforms.steps import entries, options
+from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.options import Names
+from gpuload.transforms.steps.step import Draws, Roles, Step
+from gpuload.transforms.warping.geometric import Inverse
 
 AnyStep = Callable[..., Any]
 

@@ -7,8 +7,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from gpuload.transforms.engine.options import Padding
-from gpuload.transforms.engine.step import Draws, Shape, Step
+from gpuload.transforms.steps.options import Padding
+from gpuload.transforms.steps.step import Draws, Shape, Step
 
 Coords = list[Tensor]  # positions in voxels: a tensor for each axis, as in `functional.resample`
 Values = dict[str, list[float]]  # the numbers of each of a step's parameters

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from gpuload import random
 from gpuload.common.inductor import materialize
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.fuse import apply_moves
-from gpuload.transforms.engine.geometric import Geometric
-from gpuload.transforms.engine.moves import Move
-from gpuload.transforms.engine.step import FIRST_RANGE, FIRST_UNIFORM, Draws, Roles, Step
 from gpuload.transforms.functional.tensors import select_samples
+from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.step import FIRST_RANGE, FIRST_UNIFORM, Draws, Roles, Step
+from gpuload.transforms.warping.fuse import apply_moves
+from gpuload.transforms.warping.geometric import Geometric
+from gpuload.transforms.warping.moves import Move
 
 DEFAULT_ROLES = Roles(("image",), (), (), (), ())
 Path = tuple[int, ...]

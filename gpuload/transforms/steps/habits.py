@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gpuload.transforms.engine.options import as_list, is_number
+from gpuload.transforms.steps.options import as_list, is_number
 
 
 def warn_of_options(step: str, given: Mapping[str, Any]) -> None:

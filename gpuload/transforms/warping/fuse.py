@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gpuload.common.dtypes import as_signed
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import entries, frames, stored, vectors
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.frames import Frame
-from gpuload.transforms.engine.geometric import Coords, Inverse
-from gpuload.transforms.engine.moves import Edge, Move, input_coords, shapes_of, shrinking
-from gpuload.transforms.engine.step import Roles, Shape
-from gpuload.transforms.engine.stored import Stored
 from gpuload.transforms.functional import filters, resampling
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.steps import entries
+from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.step import Roles, Shape
+from gpuload.transforms.warping import frames, vectors
+from gpuload.transforms.warping.frames import Frame
+from gpuload.transforms.warping.geometric import Coords, Inverse
+from gpuload.transforms.warping.moves import Edge, Move, input_coords, shapes_of, shrinking
 
 
 def apply_moves(batch: Batch, moves: Sequence[Move]) -> Batch:
@@ -45,12 +44,12 @@ def apply_moves(batch: Batch, moves: Sequence[Move]) -> Batch:
             batch, name, reference, first.name, is_mask=name in masks
         )
         if name in masks:
-            moved = warp.mask(value, name, frame, stored.take(result, name))
+            moved = warp.mask(value, name, frame)
         elif name in turning:
-            moved = warp.image(value, name, frame, stored.take(result, name), filled=False)
+            moved = warp.image(value, name, frame, filled=False)
             moved = vectors.turn(moved, name, moves, warp.shapes, frame)
         else:
-            moved = warp.image(value, name, frame, stored.take(result, name), filled=True)
+            moved = warp.image(value, name, frame, filled=True)
         result[name] = frames.with_axes_of(moved, batch[name], value)
     for name in valid:
         result[name] = warp.valid(batch, name, reference)
@@ -88,23 +87,14 @@ class _Warp:
         self._known.append((frame, coords, edges))
         return coords, edges
 
-    def image(
-        self, image: Tensor, name: str, frame: Frame, source: Stored | None, *, filled: bool
-    ) -> Tensor:
+    def image(self, image: Tensor, name: str, frame: Frame, *, filled: bool) -> Tensor:
         """Unless `filled`, constant padding is 0 whatever the steps' `fill` is."""
         coords, edges = self.coords(name, frame)
         factors, bounds = shrinking(image, self.moves, self.shapes)
-        if source is None and max(bounds) > 1 and self._goes_by_axis(coords):
+        if max(bounds) > 1 and self._goes_by_axis(coords):
             result = filters.blur_and_resample(image, *_smoothing(factors, bounds), coords)
-        elif source is None:
-            result = F.resample(_antialias(image, factors, bounds), coords, "border")
         else:
-            sizes = zip(bounds, source.voxels.shape[2:], image.shape[2:], strict=True)
-            bounds = [bound * canvas / length for bound, canvas, length in sizes]
-            smooth = _antialias(source.voxels, factors * source.ratios(), bounds)
-            coords = resampling.confine(coords, image.shape[2:], "border")
-            result = F.resample(smooth, source.positions(coords), "border")
-            result = torch.where(source.inside(coords), result, source.fill())
+            result = F.resample(_antialias(image, factors, bounds), coords, "border")
         for edge in edges:
             if edge.padding.mode == "constant":
                 fill = edge.move.step.fill(edge.move.draws) if filled else 0.0
@@ -116,16 +106,9 @@ class _Warp:
         lengths = [n for a, c in enumerate(coords) for i, n in enumerate(c.shape[1:]) if i != a]
         return any([move.step.smooths_by_axis for move in self.moves]) and max(lengths) == 1
 
-    def mask(self, mask: Tensor, name: str, frame: Frame, source: Stored | None) -> Tensor:
+    def mask(self, mask: Tensor, name: str, frame: Frame) -> Tensor:
         coords, edges = self.coords(name, frame)
-        if source is None:
-            result = F.resample_nearest(mask, coords, "border")
-        else:
-            coords = resampling.confine(coords, mask.shape[2:], "border")
-            result = F.resample_nearest(source.voxels, source.positions(coords), "border")
-            fill = as_signed(source.fill().to(mask.dtype))
-            result = torch.where(source.inside(coords), as_signed(result), fill).view(mask.dtype)
-        return _pad_mask(result, name, edges)
+        return _pad_mask(F.resample_nearest(mask, coords, "border"), name, edges)
 
     def valid(self, batch: Batch, name: str, reference: Tensor) -> Tensor:
         coords, edges = self.coords(name, frames.own_frame(reference))
@@ -181,7 +164,7 @@ def refuse_undeclared(batch: Batch, declared: Sequence[str], shape: Shape) -> No
     for name, value in batch.items():
         if name in declared or not isinstance(value, Tensor) or value.ndim <= len(shape):
             continue
-        if tuple(value.shape[-len(shape) :]) == shape and not stored.is_part(name):
+        if tuple(value.shape[-len(shape) :]) == shape:
             raise ValueError(
                 f"{name!r} has the image's spatial shape {shape} but would not move with it: "
                 "list it under images= or masks= in compose"

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import functional as F
-from gpuload.transforms.engine import entries, options
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.factory import Spec, factory
-from gpuload.transforms.engine.fuse import reference_of, refuse_undeclared
-from gpuload.transforms.engine.options import Names, Ranges
-from gpuload.transforms.engine.run import merge_chosen
-from gpuload.transforms.engine.step import Draws, Roles, Step
-from gpuload.transforms.engine.transform import Identity
 from gpuload.transforms.functional.resampling import fill_outside
+from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.running.run import merge_chosen
+from gpuload.transforms.running.transform import Identity
+from gpuload.transforms.steps import entries, options
+from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.options import Names, Ranges
+from gpuload.transforms.steps.step import Draws, Roles, Step
+from gpuload.transforms.warping.fuse import reference_of, refuse_undeclared
 
 Arguments = dict[str, Tensor]
 

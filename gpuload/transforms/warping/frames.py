@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpuload.transforms.engine import entries
-from gpuload.transforms.engine.entries import Batch
-from gpuload.transforms.engine.geometric import Coords
-from gpuload.transforms.engine.step import Shape
+from gpuload.transforms.steps import entries
+from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.step import Shape
+from gpuload.transforms.warping.geometric import Coords
 
 
 class Frame(NamedTuple):

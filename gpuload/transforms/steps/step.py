@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpuload import random
 from gpuload.common.inductor import materialize
-from gpuload.transforms.engine.entries import Batch, entry
+from gpuload.transforms.steps.entries import Batch, entry
 
 Shape = tuple[int, ...]
 # The columns of a step's random table. Changing them would change every seeded batch.

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.transforms.engine import tuples
-from gpuload.transforms.engine.entries import with_untouched_images_float
-from gpuload.transforms.engine.review import Reviewer
-from gpuload.transforms.engine.run import DEFAULT_ROLES, Log, Stage, run_stages
-from gpuload.transforms.engine.step import Roles
+from gpuload.transforms.running.review import Reviewer
+from gpuload.transforms.running.run import DEFAULT_ROLES, Log, Stage, run_stages
+from gpuload.transforms.steps import tuples
+from gpuload.transforms.steps.entries import with_untouched_images_float
+from gpuload.transforms.steps.step import Roles
 
 _serial = itertools.count()
 

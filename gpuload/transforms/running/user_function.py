@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from gpuload.transforms.engine import options
-from gpuload.transforms.engine.options import Interval
-from gpuload.transforms.engine.step import FIRST_UNIFORM, Draws
-from gpuload.transforms.engine.transform import Identity
 from gpuload.transforms.functional.tensors import append_axes
+from gpuload.transforms.running.transform import Identity
+from gpuload.transforms.steps import options
+from gpuload.transforms.steps.options import Interval
+from gpuload.transforms.steps.step import FIRST_UNIFORM, Draws
 
 
 class _Held(Identity):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from gpuload.common.options import check_choice, check_fraction, check_int
 from gpuload.common.padding import pad_mode
-from gpuload.transforms.engine.step import Roles
-from gpuload.transforms.engine.tuples import item_name
 from gpuload.transforms.functional.resampling import PADDINGS
+from gpuload.transforms.steps.step import Roles
+from gpuload.transforms.steps.tuples import item_name
 
 Range = float | Sequence[float]
 Ranges = Range | Sequence[Range]

@@ -1,1 +1,0 @@
-"""What a step is, and how steps are composed, run and inspected."""

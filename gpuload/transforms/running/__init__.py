@@ -1,0 +1,1 @@
+"""Make a `Transform` of steps, and run it on a batch."""

@@ -1,0 +1,1 @@
+"""Compose the maps of neighbouring geometric steps, and move each entry once."""
