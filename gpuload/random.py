@@ -54,9 +54,20 @@ def keys(n: int, seed_or_generator: int | torch.Generator | None = None) -> Tens
     if seed_or_generator is None:
         return torch.randint(2**62, (n,), device="cpu")
     if isinstance(seed_or_generator, torch.Generator):
-        device = seed_or_generator.device
-        return torch.randint(2**62, (n,), generator=seed_or_generator, device=device).cpu()
+        return as_keys(seed_or_generator, n).cpu()
     return torch.from_numpy(fold(key_of(seed_or_generator), np.arange(n)))
+
+
+def as_keys(rng: Tensor | torch.Generator | None, count: int) -> Tensor:
+    """Keys as they are, or `count` new ones from a generator, on the generator's device.
+
+    The generator is advanced. None stands for torch's global generator.
+    """
+    if rng is None:
+        return keys(count)
+    if isinstance(rng, torch.Generator):
+        return torch.randint(2**62, (count,), generator=rng, device=rng.device)
+    return rng
 
 
 def key_of(seed: int) -> np.ndarray:
