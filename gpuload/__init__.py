@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpuload import compat as compat  # first, since it watches the imports of the rest
 from gpuload import random
 from gpuload.errors import FallbackWarning, ReadError, RouteError, StallWarning
 from gpuload.formats.array import Array

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from gpuload.common.options import format_bytes
 from gpuload.reading.routes import Route
@@ -42,10 +41,6 @@ class Report:
     gpu_seconds: float = 0.0  # that the GPU spent decoding, by its own clock
     gpu_waves: int = 0
     one_wave_bytes: int = 0  # the device_memory with which each read would be a single wave
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that an earlier release pickled lacks the later fields."""
-        vars(self).update({"route_reads": {}} | state)
 
     @property
     def route(self) -> str | None:

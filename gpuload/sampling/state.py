@@ -17,8 +17,6 @@ _NAMED_BY_USERS = (".fields", ".views", ".offsets", ".within")  # here the names
 class Sampler:
     """`loader.sampler`. Training frameworks call its `set_epoch`."""
 
-    _details: Callable[[], dict[str, str]] = dict  # for a pickle from the first release
-
     def __init__(
         self,
         order: RankOrder,

@@ -159,14 +159,6 @@ class LocalFile(File):
         self.name = path
         self.size, self.stamp = stamp.size, stamp
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        slots = state[1]
-        self.name, self.size = slots["name"], slots["size"]
-        # The first release pickled the stamp in two parts.
-        self.stamp = slots.get("stamp") or Stamp(
-            *map(_signed, (*slots["_stamp"], slots["_changed_ns"]))
-        )
-
     @property
     def version(self) -> Hashable | None:
         settled = time.time_ns() - self.stamp.changed_ns > SETTLING_NS

@@ -3,13 +3,11 @@
 import gc
 import json
 import os
-import pickle
 import re
 import shutil
 import threading
 import time
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,8 +20,6 @@ from gpuload.reading.routes import Route
 from gpuload.runtime import stalls
 from tests import servers, stores
 from tests.batches import prefetch_threads
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 class Watched:
@@ -272,12 +268,3 @@ def test_datasets_may_fetch_in_batches_or_on_threads():
 def test_a_data_loaders_options_get_our_equivalent(option, message):
     with pytest.raises(TypeError, match=message):
         gl.Loader(range(2), 1, **option)
-
-
-def test_what_the_first_release_pickled_still_loads():
-    """Written by commit 924aafd: a report, a cache, and one version of a file."""
-    report, cache, file = pickle.loads((FIXTURES / "reading_924aafd.pickle").read_bytes())
-    assert "route: host (why)" in str(report) and "12 samples in 3 batches" in str(report)
-    assert (cache.budget, cache.nbytes, repr(cache)[:7]) == (10**6, 0, "<Cache:")
-    assert gl.read(np.arange(4), [[1]], (2,), "cpu", cache=cache).tolist() == [[1, 2]]
-    assert file.version == ("/data/a.zip", 10, -1, 20, 30)

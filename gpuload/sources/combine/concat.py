@@ -62,11 +62,6 @@ class Concat(BuiltinSource):
         members = [member.identity() for member in self.members]
         return {"kind": "concat", "counts": digest(self._counts), "sources": digest(members)}
 
-    @lazy_property
-    def _dtypes(self) -> dict[str, np.dtype]:
-        """For a pickle from the first release. Otherwise `__init__` sets it."""
-        return _promoted_dtypes(self)
-
     def draws_from(self, stream: Stream) -> bool:
         return stream is Stream.REDRAW and bool((self._in_order < self._counts).any())
 

@@ -1,4 +1,0 @@
-"""Old names in reading. See `gpuload.compat`."""
-
-MOVED: dict = {}
-STATES: dict = {}
