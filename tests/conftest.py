@@ -79,14 +79,6 @@ def machine():
         yield simulated
 
 
-@pytest.fixture(params=["core", "python"])
-def executor(request, monkeypatch):
-    """Run with the C core, and as on a machine that has none."""
-    if request.param == "python":
-        monkeypatch.setattr(library, "load", lambda: None)
-    return request.param
-
-
 def _device(request, kind):
     if kind == "simulated":
         request.getfixturevalue("machine")

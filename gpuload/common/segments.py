@@ -59,13 +59,6 @@ def heads_of(opens: np.ndarray) -> np.ndarray:
     return marks.nonzero()[0]
 
 
-def as_tuples(column: np.ndarray) -> list[Any]:
-    """Python numbers, or tuples of them. Unlike lists, those cost the garbage collector nothing."""
-    if column.ndim == 1:
-        return column.tolist()
-    return list(zip(*column.T.tolist(), strict=True)) if column.shape[1] else [()] * len(column)
-
-
 def round_up(value: Any, multiple: Any) -> Any:
     return -(-value // multiple) * multiple
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuload.common.lazy import lazy_property
-from gpuload.common.segments import Columns, as_tuples, changes, expand, starts
+from gpuload.common.segments import Columns, expand, starts
 from gpuload.errors import FallbackWarning
 from gpuload.reading.native import library
 from gpuload.reading.native.jobs import Job, Struct
@@ -22,7 +22,6 @@ from gpuload.storage.remote import download_all
 
 _TASK_BYTES = 1 << 20
 _TASK_RANGES = 16  # at most, on average, so that many small ranges are shared among threads too
-_PYTHON_TASK_BYTES = 2 << 20
 Row = tuple[int, ...]
 
 
@@ -53,13 +52,8 @@ class Ranges(Columns):
 
     def rows(self) -> list[Row]:
         """The form that `File.read_ranges` takes."""
-        return as_tuples(np.column_stack([self.file, self.offset, self.position, self.nbytes]))
-
-    def groups(self, nbytes: int) -> list[list[Row]]:
-        """`rows`, in consecutive groups of about `nbytes`."""
-        rows = self.rows()
-        first_rows = np.flatnonzero(changes(starts(self.nbytes) // nbytes)).tolist()
-        return [rows[low:high] for low, high in itertools.pairwise([*first_rows, len(rows)])]
+        columns = self.file, self.offset, self.position, self.nbytes
+        return list(zip(*map(np.ndarray.tolist, columns), strict=True))
 
 
 class Files:
@@ -183,11 +177,6 @@ class Files:
         request.keep(held)
         return request
 
-    def read_rows(self, rows: list[Row], buffer: memoryview) -> None:
-        """Fetch in Python, on the calling thread."""
-        for file, group in itertools.groupby(rows, operator.itemgetter(0)):
-            self[file].read_ranges(group, buffer)
-
     def fetch(self, ranges: Ranges, buffer: np.ndarray) -> None:
         """Read one wave's ranges into `buffer`, on all threads."""
         if not len(ranges):
@@ -200,8 +189,9 @@ class Files:
             job = Job("fetch_part", request, count, urgent=True, reading=self.being_read)
             if job.run(waits=each < _TASK_BYTES // 4):
                 return
-        tasks = ranges.split(_PYTHON_TASK_BYTES).groups(_PYTHON_TASK_BYTES)
-        threads.run_all(lambda number: self.read_rows(tasks[number], buffer.data), len(tasks))
+        by_file = itertools.groupby(ranges.rows(), operator.itemgetter(0))
+        tasks = [(self[file], list(rows)) for file, rows in by_file]
+        threads.map_all(lambda task: task[0].read_ranges(task[1], buffer.data), tasks)
         if native:
             warn_of_c_failure(self.names[ranges.file[0]])
 

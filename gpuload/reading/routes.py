@@ -12,6 +12,7 @@ from gpuload.formats.memory import DeviceArray
 from gpuload.reading.cuda.engine import Engine, StartError, engine_of
 from gpuload.reading.cuda.nvcomp import MAX_BITSTREAM_BYTES
 from gpuload.reading.cuda.waves import CHUNK_FRACTION
+from gpuload.reading.native import library
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.device import Cuda
 
@@ -127,6 +128,8 @@ def _obstacle(
             )
         if failure := engine.failed and engine.failed.get((route, layout)):
             return failure
+    if library.load() is None:
+        return "gpuload's C core is not available: install a C compiler, and unset GPULOAD_CORE"
     error = engine.obstacle(route)
     if warn and isinstance(error, StartError):
         warnings.warn(f"route {route!r} is skipped: {error}", FallbackWarning, stacklevel=1)

@@ -21,7 +21,6 @@ from gpuload.reading.cuda.workspace import Block
 from gpuload.reading.host import executor as host
 from gpuload.reading.host.buffers import OUTPUTS
 from gpuload.reading.plan.planner import Plan
-from gpuload.reading.plan.schedule import download
 from gpuload.reading.routes import Route
 from gpuload.reading.stats import ReadStats
 from gpuload.runtime import turns
@@ -77,7 +76,7 @@ class Runner:
     def run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None) -> Tensor:
         route = self.choose(plan.arrays)
         if any(array.remote for array in plan.arrays):
-            download(plan)
+            host.download(plan)
         if route.name not in ("gds", "staged"):
             return self._without_decoder(route, plan, shape, out)
         engine = self.engine()

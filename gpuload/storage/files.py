@@ -4,7 +4,6 @@ import contextlib
 import io
 import itertools
 import os
-import sys
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -15,9 +14,6 @@ import numpy as np
 from gpuload.common.options import parse_bytes
 from gpuload.errors import FallbackWarning, ReadError
 from gpuload.runtime.lru import Lru
-
-if sys.platform == "linux":
-    import resource
 
 # File times tick coarsely (2 s on FAT), so a file this young may change without its stamp changing.
 SETTLING_NS = 2_000_000_000
@@ -67,9 +63,6 @@ class File:
 
     def read_ranges(self, rows: Ranges, buffer: memoryview) -> None:
         raise NotImplementedError
-
-    def announce(self, rows: Ranges) -> None:
-        """Say that these ranges will be read soon, so that storage can fetch many at once."""
 
     def read(self, offset: int, nbytes: int) -> np.ndarray:
         if offset < 0 or nbytes < 0 or offset + nbytes > self.size:
@@ -164,11 +157,6 @@ class LocalFile(File):
         settled = time.time_ns() - self.stamp.changed_ns > SETTLING_NS
         return (self.name, *self.stamp) if settled else None
 
-    def announce(self, rows: Ranges) -> None:
-        with contextlib.suppress(OSError), io.FileIO(self.name) as file:  # the read will report it
-            for _, offset, _, nbytes in rows:
-                os.posix_fadvise(file.fileno(), offset, nbytes, os.POSIX_FADV_WILLNEED)
-
     def verify(self, descriptor: int) -> None:
         """Raise unless the open file still has this size, inode and time of modification."""
         if Stamp.of(os.fstat(descriptor))[:3] != self.stamp[:3]:
@@ -195,11 +183,6 @@ class LocalFile(File):
             raise self.changed() from None
         except OSError as error:
             raise ReadError(f"{self.name} cannot be read: {error.strerror}") from error
-
-
-def blocks_from_disk() -> int:
-    """How much the calling thread has read that was not in the page cache. Only Linux tells."""
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock if sys.platform == "linux" else 0
 
 
 def seek_and_read(descriptor: int, buffers: Sequence[memoryview], offset: int) -> int:

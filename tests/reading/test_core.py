@@ -1,9 +1,8 @@
-"""The C core: it equals the Python executor, is safe, and is not needed."""
+"""The C core: it agrees with the decoding of whole chunks, is safe, and is not needed."""
 
 import collections
 import cProfile
 import ctypes
-import dataclasses
 import multiprocessing
 import os
 import pstats
@@ -24,7 +23,7 @@ import gpuload as gl
 from gpuload.common.segments import c_strides
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading import reader
-from gpuload.reading.host import buffers, reference
+from gpuload.reading.host import buffers, by_chunk
 from gpuload.reading.host import executor as host
 from gpuload.reading.native import jobs, library
 from gpuload.reading.plan.chunks import ChunkKind
@@ -50,27 +49,36 @@ def plan_of(path, origins, shape):
 
 @settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
-def test_the_core_and_numpy_lay_out_the_same_tables(tmp_path_factory, data):
+def test_a_schedule_puts_each_stored_block_where_it_says(tmp_path_factory, data):
     draw, path = data.draw, tmp_path_factory.mktemp("store")
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     chunks, full = (4, 30, int(rng.integers(8, 900))), (9, 50, 1000)
     write(path, stores.values(full, "u4"), chunks, **draw(layouts(chunks)))
     shape = tuple(rng.integers(1, full).tolist())
-    origins = stores.random_origins(full, shape, 4, rng)
-    alignment, nbytes = (
-        draw(st.sampled_from([1, 4096])),
-        draw(st.sampled_from([1, 1 << 16, 1 << 30])),
-    )
+    plan = plan_of(path, stores.random_origins(full, shape, 4, rng), shape)
+    alignment, gap = draw(st.sampled_from([(1, 0), (1, 8192), (4096, 1 << 17)]))
+    bounds = even_waves(plan, draw(st.sampled_from([1, 1 << 16, 1 << 30])))
+    schedule = make_schedule(plan, bounds, alignment, gap)
+    ranges = schedule.ranges
+    assert not (ranges.offset % alignment).any() and not (ranges.position % alignment).any()
 
-    def tables():
-        plan = plan_of(path, origins, shape)
-        schedule = make_schedule(plan, even_waves(plan, nbytes), alignment)
-        return plan.files.names, vars(plan.chunks), dataclasses.asdict(schedule)
-
-    in_core = tables()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "load", lambda: None)
-        np.testing.assert_equal(in_core, tables())
+    contents = [Path(name).read_bytes() for name in plan.files.names]
+    buffers = [bytearray(nbytes) for nbytes in schedule.fetched_nbytes]
+    for wave, (file, offset, position, nbytes) in zip(ranges.wave, ranges.rows(), strict=True):
+        buffers[wave][position : position + nbytes] = contents[file][offset : offset + nbytes]
+    for span, wave in enumerate(schedule.span_wave):
+        chunk = plan.chunks[plan.spans.chunk[span]]
+        for block in range(*schedule.block_bounds[span : span + 2]):
+            at, nbytes = schedule.block_position[block], schedule.block_stored_nbytes[block]
+            offset = 0
+            if chunk.kind == ChunkKind.PLAIN:
+                offset = plan.spans.start[span] + (16 if chunk.header_start else 0)
+            elif chunk.kind == ChunkKind.BLOCKS:
+                number = plan.spans.start[span] // chunk.block_nbytes
+                number += block - schedule.block_bounds[span]
+                offset = int(plan.block_table[chunk.first_block + number, 0])
+            offset += chunk.offset
+            assert buffers[wave][at : at + nbytes] == contents[chunk.file][offset : offset + nbytes]
 
 
 @pytest.mark.parametrize("layout", [name for name in LAYOUTS if "sharded" not in name])
@@ -90,7 +98,7 @@ def test_the_core_refuses_whatever_damage_python_refuses(tmp_path, layout):
         ours, theirs = np.zeros((2, np.prod(stores.CHUNKS)), "u2")
         accepted = all(job.run() for job in host._jobs(core, plan, ours))
         try:
-            reference.execute(plan, theirs)
+            by_chunk.execute(plan, theirs)
         except gl.ReadError:
             assert not accepted
         else:
@@ -153,6 +161,26 @@ def test_without_a_compiler_python_reads_after_one_warning(
         for _ in range(2):
             assert_same_bytes(read(tmp_path / "a", *WHOLE, device="cpu")[0], array[...])
     assert len(caught) == 1
+
+
+def test_without_the_core_uncompressed_data_is_still_read_by_range(tmp_path, monkeypatch):
+    data = stores.values((40, 128, 128))
+    np.save(tmp_path / "a.npy", data)
+    array, sizes, read_range = gl.open_array(tmp_path / "a.npy"), [], files.File.read
+    monkeypatch.setattr(library, "load", lambda: None)
+    monkeypatch.setattr(files.File, "read", lambda *a: sizes.append(a[2]) or read_range(*a))
+    actual = read(array, [(0, 5, 0), (30, 9, 0)], (10, 4, 128), device="cpu")
+    assert_same_bytes(actual, [data[:10, 5:9], data[30:, 9:13]])
+    assert sum(sizes[1:]) == actual.nbytes  # the first is of the header
+
+
+def test_without_the_core_the_host_decodes_for_the_gpu(tmp_path, cuda, monkeypatch):
+    array = write(tmp_path)
+    monkeypatch.setattr(library, "load", lambda: None)
+    assert re.match("host.*C core", str(gl.explain_route(tmp_path)))
+    assert_same_bytes(read(tmp_path, *WHOLE)[0], array[...])
+    with pytest.raises(gl.RouteError, match="C compiler"):
+        read(tmp_path, *WHOLE, route="staged")
 
 
 def test_the_core_can_be_turned_off_silently(unloaded, monkeypatch):

@@ -42,7 +42,7 @@ def test_dtypes_arrive_in_native_order(tmp_path, way, dtype):
     assert_same_bytes(read(tmp_path, origins, WINDOW, **way), windows(array, origins, WINDOW))
 
 
-def test_one_batch_may_mix_codecs_and_shapes(tmp_path, way, executor):
+def test_one_batch_may_mix_codecs_and_shapes(tmp_path, way):
     shapes = [(9 + i, 37, 53) for i in range(len(LAYOUTS))]
     arrays = [
         write(tmp_path / name, stores.values(shape, seed=shape[0]), **options)

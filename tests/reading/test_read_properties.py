@@ -45,7 +45,7 @@ def test_any_layout_and_window(tmp_path_factory, way, data):
 
 @settings(max_examples=settings().max_examples // 2)
 @given(data=st.data())
-def test_columns_cut_before_unshuffling(tmp_path_factory, executor, data):
+def test_columns_cut_before_unshuffling(tmp_path_factory, data):
     """Rows that divide blosc's blocks. On request, some blocks do not compress."""
     draw, path = data.draw, tmp_path_factory.mktemp("store")
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))

@@ -11,8 +11,9 @@ import torch
 
 import gpuload as gl
 from gpuload.reading import runner
-from gpuload.reading.cuda import engine, libraries
+from gpuload.reading.cuda import decode, engine, libraries
 from gpuload.runtime import device as devices
+from gpuload.storage.files import FileChangedError
 from tests import servers, stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, read, windows, write
 
@@ -183,10 +184,27 @@ def volume(tmp_path):
 
 
 @gpu_routes
-def test_many_waves_give_the_same_bytes(tmp_path, cuda, volume, route, executor):
+def test_many_waves_give_the_same_bytes(tmp_path, cuda, volume, route):
     origins, shape = stores.random_origins(volume.shape, (20, 40, 200), 4), (20, 40, 200)
     actual = read(tmp_path, origins, shape, route=route, device_memory="1MB")
     assert_same_bytes(actual, windows(volume, origins, shape))
+
+
+@gpu_routes
+def test_a_read_that_is_planned_again_waits_for_its_queued_waves(
+    tmp_path, cuda, volume, route, monkeypatch
+):
+    launch, waves = decode.decode_wave, itertools.count()
+
+    def launch_then_fail(*arguments):
+        report = launch(*arguments)
+        if next(waves) == 2:
+            raise FileChangedError("a file changed")
+        return report
+
+    monkeypatch.setattr(decode, "decode_wave", launch_then_fail)
+    actual = read(tmp_path, [(0, 0, 0)], (20, 40, 200), route=route, device_memory="1MB")
+    assert_same_bytes(actual[0], volume[:20, :40, :200])
 
 
 @simulated

@@ -45,32 +45,6 @@ def _zstd(source: np.ndarray, target: np.ndarray) -> Decoded:
     return target
 
 
-def zstd_start(source: np.ndarray, target: np.ndarray, needed: int) -> Decoded:
-    """Like the zstd decoder, but it may stop after `needed` bytes if no checksum asks for more."""
-    frame = zstandard.get_frame_parameters(data := source.data)
-    if frame.has_checksum or frame.content_size != len(target) or frame.window_size > 1 << 27:
-        return _zstd(source, target)
-    # Walk the block headers (RFC 8878, section 3.1.1.2), to be sure that this is one whole frame.
-    at = zstandard.frame_header_size(data)
-    is_last = 0
-    while not is_last and at < len(data):
-        header = int.from_bytes(data[at : at + 3], "little")
-        is_last = header & 1
-        is_repeated_byte = header >> 1 & 3 == 1
-        size = header >> 3
-        at += 3 + (1 if is_repeated_byte else size)
-    if at != len(data) or not is_last:
-        return _zstd(source, target)
-    if _decompressor().stream_reader(data, len(data)).readinto(target[:needed]) != needed:
-        raise ValueError("its compressed stream is cut short")
-    return target
-
-
-def zstd_frames(source: np.ndarray, target: np.ndarray) -> None:
-    """Decode frames whose stated sizes are known to add up to the target's."""
-    zstd.decompress(source, target)  # zstandard would take the GIL back after every frame
-
-
 def _lz4(source: np.ndarray, target: np.ndarray) -> Decoded:
     nbytes = int.from_bytes(source[:4].tobytes(), "little")
     if nbytes != len(target):
@@ -97,13 +71,6 @@ def _inflate(source: np.ndarray, target: np.ndarray, window_bits: int) -> Decode
     return target
 
 
-def blosc_frame(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Decode a frame whose header this library wrote or checked, so its sizes are known to fit."""
-    is_snappy = source[2] >> CODEC_SHIFT == SNAPPY
-    blosc.decompress(_without_snappy(source) if is_snappy else source, target)
-    return target
-
-
 def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
     """Check and decode a whole frame. Blosc itself would read past the end of a short one."""
     if nbytes is None:
@@ -114,7 +81,10 @@ def blosc_chunk(source: np.ndarray, nbytes: int | None = None) -> np.ndarray:
         return source[BLOSC_HEADER.size :]
     offsets = source[BLOSC_HEADER.size :][: 4 * frame.count]
     headers.parse_block_tables(offsets, np.array([frame.count]), np.array([len(source)]))
-    return blosc_frame(source, np.empty(nbytes, np.uint8))
+    is_snappy = source[2] >> CODEC_SHIFT == SNAPPY
+    target = np.empty(nbytes, np.uint8)
+    blosc.decompress(_without_snappy(source) if is_snappy else source, target)
+    return target
 
 
 def _without_snappy(frame: np.ndarray) -> bytes:

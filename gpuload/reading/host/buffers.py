@@ -63,6 +63,4 @@ class BufferPool:
 
 
 OUTPUTS = BufferPool(max_idle_bytes=1 << 30)
-SCRATCH = BufferPool(max_idle_bytes=512 << 20)
 after_fork(OUTPUTS.reset)
-after_fork(SCRATCH.reset)

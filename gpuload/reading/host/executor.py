@@ -4,13 +4,14 @@ import numpy as np
 
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.files import warn_of_c_failure
-from gpuload.reading.host import delegated, reference
+from gpuload.reading.host import by_chunk, delegated
 from gpuload.reading.native import library
 from gpuload.reading.native.jobs import Job, Struct
 from gpuload.reading.plan.planner import Copies, Plan
 from gpuload.reading.plan.schedule import even_waves, make_schedule
 from gpuload.reading.plan.windows import Fills
 from gpuload.runtime.cores import thread_count
+from gpuload.storage.remote import download_all
 
 # A wave should stay in the processor's cache, and still repay the opening of its file.
 _WAVE_BYTES = (64 << 10, 512 << 10)
@@ -18,21 +19,34 @@ _WAVES_A_THREAD = 4
 _LONGEST_BITSTREAM = 2**30  # LZ4 and zlib count bytes in 32 bits
 
 
+def download(plan: Plan) -> None:
+    """Bring all that is remote at once, so that every executor finds it in memory."""
+    hits = {chunk for chunk, cached in plan.cached.items() if cached.hit}
+    extents = list(map(plan.locations.extent, set(plan.delegated.chunk.tolist()) - hits))
+    wanted = []
+    if not _core_for(plan):
+        extents += [task.extent for task in by_chunk.tasks_of(plan)]
+    elif len(plan.spans):
+        ranges = make_schedule(plan, np.array([0, len(plan.spans)])).ranges
+        wanted = [(plan.files[row[0]], row[1], row[3]) for row in ranges.rows()]
+    download_all([*wanted, *[extent[:3] for extent in extents if extent]])
+
+
 def execute(plan: Plan, out: np.ndarray) -> None:
     """Run a plan into `out`, a flat array of the plan's dtype."""
     if len(plan.delegated):
         delegated.execute(plan, out)
-    if not ((core := library.load()) and _suits_c_core(plan)):
-        reference.execute(plan, out)
+    if not (core := _core_for(plan)):
+        by_chunk.execute(plan, out)
     elif not all(job.run() for job in _jobs(core, plan, out)):
-        reference.execute(plan, out)  # which raises an error that names the cause
+        by_chunk.execute(plan, out)  # which raises an error that names the cause
         warn_of_c_failure(plan.arrays[0].name)
 
 
-def _suits_c_core(plan: Plan) -> bool:
+def _core_for(plan: Plan) -> library.NativeLibrary | None:
     chunks = plan.chunks
     too_long = (chunks.block_nbytes > _LONGEST_BITSTREAM) & (chunks.codec != Codec.ZSTD.value)
-    return not (chunks.snappy | too_long).any()
+    return None if (chunks.snappy | too_long).any() else library.load()
 
 
 def _jobs(core: library.NativeLibrary, plan: Plan, out: np.ndarray) -> list[Job]:

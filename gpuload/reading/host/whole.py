@@ -1,4 +1,4 @@
-"""Decode chunks whole, without a plan: for the cache, and for a read too small to repay one."""
+"""Decode chunks whole, in Python. A read that is too small to repay a plan does only that."""
 
 import itertools
 import math
@@ -22,7 +22,15 @@ def decode(array: Array, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
     layout = array.layout
     if layout is None:
         return array.read_chunk(extent, index)
-    data = extent.read()
+    stored = decoded_bytes(array, extent).view(layout.stored_dtype)
+    stored = stored.reshape([array.chunks[axis] for axis in layout.order])
+    return stored.transpose(np.argsort(layout.order))
+
+
+def decoded_bytes(array: Array, extent: Extent) -> np.ndarray:
+    """A chunk of an array that has a layout, in its stored order of axes and bytes."""
+    layout, data = array.layout, extent.read()
+    assert layout is not None
     try:
         if layout.checksum:
             headers.check_crc32c(data)
@@ -36,10 +44,9 @@ def decode(array: Array, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
             raise ValueError(
                 f"an uncompressed chunk has {len(data)} bytes instead of {array.chunk_nbytes}"
             )
-        stored = data.view(layout.stored_dtype).reshape([array.chunks[i] for i in layout.order])
     except decoders.FAULTS as fault:
         raise damaged(extent.name, fault) from None
-    return stored.transpose(np.argsort(layout.order))
+    return data
 
 
 def read_small(array: Array, origin: Sequence[int], shape: Sequence[int]) -> np.ndarray | None:

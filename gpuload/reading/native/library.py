@@ -1,6 +1,6 @@
 """Compile the C core at its first use, keep it in the user's cache folder, and load it.
 
-So installing gpuload needs no compiler. Where the C core cannot be had, Python does its work.
+So installing gpuload needs no compiler. Without the core, Python decodes whole chunks.
 """
 
 import ctypes
@@ -56,9 +56,9 @@ def _attempt() -> NativeLibrary | None:
         codecs, library = _codecs(), _library()
     except (OSError, ImportError) as error:
         warnings.warn(
-            f"gpuload's C core cannot be used, so reading runs in Python and gains little from "
-            f"more than a few cores: {error}. It needs Linux and a C compiler (set CC to choose "
-            "one). GPULOAD_CORE=0 turns it off without this warning",
+            "gpuload's C core cannot be used, so reading decodes whole chunks on the host, which "
+            f"is slower: {error}. It needs Linux and a C compiler (set CC to choose one). "
+            "GPULOAD_CORE=0 turns it off without this warning",
             FallbackWarning,
             stacklevel=1,
         )

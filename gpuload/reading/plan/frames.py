@@ -29,7 +29,7 @@ class Shuffle(enum.IntEnum):
 class Frames(NamedTuple):
     """A row for each frame, and the blocks of them all."""
 
-    header_start: np.ndarray  # the first four bytes, which a frame of some of its blocks repeats
+    header_start: np.ndarray  # the first four bytes
     codec: np.ndarray
     snappy: np.ndarray  # the one codec that the C core lacks
     typesize: np.ndarray  # the size of the elements that blosc shuffled

@@ -8,14 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuload.common.segments import changes, expand, heads_of, round_up, starts
-from gpuload.formats.codecs.headers import BLOSC_HEADER
+from gpuload.common.segments import changes, heads_of, starts
 from gpuload.reading.files import Ranges
-from gpuload.reading.native import library
 from gpuload.reading.native.jobs import Job, Struct
 from gpuload.reading.plan.chunks import ChunkKind
 from gpuload.reading.plan.planner import Plan
-from gpuload.storage.remote import download_all
 
 GAP_BYTES = 8 << 10  # ranges nearer than this become one
 
@@ -78,26 +75,14 @@ def make_schedule(
         ranges=Ranges(*range_columns),
         fetched_nbytes=np.zeros(waves, np.int64),
     )
-    fill = _fill_in_c if library.load() else _fill_in_python
-    fill(plan, schedule, alignment, gap)
+    _fill(plan, schedule, alignment, gap)
     if alignment > 1:
         ranges = schedule.ranges
         ranges.nbytes = np.minimum(ranges.nbytes, plan.files.sizes[ranges.file] - ranges.offset)
     return schedule
 
 
-def download(plan: Plan) -> None:
-    """Bring all that is remote at once, so that the executors find it in memory."""
-    wanted = []
-    if len(plan.spans):
-        ranges = make_schedule(plan, np.array([0, len(plan.spans)])).ranges
-        wanted = [(plan.files[row[0]], row[1], row[3]) for row in ranges.rows()]
-    hits = {chunk for chunk, cached in plan.cached.items() if cached.hit}
-    extents = map(plan.locations.extent, set(plan.delegated.chunk.tolist()) - hits)
-    download_all([*wanted, *[extent[:3] for extent in extents if extent]])
-
-
-def _fill_in_c(plan: Plan, schedule: Schedule, alignment: int, gap: int) -> None:
+def _fill(plan: Plan, schedule: Schedule, alignment: int, gap: int) -> None:
     ranges = Struct.of("Ranges", schedule.ranges)
     arguments = Struct(
         "Schedule",
@@ -111,43 +96,3 @@ def _fill_in_c(plan: Plan, schedule: Schedule, alignment: int, gap: int) -> None
     if not Job("fill_schedule", arguments, 1, urgent=True).run():
         raise RuntimeError(f"the C core could not lay out a read of {plan.arrays[0].name}")
     schedule.ranges = schedule.ranges[: ranges["count"]]
-
-
-def _fill_in_python(plan: Plan, schedule: Schedule, alignment: int, gap: int) -> None:
-    """What the C core's `fill_schedule` does, with a row for every block."""
-    # Where each block is stored.
-    span, number = expand(np.diff(schedule.block_bounds))
-    chunks, spans = plan.chunks[plan.spans.chunk[span]], plan.spans[span]
-    plain, blosc = chunks.kind == ChunkKind.PLAIN, chunks.kind == ChunkKind.BLOCKS
-    header = BLOSC_HEADER.size * (chunks.header_start != 0)
-    offset = chunks.offset + plain * (header + spans.start)
-    nbytes = np.where(plain, spans.nbytes, chunks.nbytes - 4 * chunks.checksum)
-    entry = chunks.first_block + spans.start // chunks.block_nbytes + number
-    table = plan.block_table[entry[blosc]]
-    offset[blosc] += table[:, 0]
-    nbytes[blosc] = table[:, 1]
-
-    # Join near blocks into ranges. A chunk with a checksum is fetched whole.
-    order = np.lexsort((offset, span))  # rows move only within their span
-    whole = chunks.checksum != 0
-    low = np.where(whole, chunks.offset, offset)[order]
-    high = round_up(low + np.where(whole, chunks.nbytes, nbytes)[order], alignment)
-    low -= low % alignment
-    wave = schedule.span_wave[span]
-    is_first = changes(wave, chunks.file)
-    is_first[1:] |= (low[1:] < low[:-1]) | (low[1:] > high[:-1] + gap)
-    first_rows = np.flatnonzero(is_first)
-    sizes = np.maximum.reduceat(high, first_rows) - low[first_rows]
-    first_ranges = np.flatnonzero(changes(wave[first_rows]))
-    position = starts(sizes) - starts(sizes)[first_ranges][wave[first_rows]]
-
-    # From offsets in the files to positions in the fetch buffer.
-    shift = np.empty_like(offset)
-    shift[order] = (position - low[first_rows])[is_first.cumsum() - 1]
-    schedule.block_position = offset + shift
-    schedule.block_stored_nbytes = nbytes
-    schedule.chunk_position = (whole * (chunks.offset + shift))[schedule.block_bounds[:-1]]
-    schedule.ranges = Ranges(
-        wave[first_rows], chunks.file[first_rows], low[first_rows], sizes, position
-    )
-    schedule.fetched_nbytes = np.add.reduceat(sizes, first_ranges)

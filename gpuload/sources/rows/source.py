@@ -256,7 +256,7 @@ def rows(
 
     Args:
         fields: For each name a glob, a path, an array, or a list of those. A glob may continue
-            inside HDF5 files, as "data.h5/*/pos" does. The fields' files pair in sorted order.
+            inside HDF5 files, as "data.h5/*/pos" does. Globs pair by name, and lists in order.
         preload: Data up to this size is loaded at the first batch. It goes to the GPU if it takes
             under a quarter of the free memory there. Larger data is read as it is needed.
         ragged: Fields whose rows differ in length, such as atoms. They are concatenated. The batch

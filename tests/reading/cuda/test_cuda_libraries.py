@@ -172,7 +172,7 @@ def test_the_core_and_the_kernels_run_clean_under_address_sanitizer(tmp_path):
     reads = "(cpu-host or simulated-staged) and (any_layout or random_damage or truncated)"
     output = run(
         *("-m", "pytest", "-qxs", "-p", "no:cacheprovider", *modules),
-        *("-k", f"({reads}) or whatever_damage or wrong_table or (columns_cut and core)"),
+        *("-k", f"({reads}) or whatever_damage or wrong_table or columns_cut"),
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
         CC="cc -g -fsanitize=address,undefined -fno-sanitize-recover=all",

@@ -77,7 +77,7 @@ def test_with_its_fallback_forbidden_kvikio_raises(tmp_path, machine):
         read(tmp_path, *WHOLE, route="gds")
 
 
-def test_reads_are_coalesced_and_aligned(tmp_path, machine, executor):
+def test_reads_are_coalesced_and_aligned(tmp_path, machine):
     """Each plane has 64 KiB of blocks that are wanted, and the two groups are far apart."""
     data = np.random.default_rng(0).poisson(900, (64, 128, 256)).astype("f4")
     write(tmp_path, data, data.shape, compressors=stores.blosc(blocksize=4096))

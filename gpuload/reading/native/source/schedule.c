@@ -1,4 +1,4 @@
-// Expand spans into blocks, and join near blocks into ranges. `plan/schedule.py` does the same in NumPy.
+// Expand spans into blocks, and join near blocks into ranges.
 
 struct Schedule {
     const struct Chunks *chunks;
