@@ -1,5 +1,8 @@
 """Pure, batched, mask-aware transforms that compile into one graph."""
 
+import inspect
+import sys
+
 from gpuload.transforms import functional
 from gpuload.transforms.combining.apply import apply
 from gpuload.transforms.combining.compose import cast, compose, one_of, views
@@ -101,3 +104,15 @@ __all__ = [
     "warp",
     "zoom",
 ]
+
+
+def _use_public_names(package: str) -> None:
+    """Pickle stores a function's module. Make that the public one, which never moves."""
+    module = sys.modules[package]
+    for name in module.__all__:
+        if inspect.isfunction(function := getattr(module, name)):
+            function.__module__ = package
+
+
+_use_public_names(__name__)
+_use_public_names(functional.__name__)

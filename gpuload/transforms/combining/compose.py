@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gpuload import random
 from gpuload.transforms.combining.repeat import Repeated
-from gpuload.transforms.running.factory import Parameters, Spec, factory, single
+from gpuload.transforms.running.factory import Parameters, Spec, factory, recorded, single
 from gpuload.transforms.running.run import Gate, Log, Stage, flat_log, run_stages
 from gpuload.transforms.running.transform import Identity, Transform, as_numbers
 from gpuload.transforms.steps import entries, options
@@ -50,7 +50,7 @@ def _as_transform(step: Any) -> Transform:
     label = getattr(step, "__name__", None) or repr(step)
     if not callable(step):
         raise TypeError(f"steps are given one by one, as compose(*steps), but got {label}")
-    is_builtin = (getattr(step, "__module__", None) or "").startswith("gpuload.transforms.")
+    is_builtin = (getattr(step, "__module__", None) or "").startswith("gpuload.transforms")
     if is_builtin or hasattr(step, "makes_step"):
         raise TypeError(f"{label} makes a step but is not one: call it, as {label}(...)")
     try:
@@ -86,6 +86,7 @@ def _group(
     return Transform(tuple(stages), roles, as_numbers(numbers), text)
 
 
+@recorded
 def compose(
     *steps: AnyStep,
     images: Names = None,
@@ -117,6 +118,7 @@ def compose(
     return _group("compose", steps, roles, gate, **shown | {"valid": valid, "p": p})
 
 
+@recorded
 def one_of(*steps: AnyStep, weights: Sequence[float] | None = None, p: float = 1.0) -> Transform:
     """Give each sample one of the steps, or with probability `1 - p` none.
 
@@ -184,6 +186,7 @@ def _repeated(batch: Batch, keys: Tensor, count: int) -> tuple[Batch, Tensor]:
     return {name: repeat(value) for name, value in batch.items()}, folded.flatten()
 
 
+@recorded
 def views(**transforms: AnyStep) -> Transform:
     """Independent views of one input, as in `views(anchor=augment, positive=augment)`.
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gpuload.transforms.running.factory import recorded
 from gpuload.transforms.running.run import Gate, Log, Stage, flat_log
 from gpuload.transforms.running.transform import Transform, checked_keys, leading_tensor
 from gpuload.transforms.steps import options
@@ -47,6 +48,7 @@ def drawn(transform: Any, batch: Any, keys: Tensor) -> dict[str, Tensor]:
     return flat_log(transform.stages, log)
 
 
+@recorded
 def invert(
     transform: Any,
     size: Sequence[int] | None = None,

@@ -21,6 +21,9 @@ class Repeated:
     def __repr__(self) -> str:
         return f"repeat({self.transform}, {self.count})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return repeat, (self.transform, self.count)
+
     def __call__(self, batch: Any, keys: Tensor | None = None) -> Any:
         if isinstance(batch, (tuple, list)):
             return tuples.like(batch, self(tuples.as_dict(batch), keys))

@@ -20,6 +20,7 @@ from gpuload.transforms.compiling.common import (
     missing_tool,
     torch_settings,
 )
+from gpuload.transforms.running import calls
 from gpuload.transforms.running.transform import Identity, Transform, checked_keys, leading_tensor
 from gpuload.transforms.steps import tuples
 
@@ -37,8 +38,10 @@ class Compiled:
     def __repr__(self) -> str:
         return f"compile({getattr(self.uncompiled, '__name__', self.uncompiled)})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_graphs"}
+    def __reduce__(self) -> calls.Reduced:
+        return functools.partial(compile, self.uncompiled, backend=self._backend), ()
+
+    __deepcopy__ = calls.deep_copy
 
     @functools.cached_property
     def _graphs(self) -> dict[Hashable, Graph]:

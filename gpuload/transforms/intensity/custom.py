@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpuload.transforms.intensity.base import Target, intensity_step
 from gpuload.transforms.running import user_function
+from gpuload.transforms.running.calls import Call
 from gpuload.transforms.running.factory import Spec, bind, factory
 from gpuload.transforms.running.user_function import UserFunction
 from gpuload.transforms.steps.options import Names
@@ -69,5 +70,6 @@ def step(function: Callable[..., Tensor] | None = None, *, static: Names = None)
     vars(define)["__signature__"] = signature
     define.__name__ = name
     make = factory(define)
-    vars(make)["__wrapped__"] = function
+    made_by = Call(step, (function,), {"static": static_names})
+    vars(make).update(__wrapped__=function, made_by=made_by)
     return make

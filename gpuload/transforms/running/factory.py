@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
+from gpuload.transforms.running.calls import Call, snapshot
 from gpuload.transforms.running.run import Stage
 from gpuload.transforms.running.transform import Transform, as_numbers
 from gpuload.transforms.steps import habits, options
@@ -30,6 +31,7 @@ def factory(define: Callable[P, Spec]) -> Callable[P, Transform]:
 
     @functools.wraps(define)
     def make(*args: P.args, **kwargs: P.kwargs) -> Transform:
+        args, kwargs = snapshot(args), snapshot(kwargs)
         given = bind(define.__name__, signature, args, kwargs)
         step, parameters = define(*args, **kwargs)
         fields: dict[str, Any] = {"name": define.__name__, "on": options.names("on", given["on"])}
@@ -43,10 +45,28 @@ def factory(define: Callable[P, Spec]) -> Callable[P, Transform]:
         if is_builtin:
             habits.warn_of_options(define.__name__, given)
         text = _describe(define.__name__, signature, given)
-        return single(dataclasses.replace(step, **fields), parameters, text)
+        transform = single(dataclasses.replace(step, **fields), parameters, text)
+        transform.call = Call(make, (), given)
+        return transform
 
     public = signature.replace(return_annotation=Transform)
     vars(make).update(__signature__=public, makes_step=True)
+    return make
+
+
+def recorded(combine: Callable[P, Transform]) -> Callable[P, Transform]:
+    """Decorate a function such as `compose`, so that its result is pickled as the call."""
+    signature = inspect.signature(combine)
+
+    @functools.wraps(combine)
+    def make(*args: P.args, **kwargs: P.kwargs) -> Transform:
+        args, kwargs = snapshot(args), snapshot(kwargs)
+        transform = combine(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        transform.call = Call(make, bound.args, bound.kwargs)
+        return transform
+
     return make
 
 
@@ -76,9 +96,6 @@ def bind(
 def _describe(name: str, signature: inspect.Signature, given: dict[str, Any]) -> str:
     """The call that made a step, without the options that were left at their defaults."""
     defaults = {option: repr(each.default) for option, each in signature.parameters.items()}
-    shown = [
-        f"{option}={getattr(value, '__name__', None) or repr(value)}"
-        for option, value in given.items()
-        if repr(value) != defaults.get(option)
-    ]
+    texts = {option: getattr(v, "__name__", None) or repr(v) for option, v in given.items()}
+    shown = [f"{option}={text}" for option, text in texts.items() if text != defaults.get(option)]
     return f"{name}({', '.join(shown)})"

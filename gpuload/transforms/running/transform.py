@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpuload import random
+from gpuload.transforms.running import calls
 from gpuload.transforms.running.review import Reviewer
 from gpuload.transforms.running.run import DEFAULT_ROLES, Log, Stage, run_stages
 from gpuload.transforms.steps import tuples
@@ -37,6 +38,8 @@ class Transform(torch.nn.Module):
     which can have a code object for each structure.
     """
 
+    call: calls.Call  # the public call that made it
+
     def __init__(self, stages: tuple[Stage, ...], roles: Roles, numbers: Tensor, text: str) -> None:
         super().__init__()
         self.stages = stages
@@ -51,8 +54,10 @@ class Transform(torch.nn.Module):
     def structure(self) -> Hashable:
         return self.stages, self.roles
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Transform, (self.stages, self.roles, self.numbers, self.text)
+    def __reduce__(self) -> calls.Reduced:
+        return self.call.__reduce__()
+
+    __deepcopy__ = calls.deep_copy
 
     def __repr__(self) -> str:
         return self.text

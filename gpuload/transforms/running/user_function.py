@@ -1,8 +1,6 @@
 """What `T.step` and `T.warp` share: calling a user's function with drawn parameters."""
 
-import contextlib
 import inspect
-import pkgutil
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,27 +14,10 @@ from gpuload.transforms.steps.options import Interval
 from gpuload.transforms.steps.step import FIRST_UNIFORM, Draws
 
 
-class _Held(Identity):
-    """Like any `Identity`, it keeps a pipeline out of the saved programs, which could be stale."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle finds a function by its name. Under `@T.step`, that name is the factory's.
-        function: Any = self.function
-        with contextlib.suppress(AttributeError, ImportError, ValueError):
-            named = pkgutil.resolve_name(f"{function.__module__}:{function.__qualname__}")
-            if named.__wrapped__ is function:
-                return _held_by_factory, (named,)
-        return _Held, (function,)
-
-
-def _held_by_factory(factory: Any) -> _Held:
-    return _Held(factory.__wrapped__)
-
-
 @dataclass(frozen=True)
 class UserFunction:
     name: str
-    held: Identity
+    held: Identity  # it keeps a pipeline out of the saved programs, which could be stale
     drawn: tuple[str, ...]
     settings: tuple[tuple[str, Hashable], ...]
     takes: tuple[str, ...]  # the names of all of its parameters but the first
@@ -110,5 +91,5 @@ def prepare(
         except (TypeError, ValueError) as error:
             raise type(error)(f"{error}. To pass it as it is, list it under static=") from None
     takes = tuple(each.name for each in open_parameters(function))
-    held = _Held(function)
+    held = Identity(function)
     return UserFunction(name_of(function), held, (*ranges,), (*settings.items(),), takes), ranges

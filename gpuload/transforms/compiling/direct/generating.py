@@ -8,7 +8,6 @@ in `graph.TESTED_TORCH`.
 """
 
 import contextlib
-import importlib
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -32,9 +31,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from gpuload.transforms.compiling.common import INDUCTOR_OPTIONS, Input
-from gpuload.transforms.compiling.direct import fingerprint
 from gpuload.transforms.compiling.direct.store import Program
-from gpuload.transforms.intensity import color
 from gpuload.transforms.running.transform import Transform
 
 _OPTIONS = INDUCTOR_OPTIONS | {
@@ -52,9 +49,6 @@ def generate(
     transform: Transform, inputs: Sequence[Input], size: int, device: torch.device
 ) -> Program:
     """The program for any batch size from 2 on, tuned for `size`. It is still to be built."""
-    if color.__name__ in fingerprint.describe(transform.structure):
-        # An unpickled step has not done this yet. During tracing, kornia's globals would be fakes.
-        importlib.import_module("kornia.color")
     shapes = ShapeEnv()
     fake_mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     symbol = shapes.create_symbol(size, ConstantSource("batch_size"), DimDynamic.DYNAMIC)
