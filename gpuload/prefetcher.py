@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 from gpuload.runtime import device as devices
 from gpuload.runtime import modes, pytree, stalls, threads, turns
 from gpuload.runtime.device import Cuda, DeviceLike, Event
-from gpuload.runtime.turns import Limits as Limits
+from gpuload.runtime.turns import Limits, Turn
 
+Load = Callable[[Any, Turn], Any]  # of an item, and its batch's turn
 Stage = Callable[[Any], Any]
 MEMORY = "4GiB"
 _MAX_THREADS = 9  # more batches at once would gain nothing, even from a distant server
@@ -43,7 +44,7 @@ class _Feed:
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return self.gpu.use(self.stream) if self.gpu else contextlib.nullcontext()
 
-    def produce(self, items: Iterator[Any], load: Stage | None, earlier: Event) -> None:
+    def produce(self, items: Iterator[Any], load: Load | None, earlier: Event) -> None:
         """The body of each background thread. Its GPU work follows the event `earlier`."""
         threads.stop_with(self.stopped)
         prepared = False
@@ -52,7 +53,7 @@ class _Feed:
                 if not prepared:
                     self._prepare_thread(earlier)
                     prepared = True
-                self.queue.finish(turn, *self._load_next(items, load))
+                self.queue.finish(turn, *self._load_next(items, load, turn))
             except BaseException as error:
                 self.queue.finish(turn, _Result(error=error), 0, last=True)
 
@@ -65,7 +66,9 @@ class _Feed:
                 with self.gpu.use(stream):
                     self.gpu.wait(earlier)
 
-    def _load_next(self, items: Iterator[Any], load: Stage | None) -> tuple[_Result, int]:
+    def _load_next(
+        self, items: Iterator[Any], load: Load | None, turn: Turn
+    ) -> tuple[_Result, int]:
         gpu = self.gpu
         item = next(items)
         self.queue.admit_next()
@@ -77,8 +80,8 @@ class _Feed:
                 gpu.wait(made)
                 for tensor in on_gpu:
                     gpu.keep(tensor)
-            batch = load(item) if load else item
-            turns.await_room()
+            batch = load(item, turn) if load else item
+            turn.wait_for_room()
             batch, nbytes = pytree.to_device(batch, gpu)
             return _Result(batch, ready=gpu and gpu.record()), nbytes
 
@@ -94,7 +97,7 @@ class PrefetchIterator(Iterator[Any]):
 
     `load` runs in a background thread and `transform` in the loop's, both on the side stream.
     If `ordered`, their work follows what the calling thread's stream has queued so far.
-    With `overlap`, `load` runs for several batches at once, and must call `turns.await_room`.
+    With `overlap`, `load` runs for several batches at once, and must wait for its turn's room.
 
     Attributes:
         held_seconds: How long the loop was held back for the GPU to catch up with its steps.
@@ -105,7 +108,7 @@ class PrefetchIterator(Iterator[Any]):
         items: Iterable[Any],
         gpu: Cuda | None,
         limits: Limits,
-        load: Stage | None = None,
+        load: Load | None = None,
         transform: Stage | None = None,
         ordered: bool = True,
         overlap: bool = False,

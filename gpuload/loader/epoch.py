@@ -1,6 +1,7 @@
 """One epoch of a loader, and the head start that it leaves for the next."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Iterator
@@ -10,8 +11,9 @@ import numpy as np
 
 from gpuload.loader.keys import takes_keys
 from gpuload.loader.stages import Loaded, Stages, Transform, profiled
-from gpuload.prefetcher import Limits, PrefetchIterator
-from gpuload.runtime import threads, turns
+from gpuload.prefetcher import PrefetchIterator
+from gpuload.runtime import threads
+from gpuload.runtime.turns import Limits, Turn
 from gpuload.sampling.batching import BatchSpec, Cursor
 from gpuload.sampling.state import Sampler
 
@@ -65,23 +67,22 @@ class HeadStart:
 class _Producer:
     """The background threads' side of an epoch. It must not keep the iterator alive."""
 
-    def __init__(self, stages: Stages, head_start: HeadStart, first: BatchSpec) -> None:
+    def __init__(
+        self, stages: Stages, head_start: HeadStart, first: BatchSpec, later: Iterator[BatchSpec]
+    ) -> None:
         self._stages = stages
         self._head_start = head_start
         self._first = first
+        self._later = later  # the next epoch
 
-    def specs(
-        self, rest: Iterator[BatchSpec], next_epoch: Iterator[BatchSpec] | None
-    ) -> Iterator[BatchSpec]:
-        yield self._first
-        yield from rest
-        if next_epoch is not None:
-            turns.await_turn()  # the head start takes the place of one more batch of this epoch
-            self._head_start.begin(next(next_epoch), self._stages)
-
-    def load(self, spec: BatchSpec) -> Loaded:
+    def load(self, spec: BatchSpec | None, turn: Turn) -> Loaded:
+        """None ends the epoch. The head start then takes the place of one more batch."""
+        if spec is None:
+            turn.wait_for_earlier()
+            self._head_start.begin(next(self._later), self._stages)
+            raise StopIteration
         ready = self._head_start.take(spec) if spec is self._first else None
-        return ready or self._stages.load(spec)
+        return ready or self._stages.load(spec, turn)
 
 
 class EpochIterator(Iterator[Any]):
@@ -107,9 +108,9 @@ class EpochIterator(Iterator[Any]):
         keyed = takes_keys(transform)
         specs = sampler.order.specs(sampler.upcoming, keyed=keyed)
         later = sampler.order.specs(Cursor(self._epoch + 1, 0), keyed=keyed)
-        producer = _Producer(stages, head_start, next(specs))
-        specs = producer.specs(specs, later if load_next_epoch else None)
-        self._batches = stages.prefetch(specs, producer.load, limits, transform, overlap=True)
+        producer = _Producer(stages, head_start, first := next(specs), later)
+        items = itertools.chain([first], specs, [None] if load_next_epoch else [])
+        self._batches = stages.prefetch(items, producer.load, limits, transform, overlap=True)
 
     def __next__(self) -> Any:
         report = self._report

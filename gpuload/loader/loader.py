@@ -20,11 +20,12 @@ from gpuload.loader.epoch import EpochIterator, HeadStart
 from gpuload.loader.keys import takes_keys
 from gpuload.loader.report import Report
 from gpuload.loader.stages import Stages
-from gpuload.prefetcher import MEMORY, Limits, PrefetchIterator
+from gpuload.prefetcher import MEMORY, PrefetchIterator
 from gpuload.reading.cache import Cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
 from gpuload.runtime import device as devices
 from gpuload.runtime.device import Cuda, DeviceLike
+from gpuload.runtime.turns import Limits
 from gpuload.sampling import ranks
 from gpuload.sampling.batching import Cursor, RankOrder
 from gpuload.sampling.orders import EpochOrder

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -11,9 +12,9 @@ import torch
 
 from gpuload.loader.keys import keys_for
 from gpuload.loader.report import Report
-from gpuload.prefetcher import Limits, PrefetchIterator, Stage
+from gpuload.prefetcher import Load, PrefetchIterator
 from gpuload.reading.reader import Reader
-from gpuload.runtime import turns
+from gpuload.runtime.turns import ALONE, Limits, Turn
 from gpuload.sampling.batching import BatchSpec, Cursor
 from gpuload.sources.core.builtin import BuiltinSource
 
@@ -46,8 +47,8 @@ class Stages:
 
     def prefetch(
         self,
-        specs: Iterable[BatchSpec],
-        load: Stage,
+        specs: Iterable[BatchSpec | None],
+        load: Load,
         limits: Limits,
         transform: Transform | None = None,
         *,
@@ -58,19 +59,19 @@ class Stages:
         stage = None if transform is None else functools.partial(self._transform, transform)
         gpu = self._reader.gpu
         if not self._source.loads_on_side_stream:  # a dataset's code uses the default stream
-            loaded = map(load, specs)
+            loaded = map(load, specs, itertools.repeat(ALONE))
             return PrefetchIterator(loaded, gpu, limits, None, stage, ordered)
         overlap = overlap and any(source.reads_storage for source in self._source.walk())
         return PrefetchIterator(specs, gpu, limits, load, stage, ordered, overlap)
 
-    def load(self, spec: BatchSpec) -> Loaded:
-        elapsed = turns.stopwatch()
+    def load(self, spec: BatchSpec, turn: Turn) -> Loaded:
+        began = turn.clock()
         try:
             with profiled("load"):
-                batch = self._source.load(spec.indices, spec.source_keys, self._reader)
+                batch = self._source.load(spec.indices, spec.source_keys, self._reader.at(turn))
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the source raised StopIteration at {spec.indices}") from error
-        seconds = elapsed()  # before the sum is read, since other threads add to it too
+        seconds = turn.clock() - began  # before the sum is read, since other threads add to it too
         self.report.load_seconds += seconds
         return Loaded(batch, spec.transform_keys, len(spec.indices), spec.after)
 

@@ -1,7 +1,6 @@
 """Plan a read, take it through any cache, and plan it again if a file changes meanwhile."""
 
 import contextlib
-import copy
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -22,8 +21,8 @@ from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.routes import Route
 from gpuload.reading.runner import Runner
 from gpuload.reading.stats import ReadStats
-from gpuload.runtime import turns
 from gpuload.runtime.device import Cuda
+from gpuload.runtime.turns import ALONE, Turn
 from gpuload.storage.files import FileChangedError
 
 DEVICE_MEMORY = "1GiB"
@@ -32,7 +31,13 @@ _CACHED = Route("resident", "the cache on the GPU holds the chunks decoded")
 
 
 class Reader:
-    """Reads onto one device, and keeps count of what it did."""
+    """Reads onto one device, and keeps count of what it did.
+
+    Attributes:
+        turn: Of the batch that it reads, among the others that a loader has in flight.
+    """
+
+    turn = ALONE
 
     def __init__(
         self,
@@ -52,9 +57,15 @@ class Reader:
         budget = parse_bytes(device_memory, "device_memory")
         self._runner = Runner(gpu, route, budget, self._host_cache is not None, self.stats)
 
+    def at(self, turn: Turn) -> "Reader":
+        """This reader, for one batch of a loader."""
+        reader = object.__new__(Reader)  # `copy.copy` is slow enough to show on tiny batches
+        vars(reader).update(vars(self), turn=turn)
+        return reader
+
     def on_host(self) -> "Reader":
         """A reader onto the CPU that shares this one's counts, and its cache if that is there."""
-        reader = copy.copy(self)
+        reader = self.at(self.turn)
         reader.gpu, reader.cache = None, self._host_cache
         reader._runner = dataclasses.replace(self._runner, gpu=None, route="auto")
         return reader
@@ -84,21 +95,21 @@ class Reader:
         if 0 in shape:
             return self._runner.empty(shape, arrays[0]) if out is None else out
         if any(array.runs_user_code for array in arrays):
-            turns.await_turn()
+            self.turn.wait_for_earlier()
 
         def attempt() -> Tensor:
-            elapsed = turns.stopwatch()
+            began = self.turn.clock()
             if self.cache is self._host_cache or not caching.can_hold(arrays[0].torch_dtype):
                 plan = make_plan(arrays, windows, pad, self._host_cache or stream_cache(arrays))
-                planning = elapsed()
-                result = self._runner.run(plan, shape, out)
+                planned = self.turn.clock()
+                result = self._runner.run(plan, shape, out, self.turn)
             else:
                 chunked = split_windows(arrays, windows, pad, sparing=True)
-                planning = elapsed()
+                planned = self.turn.clock()
                 plan, result = self._through_gpu_cache(chunked, shape, out)
             self.stats.add(
-                plan_seconds=planning,
-                read_seconds=elapsed() - planning,
+                plan_seconds=planned - began,
+                read_seconds=self.turn.clock() - planned,
                 delivered_bytes=math.prod(shape) * arrays[0].dtype.itemsize,
                 missing_chunks=_count_missing(plan),
             )
@@ -116,17 +127,19 @@ class Reader:
         runner, engine = self._runner, self._runner.engine()
         if obstacle := engine.obstacle("staged"):
             raise RouteError(f"a cache on the GPU cannot run: {obstacle}")
-        turns.await_room()  # before the cache's lock, which an earlier batch may need
+        self.turn.wait_for_room()  # before the cache's lock, which an earlier batch may need
 
         def fill(plan: Plan, target: Tensor) -> Tensor:
-            return runner.run(plan, tuple(target.shape), target)
+            return runner.run(plan, tuple(target.shape), target, self.turn)
 
         lease = caching.hold(self.cache, engine, chunked, fill)
         plan = plan_pieces(chunked, skipped=lease.offsets >= 0)
         if len(plan.spans) or len(plan.delegated):
-            result = runner.run(plan, shape, out)
+            result = runner.run(plan, shape, out, self.turn)
         else:
-            result, _ = executor.execute(engine, "staged", plan, runner.budget, shape, out)
+            result, _ = executor.execute(
+                engine, "staged", plan, runner.budget, shape, out, self.turn
+            )
             self.stats.add(_CACHED)
         caching.crop(engine, runner.budget, chunked, lease, result)
         return plan, result

@@ -23,8 +23,8 @@ from gpuload.reading.host.buffers import OUTPUTS
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.routes import Route
 from gpuload.reading.stats import ReadStats
-from gpuload.runtime import turns
 from gpuload.runtime.device import Cuda
+from gpuload.runtime.turns import Turn
 
 
 class GpuIsFull(RouteError, torch.OutOfMemoryError):
@@ -73,15 +73,16 @@ class Runner:
         memory = OUTPUTS.take(math.prod(shape) * like.dtype.itemsize)
         return torch.from_numpy(memory.view(like.dtype).reshape(shape))
 
-    def run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None) -> Tensor:
+    def run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None, turn: Turn) -> Tensor:
         route = self.choose(plan.arrays)
         if any(array.remote for array in plan.arrays):
             host.download(plan)
         if route.name not in ("gds", "staged"):
+            turn.wait_for_room()
             return self._without_decoder(route, plan, shape, out)
         engine = self.engine()
         try:
-            result, cost = executor.execute(engine, route.name, plan, self.budget, shape, out)
+            result, cost = executor.execute(engine, route.name, plan, self.budget, shape, out, turn)
             self_check.verify(engine, route.name, plan, result)
             self.stats.add(route, cost, decoded_bytes=plan.decoded_nbytes())
             return result
@@ -92,6 +93,7 @@ class Runner:
             is_full, is_unfit = isinstance(error, torch.OutOfMemoryError), isinstance(error, Unfit)
         if is_full:
             engine.workspace.give_up()
+        turn.wait_for_room()
         # If the data is at fault, this raises. So damage gives the same error on every route.
         result = self._without_decoder(Route("host", reason), plan, shape, out)
         if is_unfit:
@@ -128,7 +130,6 @@ class Runner:
     def _without_decoder(
         self, route: Route, plan: Plan, shape: tuple[int, ...], out: Tensor | None
     ) -> Tensor:
-        turns.await_room()
         result = self.empty(shape, plan.arrays[0]) if out is None else out
         if route.name == "resident":
             resident.execute(plan, result)

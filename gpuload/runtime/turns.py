@@ -1,22 +1,16 @@
 """The queue of batches that are on their way to a loop.
 
 Several threads may each load a batch at once. The queue keeps the batches in order and bounds their
-memory. Readers and sources reach it through the functions at the end of this module.
+memory. Each batch's `Turn` travels with its reader.
 """
 
-import dataclasses
 import math
 import threading
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpuload.common.options import check_int, parse_bytes
-from gpuload.runtime.fork import after_fork
 from gpuload.runtime.threads import Stopped
-
-_LOCAL = threading.local()
-after_fork(lambda: vars(_LOCAL).clear())  # a child is in no queue, whichever thread forked it
 
 
 class Limits(NamedTuple):
@@ -31,17 +25,40 @@ class Limits(NamedTuple):
         return cls(check_int("depth", depth), parse_bytes(memory, "memory"), timeout or math.inf)
 
 
-@dataclasses.dataclass(eq=False)
 class Turn:
-    """One batch's entry in the queue."""
+    """One batch's place in a queue. With no queue, nothing is ever waited for."""
 
-    queue: "BatchQueue"
-    thread: int  # that loads it
-    has_room: bool
-    result: Any = None
-    nbytes: int | None = None  # None until it is loaded
-    waited_seconds: float = 0.0
-    dropped: bool = False
+    def __init__(self, queue: "BatchQueue | None" = None, *, has_room: bool = True) -> None:
+        self.thread = threading.get_ident()  # that loads it
+        self.has_room = has_room
+        self.result: Any = None
+        self.nbytes: int | None = None  # None until it is loaded
+        self.dropped = False
+        self._queue = queue
+        self._waited_seconds = 0.0
+
+    def wait_for_room(self) -> None:
+        """Call this before allocating the batch's memory."""
+        if not self.has_room:
+            self._wait(alone=False)
+
+    def wait_for_earlier(self) -> None:
+        """Call this before the user's code, which runs for one batch at a time, and in order."""
+        self._wait(alone=True)
+
+    def clock(self) -> float:
+        """Seconds, on a clock that stops while this batch waits in the queue."""
+        return time.perf_counter() - self._waited_seconds
+
+    def _wait(self, *, alone: bool) -> None:
+        if self._queue is not None:
+            began = time.perf_counter()
+            self._queue.wait(self, alone=alone)
+            self.has_room = True
+            self._waited_seconds += time.perf_counter() - began
+
+
+ALONE = Turn()  # of a read outside any loader
 
 
 class BatchQueue:
@@ -64,15 +81,13 @@ class BatchQueue:
             index = len(self._turns) - 1 if self._overlap else len(self._turns)
             return self._admitting and self._fits(index, if_unknown=self._overlap)
 
-        _LOCAL.turn = None
         with self._changed:
             self._changed.wait_for(lambda: self._ended or may_enter())
             if self._ended:
                 return None
             # With no overlap there is one thread, and it has entered because there is room.
-            self._turns.append(turn := Turn(self, threading.get_ident(), not self._overlap))
+            self._turns.append(turn := Turn(self, has_room=not self._overlap))
             self._admitting = not self._overlap
-        _LOCAL.turn = turn
         return turn
 
     def admit_next(self) -> None:
@@ -130,11 +145,8 @@ class BatchQueue:
             loaded = all(other.nbytes is not None for other in self._turns[:index])
             return (turn.has_room or self._fits(index)) and (loaded or not alone)
 
-        began = time.perf_counter()
         with self._changed:
             self._changed.wait_for(may_go)
-        turn.has_room = True
-        turn.waited_seconds += time.perf_counter() - began
 
     def _is_ready(self) -> bool:
         return self.closed or (bool(self._turns) and self._turns[0].nbytes is not None)
@@ -154,31 +166,3 @@ class BatchQueue:
             turn.dropped = True
             turn.result = None
         del self._turns[index:]
-
-
-def _current() -> Turn | None:
-    """Outside a prefetcher's threads there is none, and the functions below do not wait."""
-    return getattr(_LOCAL, "turn", None)
-
-
-def await_room() -> None:
-    """Call this before allocating a batch's memory."""
-    if (turn := _current()) and not turn.has_room:
-        turn.queue.wait(turn, alone=False)
-
-
-def await_turn() -> None:
-    """Call this before the user's code, which runs for one batch at a time, and in order."""
-    if turn := _current():
-        turn.queue.wait(turn, alone=True)
-
-
-def stopwatch() -> Callable[[], float]:
-    """Start a clock of elapsed seconds, which pauses while this thread waits in the queue."""
-    turn = _current()
-
-    def clock() -> float:
-        return time.perf_counter() - (turn.waited_seconds if turn else 0.0)
-
-    began = clock()
-    return lambda: clock() - began

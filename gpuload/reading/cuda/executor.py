@@ -21,8 +21,8 @@ from gpuload.reading.cuda.workspace import PAGE_BYTES, Claim, Sizes, needed_nbyt
 from gpuload.reading.files import Files, Ranges
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.plan.schedule import GAP_BYTES
-from gpuload.runtime import turns
 from gpuload.runtime.device import Event
+from gpuload.runtime.turns import Turn
 
 _Fill = Callable[[Claim], None]  # fills a wave's fetch buffer, on the current stream
 
@@ -98,7 +98,13 @@ class Execution:
 
 
 def execute(
-    engine: Engine, route: str, plan: Plan, budget: int, shape: tuple[int, ...], out: Tensor | None
+    engine: Engine,
+    route: str,
+    plan: Plan,
+    budget: int,
+    shape: tuple[int, ...],
+    out: Tensor | None,
+    turn: Turn,
 ) -> tuple[Tensor, Cost]:
     """Run a plan, and return once the result is complete and verified."""
     gpu = engine.gpu
@@ -110,7 +116,7 @@ def execute(
     def output() -> Tensor:
         """It is made as late as can be, so that a batch may fetch before there is room for it."""
         nonlocal result
-        turns.await_room()
+        turn.wait_for_room()
         if result is None:
             result = gpu.empty(shape, plan.arrays[0].torch_dtype)
         return result

@@ -14,7 +14,7 @@ from gpuload import random
 from gpuload.common.lazy import lazy_property
 from gpuload.common.options import as_names, check_choice, check_fraction, check_int
 from gpuload.reading.reader import Reader
-from gpuload.runtime import threads, turns
+from gpuload.runtime import threads
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.processes import Workers
 from gpuload.sources.combine.wrapper import Wrapper
@@ -114,7 +114,7 @@ class Map(Wrapper):
         fetched_here = self._dataset is None
         items = self.inner.samples(indices, keys, reader) if fetched_here else indices.tolist()
         seeds = random.below(stream_keys(keys, Stream.SEED, self._inner_depth), 2**32).tolist()
-        turns.await_turn()
+        reader.turn.wait_for_earlier()
         gpu = reader.gpu
         stream = gpu and gpu.current_stream()
 

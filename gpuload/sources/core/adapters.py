@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from gpuload.common.fingerprint import digest
 from gpuload.reading.reader import Reader
-from gpuload.runtime import threads, turns
+from gpuload.runtime import threads
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.collate import Uncollated
@@ -101,7 +101,7 @@ class DatasetSource(BuiltinSource):
         return {"": Uncollated(self.samples(indices, keys, reader))}
 
     def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
-        turns.await_turn()
+        reader.turn.wait_for_earlier()
         if getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices.tolist())
 
@@ -173,6 +173,7 @@ class UserSource(BuiltinSource):
         return repr(self.source)
 
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        reader.turn.wait_for_earlier()
         return checked_gather(self.source, indices, keys)
 
     def identity(self) -> dict[str, Any]:

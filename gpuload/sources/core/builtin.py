@@ -75,7 +75,7 @@ class BuiltinSource(Source):
         """`gather`, with patches left unread so that an outer source can read them in one plan.
 
         The result depends only on the indices and the keys, and the caller owns it. This may run
-        for several batches at once, so call `turns.await_turn` before any user's code.
+        for several batches at once, so call `reader.turn.wait_for_earlier` before any user's code.
         """
 
     def gather(self, indices: np.ndarray, keys: Tensor) -> dict[str, Any]:

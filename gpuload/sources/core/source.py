@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from gpuload import random
-from gpuload.runtime import turns
 from gpuload.sources.core.collate import to_tensor
 
 
@@ -89,9 +88,8 @@ def single_sample(index: int, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def checked_gather(source: Source, indices: np.ndarray, keys: np.ndarray) -> dict[str, Any]:
-    """Call a user's `gather` once earlier batches are loaded. Each entry is a tensor or a list."""
+    """Call a user's `gather`. Each entry is a tensor or a list."""
     method = f"{type(source).__name__}.gather"
-    turns.await_turn()
     try:
         batch = source.gather(indices.astype(np.int64), torch.from_numpy(keys.copy()))
     except Exception as error:

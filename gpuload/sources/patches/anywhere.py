@@ -8,8 +8,8 @@ import numpy as np
 from gpuload import random
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import check_fraction, check_int
-from gpuload.runtime import turns
 from gpuload.runtime.lru import Lru
+from gpuload.runtime.turns import Turn
 from gpuload.sources.core.details import Details
 from gpuload.sources.patches.aligned import AlignedImages
 from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest
@@ -91,12 +91,12 @@ class RandomPlaces(Places):
     def column(self, name: str) -> Column:
         raise ValueError(f"{self} has no column {name!r}: its patches are drawn anew in each epoch")
 
-    def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
+    def corners(self, indices: np.ndarray, keys: np.ndarray, turn: Turn) -> PatchCorners:
         if self._seed is not None:
             keys = random.fold(random.key_of(self._seed), indices)
         at = self._draw(keys, indices)
         if self.mask is not None:
-            self._apply_mask(self.mask, at, indices, keys)
+            self._apply_mask(self.mask, at, indices, keys, turn)
         return at
 
     def _draw(self, keys: np.ndarray, indices: np.ndarray) -> PatchCorners:
@@ -120,13 +120,18 @@ class RandomPlaces(Places):
         return PatchCorners(image, low + random.below(position_keys, high - low))
 
     def _apply_mask(
-        self, mask: ForegroundMask, at: PatchCorners, indices: np.ndarray, keys: np.ndarray
+        self,
+        mask: ForegroundMask,
+        at: PatchCorners,
+        indices: np.ndarray,
+        keys: np.ndarray,
+        turn: Turn,
     ) -> None:
         """Draw again, in place, until each patch has enough foreground."""
         rows = np.arange(len(keys))
         best = 0.0
         for attempt in range(_ATTEMPTS):
-            fractions = mask.fractions(at.image[rows].tolist(), at.corner[rows])
+            fractions = mask.fractions(at.image[rows].tolist(), at.corner[rows], turn)
             rejected = (fractions < self.fraction) | (fractions == 0)
             rows = rows[rejected]
             if not len(rows):
@@ -150,7 +155,12 @@ class ForegroundPlaces(RandomPlaces):
         return super().identity() | {"centred": True}
 
     def _apply_mask(
-        self, mask: ForegroundMask, at: PatchCorners, indices: np.ndarray, keys: np.ndarray
+        self,
+        mask: ForegroundMask,
+        at: PatchCorners,
+        indices: np.ndarray,
+        keys: np.ndarray,
+        turn: Turn,
     ) -> None:
         """Centre evenly spaced samples, so that every epoch has exactly the fraction."""
         centred = round(self.fraction * len(self))
@@ -160,7 +170,9 @@ class ForegroundPlaces(RandomPlaces):
         starts, counts = self._choices(indices)
         for row in rows:
             pool = self.pool[starts[row] :][: counts[row]]
-            found = self._find_image(mask, int(at.image[row]), pool, voxel_keys[row : row + 1])
+            found = self._find_image(
+                mask, int(at.image[row]), pool, voxel_keys[row : row + 1], turn
+            )
             if found is None:  # a class, such as healthy slides, may have no foreground at all
                 continue
             number, voxels = found
@@ -175,22 +187,22 @@ class ForegroundPlaces(RandomPlaces):
             at.corner[row] = np.clip(centre - self.aligned.extent // 2, first[0], last[0])
 
     def _find_image(
-        self, mask: ForegroundMask, number: int, pool: np.ndarray, key: np.ndarray
+        self, mask: ForegroundMask, number: int, pool: np.ndarray, key: np.ndarray, turn: Turn
     ) -> tuple[int, np.ndarray] | None:
         """This image and its foreground. If it has none, a random one of `pool` that has some."""
-        if len(voxels := self._foreground(mask, number)):
+        if len(voxels := self._foreground(mask, number, turn)):
             return number, voxels
         shuffled = pool[random.fold(random.fold(key, _RETRY), pool).argsort()]
         for other in shuffled.tolist():
-            if len(voxels := self._foreground(mask, other)):
+            if len(voxels := self._foreground(mask, other, turn)):
                 return other, voxels
         if len(pool) < len(self.pool):
             return None
         raise ValueError(f"{self} found no foreground in any of {len(self.pool):,} images")
 
-    def _foreground(self, mask: ForegroundMask, number: int) -> np.ndarray:
+    def _foreground(self, mask: ForegroundMask, number: int, turn: Turn) -> np.ndarray:
         if self._voxels.get(number) is None:
-            turns.await_turn()  # an earlier batch may be scanning the same mask
+            turn.wait_for_earlier()  # an earlier batch may be scanning the same mask
         if (voxels := self._voxels.get(number)) is None:
             voxels = _sample_foreground(mask, number)
             self._voxels.put(number, voxels, voxels.nbytes)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuload.runtime import turns
 from gpuload.runtime.lru import Lru
+from gpuload.runtime.turns import Turn
 from gpuload.sources.images import overlay, scan
 from gpuload.sources.images.collection import Images, images
 from gpuload.sources.images.image import Image
@@ -82,7 +82,6 @@ class ForegroundMask:
             result = values != 0
             result = result & ~np.isnan(values) if values.dtype.kind == "f" else result
         else:
-            turns.await_turn()
             result = np.asarray(self._test(values))
         if result.dtype != bool or result.shape not in (values.shape, values.shape[1:]):
             raise TypeError(
@@ -117,7 +116,6 @@ class ForegroundMask:
         lengths = self.lengths(number)[0]
         if lengths.prod() * len(self.image(number).channels) > _MAX_WHOLE_VALUES:
             return None
-        turns.await_turn()  # an earlier batch may be reading the same mask
         if (result := self._wholes.get(number)) is None:
             patch = (self.image(number), np.zeros_like(lengths), lengths)
             values = scan.read_patches([patch], self._aligned.axes)[0]
@@ -148,8 +146,11 @@ class ForegroundMask:
         patch = (image._replace(array=scanned), low, high)
         return result & scan.read_patches([patch], self._aligned.axes)[0].all(axis=0)
 
-    def fractions(self, numbers: Sequence[int], corners: np.ndarray) -> np.ndarray:
+    def fractions(self, numbers: Sequence[int], corners: np.ndarray, turn: Turn) -> np.ndarray:
         """The fraction of each patch that is foreground."""
+        arrays = [self._images[self._partners[number]].array for number in set(numbers)]
+        if self._test is not None or any(array.runs_user_code for array in arrays):
+            turn.wait_for_earlier()
         result = np.empty(len(numbers))
         unread = {}
         for row, (number, corner) in enumerate(zip(numbers, corners, strict=True)):

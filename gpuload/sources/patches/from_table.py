@@ -10,6 +10,7 @@ import numpy as np
 from gpuload import random
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names, check_choice
+from gpuload.runtime.turns import Turn
 from gpuload.sources.core.details import Details, hash_columns
 from gpuload.sources.images import match_names
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
@@ -186,7 +187,7 @@ class TablePlaces(Places):
             )
         return crosses.any(axis=1)
 
-    def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
+    def corners(self, indices: np.ndarray, keys: np.ndarray, turn: Turn) -> PatchCorners:
         image = self._image[indices]
         if self._border != "drop":
             self._check_borders(indices)

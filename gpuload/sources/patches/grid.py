@@ -10,6 +10,7 @@ from gpuload.common.fingerprint import digest
 from gpuload.common.options import check_choice, check_fraction, check_int
 from gpuload.common.progress import progress
 from gpuload.common.segments import starts
+from gpuload.runtime.turns import Turn
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest
 from gpuload.sources.patches.placement import PatchCorners, Placement, Places
@@ -49,7 +50,7 @@ class GridPlaces(Places):
     def identity(self) -> Any:
         return {"tiles": digest(self._step, self._counts, self._last, self._kept)}
 
-    def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
+    def corners(self, indices: np.ndarray, keys: np.ndarray, turn: Turn) -> PatchCorners:
         tile = indices if self._kept is None else self._kept[indices]
         image = self._starts.searchsorted(tile, "right") - 1
         rest = tile - self._starts[image]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuload.runtime.turns import ALONE, Turn
 from gpuload.sources.core.details import Details
 from gpuload.sources.patches.aligned import AlignedImages
 from gpuload.tables.column import Column, joint_groups
@@ -37,7 +38,7 @@ class Places:
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def corners(self, indices: np.ndarray, keys: np.ndarray) -> PatchCorners:
+    def corners(self, indices: np.ndarray, keys: np.ndarray, turn: Turn) -> PatchCorners:
         """This also opens the images, and so checks them."""
         raise NotImplementedError
 
@@ -53,7 +54,7 @@ class Places:
 
     def corners_without_keys(self, indices: np.ndarray) -> PatchCorners:
         """The corners outside any epoch. A coordinate that a key would draw is arbitrary."""
-        return self.corners(indices, np.zeros_like(indices))
+        return self.corners(indices, np.zeros_like(indices), ALONE)
 
     def is_fixed(self) -> bool:
         """Whether each sample has one place, whatever its key."""

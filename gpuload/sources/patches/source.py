@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuload.reading.plan.windows import Pad
 from gpuload.reading.reader import Reader
+from gpuload.runtime.turns import ALONE
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
 from gpuload.sources.core.details import Details, hash_columns
@@ -78,7 +79,7 @@ class Patches(BuiltinSource):
         return hash_columns({n: each for n, each in self._of_images.items() if n not in naming})
 
     def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        at = self.places.corners(indices, keys)
+        at = self.places.corners(indices, keys, reader.turn)
         entries: Entries = {}
         for name in self.fields:
             entries |= self._field_entries(name, at)
@@ -90,7 +91,7 @@ class Patches(BuiltinSource):
         return entries | {name: each.take(indices) for name, each in self.places.columns.items()}
 
     def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
-        at = self.places.corners(indices, keys)
+        at = self.places.corners(indices, keys, ALONE)
         return [self._field_entries(name, at)[name] for name in self.fields]
 
     def _field_entries(self, name: str, at: PatchCorners) -> Entries:

@@ -92,8 +92,10 @@ class Rows(BuiltinSource):
             array.chunked or array.remote for f in self._fields.values() for array in f.arrays
         )
 
-    def _preload(self, gpu: Cuda | None) -> dict[str, Any]:
+    def _preload(self, reader: Reader) -> dict[str, Any]:
         """Each field's items: on this GPU if they fit well, and otherwise on the host."""
+        if (gpu := reader.gpu) not in self._preloaded:
+            reader.turn.wait_for_earlier()  # which may be preloading them already
         if gpu not in self._preloaded:
             if (items := self._preloaded.get(None)) is None:
                 items = {name: field.preload(Reader(None)) for name, field in self._fields.items()}
@@ -115,7 +117,7 @@ class Rows(BuiltinSource):
         gpu = reader.gpu
         if self._preloading:
             entries = {}
-            for name, items in self._preload(gpu).items():
+            for name, items in self._preload(reader).items():
                 route = _ON_HOST
                 if gpu and isinstance(items, torch.Tensor):
                     gpu.keep(items)
