@@ -31,6 +31,8 @@ from gpuload.sampling.batching import Cursor, RankOrder
 from gpuload.sampling.orders import EpochOrder
 from gpuload.sampling.rules import Rule
 from gpuload.sampling.state import Sampler
+from gpuload.sources.combine.map import close_workers, count_failures, start_workers
+from gpuload.sources.core import tree
 from gpuload.sources.core.adapters import as_source
 
 _PLANNED_BATCHES = 8  # to estimate what a local shuffle saves
@@ -98,12 +100,12 @@ class Loader:
         self._source = as_source(source, collate_fn, check_int("threads", threads))
         self.batch_size = check_int("batch_size", batch_size)
         self._rule = sampler or Rule()
-        self._source = self._source.stratified(self._rule.names())
+        self._source = self._source._stratified(self._rule.names())
         self._limits = Limits.of(depth, memory, timeout)
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self._device = devices.Deferred(device)
         self._make_reader()
-        changing = any(s.follows_epoch for s in self._source.walk())
+        changing = any(s._follows_epoch for s in tree.walk(self._source))
         self._wants_head_start = not changing if head_start is None else head_start
         self._head_start = HeadStart()
         self._running = weakref.WeakSet[EpochIterator | PrefetchIterator]()
@@ -113,7 +115,8 @@ class Loader:
         rank, ranks_found = ranks.resolve(rank, world_size)
         self._may_join = world_size is None and ranks_found == 1
         order, settings = self._make_order(rank, ranks_found)
-        self._sampler = Sampler(order, settings, self._source.identity, self._source.hashed_details)
+        details = functools.partial(tree.hashed_details, self._source)
+        self._sampler = Sampler(order, settings, self._source.identity, details)
 
     def _make_reader(self) -> None:
         given = self._given
@@ -226,7 +229,7 @@ class Loader:
                 stacklevel=2,
             )
         if not self._wants_head_start:
-            self._close_sources()  # workers would keep the data as it was when they were forked
+            close_workers(self._source)  # they would keep the data as it was at their fork
         self._start_sources()
         epoch = EpochIterator(
             sampler,
@@ -260,13 +263,8 @@ class Loader:
             report.loop_seconds += report.compile_seconds - compile_before
 
     def _start_sources(self) -> None:
-        for source in self._source.walk():
-            source.start()
+        start_workers(self._source)
         self._attach_device()  # after any workers have been forked
-
-    def _close_sources(self) -> None:
-        for source in self._source.walk():
-            source.close()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without this, each pass takes the next epoch."""
@@ -288,15 +286,14 @@ class Loader:
     def explain(self) -> Report:
         """The route and why it was taken, where the time has gone, and what to change."""
         cache = self._reader.cache
-        sources = list(self._source.walk())
         return dataclasses.replace(
             self._report,
             **self._reader.stats.totals(),
             cache_hits=cache.hits if cache else None,
             cache_misses=cache.misses if cache else None,
-            failures=sum(each.failure_count for each in sources),
+            failures=count_failures(self._source),
             local_saving=self._local_saving if self._rule.local else None,
-            user_code=any(each.runs_user_code for each in sources),
+            user_code=any(each._runs_user_code for each in tree.walk(self._source)),
         )
 
     @functools.cached_property
@@ -309,14 +306,15 @@ class Loader:
 
     def _planned_nbytes(self, order: RankOrder) -> int:
         specs = itertools.islice(order.specs(Cursor(0, 0)), _PLANNED_BATCHES)
-        return sum(self._source.plan(s.indices, s.source_keys).decoded_nbytes for s in specs)
+        costs = [tree.read_cost(self._source, each.indices, each.source_keys) for each in specs]
+        return sum(cost.decoded_nbytes for cost in costs)
 
     def close(self) -> None:
         """End every pass that is under way, and any workers. The loader can still start another."""
         for iterator in list(self._running):
             iterator.close()
         self._head_start.close()
-        self._close_sources()
+        close_workers(self._source)
         self._reader.release()
 
     def __enter__(self) -> "Loader":

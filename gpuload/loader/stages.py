@@ -16,6 +16,8 @@ from gpuload.prefetcher import Load, PrefetchIterator
 from gpuload.reading.reader import Reader
 from gpuload.runtime.turns import ALONE, Limits, Turn
 from gpuload.sampling.batching import BatchSpec, Cursor
+from gpuload.sources.core import tree
+from gpuload.sources.core.adapters import DatasetSource
 from gpuload.sources.core.builtin import BuiltinSource
 
 Transform = Callable[..., Any]
@@ -58,17 +60,17 @@ class Stages:
         """Start loading and transforming these batches. The options are `PrefetchIterator`'s."""
         stage = None if transform is None else functools.partial(self._transform, transform)
         gpu = self._reader.gpu
-        if not self._source.loads_on_side_stream:  # a dataset's code uses the default stream
+        if isinstance(self._source, DatasetSource):  # a dataset's code uses the default stream
             loaded = map(load, specs, itertools.repeat(ALONE))
             return PrefetchIterator(loaded, gpu, limits, None, stage, ordered)
-        overlap = overlap and any(source.reads_storage for source in self._source.walk())
+        overlap = overlap and any(source._reads_storage for source in tree.walk(self._source))
         return PrefetchIterator(specs, gpu, limits, load, stage, ordered, overlap)
 
     def load(self, spec: BatchSpec, turn: Turn) -> Loaded:
         began = turn.clock()
         try:
             with profiled("load"):
-                batch = self._source.load(spec.indices, spec.source_keys, self._reader.at(turn))
+                batch = self._source._load(spec.indices, spec.source_keys, self._reader.at(turn))
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the source raised StopIteration at {spec.indices}") from error
         seconds = turn.clock() - began  # before the sum is read, since other threads add to it too

@@ -68,7 +68,7 @@ class Rule:
             described["drop_last"] = drop_last
             return GroupedOrder(groups, global_batch_size, shuffle, drop_last), described
         if self.local is not None:
-            return LocalShuffle(count, self.local, source.chunk_ids()), described
+            return LocalShuffle(count, self.local, source._chunk_ids()), described
         return EpochOrder(count, shuffle), described
 
 

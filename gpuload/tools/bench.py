@@ -60,7 +60,7 @@ def bench(
         "device": report.device,
         "route": report.route,
         "threads": thread_count(),
-        "patch": source.size,
+        "patch": source._size,
         "batch_size": batch_size,
         "batches": count,
         "first_batch_ms": round(1000 * (started - began), 1),

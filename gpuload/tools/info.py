@@ -1,5 +1,6 @@
 """`gpuload info`: how a store is laid out, and what reading patches of it costs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from gpuload import random
 from gpuload.reading.read import explain_route
 from gpuload.runtime.device import DeviceLike
+from gpuload.sources.core import tree
 from gpuload.tools.stores import Patch, open_images, random_patches
 
 _PLANNED = 64  # patches, each alone
@@ -54,7 +56,8 @@ def info(
     if patch is not None:
         source = random_patches(store, options, patch, _PLANNED)
         indices = np.arange(_PLANNED)[:, None]
-        costs = map(source.plan, indices, random.fold(random.key_of(0), indices))
+        keys = random.fold(random.key_of(0), indices)
+        costs = map(functools.partial(tree.read_cost, source), indices, keys)
         decoded, delivered = map(sum, zip(*costs, strict=True))
-        result |= {"patch": source.size, "amplification": round(decoded / delivered, 2)}
+        result |= {"patch": source._size, "amplification": round(decoded / delivered, 2)}
     return result

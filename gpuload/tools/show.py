@@ -17,6 +17,7 @@ from gpuload.common.options import as_names, check_int
 from gpuload.loader.keys import takes_keys
 from gpuload.loader.loader import Loader
 from gpuload.runtime import pytree
+from gpuload.sources.core import tree
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.source import Source
 from gpuload.sources.images.collection import Images
@@ -157,8 +158,8 @@ def _first_batch(given: Any, count: int, seed: int, z: Any) -> tuple[Any, dict[s
         given = Loader(given, count, shuffle=True, seed=seed, device="cpu", world_size=1)
     if not isinstance(given, Loader):
         return given, {}
-    sources = given.source.walk() if isinstance(given.source, BuiltinSource) else ()
-    return given.peek(), dict(field for source in sources for field in source.fields.items())
+    sources = tree.walk(given.source) if isinstance(given.source, BuiltinSource) else ()
+    return given.peek(), dict(field for source in sources for field in source._collections.items())
 
 
 @torch.no_grad()

@@ -232,3 +232,18 @@ def test_a_missing_or_wrong_method_is_named():
         gl.Loader(Described(object()), 2).state_dict()
     with pytest.raises(TypeError, match="collate_fn and threads are for datasets"):
         gl.Loader(Scans(), 2, collate_fn=list)
+
+
+def test_a_source_shows_only_its_documented_names():
+    patches = gl.patches(np.zeros((8, 8)), (4, 4), gl.grid())
+    built = [
+        patches,
+        gl.rows({"x": np.zeros(3)}),
+        gl.concat([patches]),
+        gl.subset(patches, [0]),
+        gl.views(patches, positive=gl.related()),
+        gl.map(patches, len),
+    ]
+    shown = [{name for name in dir(source) if not name.startswith("_")} for source in built]
+    usual = {"column", "gather", "identity"}
+    assert shown == [usual] * 5 + [usual | {"failures"}]

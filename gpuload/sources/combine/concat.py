@@ -16,7 +16,7 @@ from gpuload.common.segments import starts
 from gpuload.reading.reader import Reader
 from gpuload.sources.combine.promotion import common_dtype
 from gpuload.sources.combine.wrapper import part
-from gpuload.sources.core import batch
+from gpuload.sources.core import batch, tree
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
@@ -32,7 +32,7 @@ class Concat(BuiltinSource):
     """See `gl.concat`."""
 
     def __init__(self, members: Sequence[BuiltinSource], weights: np.ndarray | None) -> None:
-        self.members = members
+        self._members = members
         self._weights = weights
         self._checked: dict[int, dict[str, str]] = {}  # each member's entries, once it gave some
         _check_channel_order(self)
@@ -51,23 +51,23 @@ class Concat(BuiltinSource):
         return self._length
 
     def __repr__(self) -> str:
-        shown = zip(self._counts, self.members[:_MEMBERS_SHOWN], strict=False)
+        shown = zip(self._counts, self._members[:_MEMBERS_SHOWN], strict=False)
         lines = [f"{count:,} of {member}" for count, member in shown]
-        if len(self.members) > _MEMBERS_SHOWN:
+        if len(self._members) > _MEMBERS_SHOWN:
             lines.append("...")
         listing = textwrap.indent("\n".join(lines), "    ")
-        return f"concat of {len(self.members)} sources, with {len(self):,} samples\n{listing}"
+        return f"concat of {len(self._members)} sources, with {len(self):,} samples\n{listing}"
 
     def identity(self) -> dict[str, Any]:
-        members = [member.identity() for member in self.members]
+        members = [member.identity() for member in self._members]
         return {"kind": "concat", "counts": digest(self._counts), "sources": digest(members)}
 
-    def draws_from(self, stream: Stream) -> bool:
+    def _draws_from(self, stream: Stream) -> bool:
         return stream is Stream.REDRAW and bool((self._in_order < self._counts).any())
 
     @lazy_property
     def _inner_depths(self) -> np.ndarray:
-        return np.array([member.depth(Stream.REDRAW) for member in self.members])
+        return np.array([tree.depth(member, Stream.REDRAW) for member in self._members])
 
     def _locate(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's member, and its number in that member."""
@@ -79,11 +79,11 @@ class Concat(BuiltinSource):
             inner = np.where(inner < self._in_order[owner], inner % self._lengths[owner], redrawn)
         return owner, inner
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         owner, inner = self._locate(indices, keys)
         batches = []
         for number, rows in batch.rows_by_value(owner):
-            entries = self.members[number].gather_entries(inner[rows], keys[rows], reader)
+            entries = self._members[number]._gather_entries(inner[rows], keys[rows], reader)
             entries.pop("source_index", None)
             self._promote(entries)
             if number not in self._checked:
@@ -93,12 +93,12 @@ class Concat(BuiltinSource):
             entries = batch.merge(batches, owner.argsort(kind="stable").argsort(), reader.gpu)
         return entries | {"source_index": owner}
 
-    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+    def _patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
         owner, inner = self._locate(indices, keys)
         return [
             patches
             for number, rows in batch.rows_by_value(owner)
-            for patches in self.members[number].patches_to_read(inner[rows], keys[rows])
+            for patches in self._members[number]._patches_to_read(inner[rows], keys[rows])
         ]
 
     def _promote(self, entries: Entries) -> None:
@@ -124,17 +124,17 @@ class Concat(BuiltinSource):
 
     def column(self, name: str) -> Column:
         if name == "source_index":
-            return Column(np.repeat(np.arange(len(self.members)), self._counts))
+            return Column(np.repeat(np.arange(len(self._members)), self._counts))
         if self._weights is not None:
             raise ValueError(
                 f"gl.concat with weights draws samples at random, so they have no fixed {name!r}: "
                 "relate each source first, or weight them in gl.sampler"
             )
-        return self._join_columns(name, [member.column(name) for member in self.members])
+        return self._join_columns(name, [member.column(name) for member in self._members])
 
     def _join_columns(self, name: str, columns: list[Column]) -> Column:
         """Each source numbers its images and files from 0, but a table's numbers are global."""
-        has_table = any(each.table is not None for each in self.walk())
+        has_table = any(each._table is not None for each in tree.walk(self))
         if name in ("image_index", "file_index") and not has_table:
             return Column(_join_disjoint([column.values for column in columns]))
         if all(column.labels is None for column in columns):
@@ -142,21 +142,21 @@ class Concat(BuiltinSource):
             columns = [Column(column.values.astype(dtype, copy=False)) for column in columns]
         return Column.join(columns)
 
-    def stratified(self, names: tuple[str, ...]) -> BuiltinSource:
-        members = [member.stratified(names) for member in self.members]
-        return self if members == list(self.members) else Concat(members, self._weights)
+    def _stratified(self, names: tuple[str, ...]) -> BuiltinSource:
+        members = [member._stratified(names) for member in self._members]
+        return self if members == list(self._members) else Concat(members, self._weights)
 
-    def chunk_ids(self) -> np.ndarray | None:
-        by_member = [member.chunk_ids() for member in self.members]
+    def _chunk_ids(self) -> np.ndarray | None:
+        by_member = [member._chunk_ids() for member in self._members]
         if self._weights is not None or all(ids is None for ids in by_member):
             return None
         pairs = zip(by_member, self._lengths, strict=True)
         return _join_disjoint([np.arange(length) if ids is None else ids for ids, length in pairs])
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
+    def _partition(self, by: tuple[str, ...]) -> Partition:
         """Equal values stay together across the members. Without `by`, only equal times do."""
         names = tuple(name for name in by if name != "source_index")
-        partitions = [member.partition(names) for member in self.members]
+        partitions = [member._partition(names) for member in self._members]
         unit_counts = [len(each.columns[0]) for each in partitions]
         consecutive = any(each.consecutive for each in partitions)
         owner = Column(np.repeat(np.arange(len(partitions)), unit_counts))
@@ -169,7 +169,7 @@ class Concat(BuiltinSource):
 
         def build(kept: np.ndarray) -> Concat:
             masks = np.split(kept, np.cumsum(unit_counts)[:-1])
-            members = list(map(part, self.members, partitions, masks))
+            members = list(map(part, self._members, partitions, masks))
             if (weights := self._weights) is not None:
                 weights = weights * [len(member) > 0 for member in members]
                 weights = check_weights("a part's weights", weights, len(members), "sources")
@@ -191,7 +191,7 @@ def _join_disjoint(numbers: Sequence[np.ndarray]) -> np.ndarray:
 def _promoted_dtypes(joined: Concat) -> dict[str, np.dtype]:
     """The common dtype of each column whose dtype differs between tables."""
     columns = collections.defaultdict(list)
-    for name, values in joined.numeric_columns():
+    for name, values in joined._numeric_columns():
         columns[name].append(values)
     return {
         name: common_dtype(name, found)
@@ -204,8 +204,8 @@ def _warn_of_other_channels(joined: Concat) -> None:
     """Sources may differ in their channels' names, but only if the user chose the channels."""
     # For each entry and number of channels: each list of names, and whether a store gave it.
     found: dict[tuple[str, int], dict[tuple[str, ...], bool]] = collections.defaultdict(dict)
-    for source in joined.walk():
-        for name, field in source.fields.items():
+    for source in tree.walk(joined):
+        for name, field in source._collections.items():
             if any(channels := field[0].channel_names):
                 lists = found[name, len(channels)]
                 lists[channels] = lists.get(channels, False) or field.ordered_by_store
@@ -223,8 +223,8 @@ def _warn_of_other_channels(joined: Concat) -> None:
 def _check_channel_order(joined: Concat) -> None:
     """Refuse stores that hold the same channels in different orders."""
     orders: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for source in joined.walk():
-        for name, field in source.fields.items():
+    for source in tree.walk(joined):
+        for name, field in source._collections.items():
             if not field.ordered_by_store:
                 continue
             order = field[0].channel_names

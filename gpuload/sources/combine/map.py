@@ -18,7 +18,8 @@ from gpuload.runtime import threads
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.processes import Workers
 from gpuload.sources.combine.wrapper import Wrapper
-from gpuload.sources.core.adapters import as_source
+from gpuload.sources.core import tree
+from gpuload.sources.core.adapters import DatasetSource, as_source
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.collate import Failure, Uncollated
@@ -44,7 +45,7 @@ class Map(Wrapper):
         failures: The error of each sample that was replaced, by its number in the mapped source.
     """
 
-    runs_user_code = True
+    _runs_user_code = True
 
     def __init__(
         self,
@@ -55,64 +56,53 @@ class Map(Wrapper):
         max_failures: float | None,
         ragged: tuple[str, ...],
     ) -> None:
-        self.members = (source,)
+        self._members = (source,)
         self.failures: dict[int, str] = {}
         self._function = function
         self._worker_count = workers
         self._max_failures = max_failures  # None raises at the first
         self._ragged = ragged
         # The workers index a dataset themselves. An iterator has to stay in this process.
-        self._dataset = None if isinstance(source.as_dataset(), Indexed) else source.as_dataset()
+        dataset = source.dataset if isinstance(source, DatasetSource) else None
+        self._dataset = None if isinstance(dataset, Indexed) else dataset
         call = functools.partial(_call, function, _takes_seed(function), self._dataset)
         self._call = Workers(call) if processes else call
 
     def __repr__(self) -> str:
         name = getattr(self._function, "__name__", self._function)
         kind = "processes" if isinstance(self._call, Workers) else "threads"
-        return f"map of {name} on {self._worker_count or thread_count()} {kind}, over {self.inner}"
+        return f"map of {name} on {self._worker_count or thread_count()} {kind}, over {self._inner}"
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": "map", "of": self.inner.identity()}
+        return {"kind": "map", "of": self._inner.identity()}
 
-    @property
-    def failure_count(self) -> int:  # type: ignore[override]
-        return len(self.failures)
-
-    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+    def _numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
         return iter(())  # the function makes the entries
 
-    def draws_from(self, stream: Stream) -> bool:
+    def _draws_from(self, stream: Stream) -> bool:
         return stream is Stream.SEED and _takes_seed(self._function)
 
     @lazy_property
     def _inner_depth(self) -> int:
-        return self.inner.depth(Stream.SEED)
+        return tree.depth(self._inner, Stream.SEED)
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
-        if self.inner.as_dataset() is None:
-            return super().partition(by)
-        return self.inner.partition(by)  # subsets of this map, whose workers index the dataset
+    def _partition(self, by: tuple[str, ...]) -> Partition:
+        if not isinstance(self._inner, DatasetSource):
+            return super()._partition(by)
+        return self._inner._partition(by)  # subsets of this map, whose workers index the dataset
 
-    def wrap(self, inner: BuiltinSource) -> BuiltinSource:
+    def _wrap(self, inner: BuiltinSource) -> BuiltinSource:
         processes = isinstance(self._call, Workers)
         options = self._worker_count, processes, self._max_failures, self._ragged
         return Map(inner, self._function, *options)
 
-    def start(self) -> None:
-        if isinstance(self._call, Workers):
-            self._call.start(self._worker_count or thread_count())
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        return {"": Uncollated(self._samples(indices, keys, reader), self._ragged)}
 
-    def close(self) -> None:
-        if isinstance(self._call, Workers):
-            self._call.close()
-
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        return {"": Uncollated(self.samples(indices, keys, reader), self._ragged)}
-
-    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+    def _samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
         """The function's results as they are, which is also how an outer `gl.map` gets them."""
         fetched_here = self._dataset is None
-        items = self.inner.samples(indices, keys, reader) if fetched_here else indices.tolist()
+        items = self._inner._samples(indices, keys, reader) if fetched_here else indices.tolist()
         seeds = random.below(stream_keys(keys, Stream.SEED, self._inner_depth), 2**32).tolist()
         reader.turn.wait_for_earlier()
         gpu = reader.gpu
@@ -135,7 +125,9 @@ class Map(Wrapper):
         return threads.map_all(compute, range(len(items)), self._worker_count)
 
     def _describe(self, index: int) -> str:
-        return f"sample {index}" if self.inner.table is None else self.inner.table.describe(index)
+        return (
+            f"sample {index}" if self._inner._table is None else self._inner._table.describe(index)
+        )
 
     def _record_failure(self, index: int, error: Exception, limit: float) -> Failure:
         sample = self._describe(index)
@@ -153,6 +145,28 @@ class Map(Wrapper):
                 stacklevel=1,
             )
         return Failure()
+
+
+def start_workers(source: BuiltinSource) -> None:
+    """Of every map within a source. The loop's thread calls this before each pass."""
+    for each in _maps(source):
+        if isinstance(each._call, Workers):
+            each._call.start(each._worker_count or thread_count())
+
+
+def close_workers(source: BuiltinSource) -> None:
+    """The source stays usable."""
+    for each in _maps(source):
+        if isinstance(each._call, Workers):
+            each._call.close()
+
+
+def count_failures(source: BuiltinSource) -> int:
+    return sum(len(each.failures) for each in _maps(source))
+
+
+def _maps(source: BuiltinSource) -> list[Map]:
+    return [each for each in tree.walk(source) if isinstance(each, Map)]
 
 
 def _takes_seed(function: Any) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from gpuload import random
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names
+from gpuload.sources.core import tree
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.tables.column import Column, joint_groups
 
@@ -46,7 +47,7 @@ class Partners:
         length = len(source)
         same = [source.column(name) for name in relation.same]
         different = [source.column(name) for name in relation.different]
-        if not relation.across_images and any(each.fields for each in source.walk()):
+        if not relation.across_images and any(each._collections for each in tree.walk(source)):
             same.append(source.column("image_index"))
         name, least, most = relation.offset or ("", 0.0, 0.0)
         times = source.column(name) if name else Column(np.zeros(length))

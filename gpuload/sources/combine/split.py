@@ -9,6 +9,7 @@ import numpy as np
 from gpuload.common.options import as_names, check_weights
 from gpuload.sampling.permutation import deal
 from gpuload.sources.combine.wrapper import Subset, part
+from gpuload.sources.core import tree
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
 from gpuload.sources.images import match_names
@@ -35,7 +36,7 @@ def subset(source: Any, indices: Any) -> Any:
     if (outside := chosen[(chosen < 0) | (chosen >= len(inner))]).size:
         raise IndexError(f"sample {outside[0]} is out of range: there are {len(inner):,}")
     chosen = chosen.astype(np.int64)
-    return Subset(inner, chosen) if inner.table is None else inner.table.take(chosen)
+    return Subset(inner, chosen) if inner._table is None else inner._table.take(chosen)
 
 
 def split(
@@ -60,7 +61,7 @@ def split(
         return _split_images(source, fractions, as_names(by) or ("image",), seed)
     inner = as_source(source)
     names = _group_columns(inner, by)
-    partition = inner.partition(() if names == ("index",) else names)
+    partition = inner._partition(() if names == ("index",) else names)
     by_sample = names == ("index",) or partition.consecutive
     populations = [] if by_sample else _populations(inner, names)
     what = f"values of {list(names or ['index'])}"
@@ -75,8 +76,8 @@ def split(
         part_of_unit, images = _deal(partition, [], fractions, seed, what)
     parts = [part(inner, partition, part_of_unit == number) for number in range(len(fractions))]
     for number, each in enumerate(parts):
-        each.dealt_images = frozenset(image for image in images if images[image] == number)
-    return [each if each.table is None else each.table for each in parts]
+        each._dealt_images = frozenset(image for image in images if images[image] == number)
+    return [each if each._table is None else each._table for each in parts]
 
 
 def _split_images(
@@ -97,19 +98,19 @@ def _split_images(
 
 
 def _group_columns(source: BuiltinSource, by: str | Sequence[str] | None) -> tuple[str, ...]:
-    has_images = any(each.fields for each in source.walk())
+    has_images = any(each._collections for each in tree.walk(source))
     if by is not None:
         return ("image",) if has_images and as_names(by) == ("image_index",) else as_names(by)
     if has_images:
         return ("image",)
-    return () if source.table is None else tuple(match_names.usual_columns(source.table))
+    return () if source._table is None else tuple(match_names.usual_columns(source._table))
 
 
 def _populations(source: BuiltinSource, names: tuple[str, ...]) -> list[Population]:
     """Those of all sources within this one. A part of an earlier split has only its own images."""
-    own = source.population(names)
-    found = [own] if own else [p for each in source.members for p in _populations(each, names)]
-    if (dealt := source.dealt_images) is None:
+    own = source._population(names)
+    found = [own] if own else [p for each in source._members for p in _populations(each, names)]
+    if (dealt := source._dealt_images) is None:
         return found
     kept = []
     for columns, images in found:

@@ -10,7 +10,7 @@ from gpuload.common.lazy import lazy_property
 from gpuload.reading.reader import Reader
 from gpuload.sources.combine.related import Partners, Relation, related
 from gpuload.sources.combine.wrapper import Wrapper
-from gpuload.sources.core import batch
+from gpuload.sources.core import batch, tree
 from gpuload.sources.core.adapters import as_source
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource
@@ -22,17 +22,17 @@ class Views(Wrapper):
     """See `gl.views`. Its `indices` are the anchors: the samples that have all their partners."""
 
     def __init__(self, source: BuiltinSource, relations: dict[str, Relation]) -> None:
-        self.members = (source,)
+        self._members = (source,)
         self._relations = relations
         self._partners = {
             name: Partners(source, each) for name, each in relations.items() if not each.is_identity
         }
-        self.shares_data = bool(self._partners)
+        self._shares_data = bool(self._partners)
         if self._partners:
-            self.indices = self._find_anchors()
+            self._indices = self._find_anchors()
 
     def _find_anchors(self) -> np.ndarray:
-        complete = np.ones(len(self.inner), bool)
+        complete = np.ones(len(self._inner), bool)
         for name, partners in self._partners.items():
             complete &= partners.counts > 0
             if not complete.any():
@@ -45,35 +45,35 @@ class Views(Wrapper):
 
     def __repr__(self) -> str:
         rules = "".join(f"\n    {name}: {each}" for name, each in self._relations.items())
-        left_out = len(self.inner) - len(self)
+        left_out = len(self._inner) - len(self)
         note = f" ({left_out:,} with no partner are left out)" if left_out else ""
-        return f"views of {len(self):,} anchors{note}{rules}\nof {self.inner}"
+        return f"views of {len(self):,} anchors{note}{rules}\nof {self._inner}"
 
     def identity(self) -> dict[str, Any]:
         rules = {
             name: [list(r.same), list(r.different), list(r.offset or ()), r.across_images]
             for name, r in self._relations.items()
         }
-        return {"kind": "views", "views": rules, "of": self.inner.identity()}
+        return {"kind": "views", "views": rules, "of": self._inner.identity()}
 
-    def details(self) -> Details:
+    def _details(self) -> Details:
         partners = sorted(self._partners.items())
         return {"partners": lambda: [(name, each.fingerprint()) for name, each in partners]}
 
-    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
-        for name, values in self.inner.numeric_columns():
+    def _numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        for name, values in self._inner._numeric_columns():
             yield from ((f"{view}_{name}", values) for view in self._relations)
 
-    def draws_from(self, stream: Stream) -> bool:
+    def _draws_from(self, stream: Stream) -> bool:
         return stream is Stream.PARTNER and bool(self._partners)
 
     @lazy_property
     def _inner_depth(self) -> int:
-        return self.inner.depth(Stream.PARTNER)
+        return tree.depth(self._inner, Stream.PARTNER)
 
-    def to_inner(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _to_inner(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """All the samples of the first view, then those of the second, and so on."""
-        anchors, _ = super().to_inner(indices, keys)
+        anchors, _ = super()._to_inner(indices, keys)
         partner_keys = stream_keys(keys, Stream.PARTNER, self._inner_depth)
         chosen = [
             self._partners[name].draw(anchors, random.fold(partner_keys, number))
@@ -84,9 +84,9 @@ class Views(Wrapper):
         # A sample's views share its key, so they get the same random coordinates.
         return np.concatenate(chosen), np.tile(keys, len(chosen))
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        indices, keys = self.to_inner(indices, keys)
-        entries = self.inner.gather_entries(indices, keys, reader) | {"index": indices}
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        indices, keys = self._to_inner(indices, keys)
+        entries = self._inner._gather_entries(indices, keys, reader) | {"index": indices}
         rows_by_view = np.arange(len(indices)).reshape(len(self._relations), -1)
         return {
             f"{view}_{name}": batch.take(entry, rows, reader.gpu)
@@ -94,7 +94,7 @@ class Views(Wrapper):
             for name, entry in entries.items()
         }
 
-    def wrap(self, inner: BuiltinSource) -> BuiltinSource:
+    def _wrap(self, inner: BuiltinSource) -> BuiltinSource:
         """Partners are found again within a part, so that none comes from across a split."""
         return Views(inner, self._relations)
 

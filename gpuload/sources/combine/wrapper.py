@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuload.common.fingerprint import digest
 from gpuload.reading.reader import Reader
+from gpuload.sources.core import tree
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.unread import UnreadPatches
@@ -19,43 +20,43 @@ class Wrapper(BuiltinSource):
         indices: Each sample's number in the inner source. None if the numbers are the same.
     """
 
-    indices: np.ndarray | None = None
+    _indices: np.ndarray | None = None
 
     @property
-    def inner(self) -> BuiltinSource:
-        return self.members[0]
+    def _inner(self) -> BuiltinSource:
+        return self._members[0]
 
-    def to_inner(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _to_inner(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The indices and the keys that the inner source loads for these samples."""
-        return indices if self.indices is None else self.indices[indices], keys
+        return indices if self._indices is None else self._indices[indices], keys
 
     def __len__(self) -> int:
-        return len(self.inner if self.indices is None else self.indices)
+        return len(self._inner if self._indices is None else self._indices)
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        return self.inner.gather_entries(*self.to_inner(indices, keys), reader)
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        return self._inner._gather_entries(*self._to_inner(indices, keys), reader)
 
-    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
-        return self.inner.patches_to_read(*self.to_inner(indices, keys))
+    def _patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+        return self._inner._patches_to_read(*self._to_inner(indices, keys))
 
     def column(self, name: str) -> Column:
-        column = self.inner.column(name)
-        return column if self.indices is None else column[self.indices]
+        column = self._inner.column(name)
+        return column if self._indices is None else column[self._indices]
 
-    def chunk_ids(self) -> np.ndarray | None:
-        ids = self.inner.chunk_ids()
-        return ids if ids is None or self.indices is None else ids[self.indices]
+    def _chunk_ids(self) -> np.ndarray | None:
+        ids = self._inner._chunk_ids()
+        return ids if ids is None or self._indices is None else ids[self._indices]
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
+    def _partition(self, by: tuple[str, ...]) -> Partition:
         """Split the inner source, and wrap each part."""
-        partition = self.inner.partition(by)
-        return partition._replace(build=lambda kept: self.wrap(part(self.inner, partition, kept)))
+        partition = self._inner._partition(by)
+        return partition._replace(build=lambda kept: self._wrap(part(self._inner, partition, kept)))
 
-    def stratified(self, names: tuple[str, ...]) -> BuiltinSource:
-        inner = self.inner.stratified(names)
-        return self if inner is self.inner else self.wrap(inner)
+    def _stratified(self, names: tuple[str, ...]) -> BuiltinSource:
+        inner = self._inner._stratified(names)
+        return self if inner is self._inner else self._wrap(inner)
 
-    def wrap(self, inner: BuiltinSource) -> BuiltinSource:
+    def _wrap(self, inner: BuiltinSource) -> BuiltinSource:
         """A source like this one, around another."""
         raise NotImplementedError
 
@@ -63,37 +64,37 @@ class Wrapper(BuiltinSource):
 class Subset(Wrapper):
     """See `gl.subset`."""
 
-    indices: np.ndarray
+    _indices: np.ndarray
 
     def __init__(self, source: BuiltinSource, indices: np.ndarray) -> None:
-        self.members = (source,)
-        self.indices = indices
-        self.dealt_images = None
+        self._members = (source,)
+        self._indices = indices
+        self._dealt_images = None
 
     def __repr__(self) -> str:
-        return f"{len(self):,} samples of {self.inner}"
+        return f"{len(self):,} samples of {self._inner}"
 
     def identity(self) -> dict[str, Any]:
-        return {"kind": "subset", "indices": digest(self.indices), "of": self.inner.identity()}
+        return {"kind": "subset", "indices": digest(self._indices), "of": self._inner.identity()}
 
-    def chunk_ids(self) -> np.ndarray:
-        ids = super().chunk_ids()
-        return self.indices if ids is None else ids
+    def _chunk_ids(self) -> np.ndarray:
+        ids = super()._chunk_ids()
+        return self._indices if ids is None else ids
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
+    def _partition(self, by: tuple[str, ...]) -> Partition:
         """Split its own samples, since it has only some of the inner source's units."""
-        if sharing := [each.title for each in self.walk() if each.shares_data and len(self)]:
+        if sharing := [each._title for each in tree.walk(self) if each._shares_data and len(self)]:
             raise ValueError(
                 f"the samples of {sharing[0]} share data, so a subset of them cannot be split: "
                 "split first, and then take subsets"
             )
-        return BuiltinSource.partition(self, by)
+        return BuiltinSource._partition(self, by)
 
-    def wrap(self, inner: BuiltinSource) -> BuiltinSource:
-        return Subset(inner, self.indices)
+    def _wrap(self, inner: BuiltinSource) -> BuiltinSource:
+        return Subset(inner, self._indices)
 
-    def fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
-        return self.inner.fixed_tiles(self.indices[indices])
+    def _fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
+        return self._inner._fixed_tiles(self._indices[indices])
 
 
 def part(source: BuiltinSource, partition: Partition, kept: np.ndarray) -> BuiltinSource:

@@ -5,7 +5,7 @@ import json
 import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from gpuload.common.fingerprint import digest
 from gpuload.reading.reader import Reader
 from gpuload.runtime import threads
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import BuiltinSource, Partition
+from gpuload.sources.core.builtin import BuiltinSource, Partition, numeric
 from gpuload.sources.core.collate import Uncollated
 from gpuload.sources.core.details import Details, evenly_spaced, hash_columns, hash_values
 from gpuload.sources.core.source import Source, checked_gather
@@ -33,55 +33,54 @@ _PROBES = 64  # items that stand for a whole sequence in its identity
 class TableSource(BuiltinSource):
     """An entry for each column, with `row` for the row's number before any filter."""
 
-    table: Table
+    _table: Table
 
     def __init__(self, rows: Table) -> None:
-        self.table = rows
+        self._table = rows
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self._table)
 
     def __repr__(self) -> str:
-        return repr(self.table)
+        return repr(self._table)
 
     @functools.cached_property
     def _columns(self) -> dict[str, Column]:
-        columns = {name: self.table.column(name) for name in self.table.names}
-        return {"row": Column(self.table.rows)} | columns
+        columns = {name: self._table.column(name) for name in self._table.names}
+        return {"row": Column(self._table.rows)} | columns
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         return {name: column.take(indices) for name, column in self._columns.items()}
 
-    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+    def _samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
         """Dicts of plain Python values, as a function of a row expects."""
-        entries = {"index": indices} | self.gather_entries(indices, keys, reader)
+        entries = {"index": indices} | self._gather_entries(indices, keys, reader)
         lists = [each if isinstance(each, list) else each.tolist() for each in entries.values()]
         return [dict(zip(entries, row, strict=True)) for row in zip(*lists, strict=True)]
 
     def identity(self) -> dict[str, Any]:
         rows = _probes(len(self))
         values = [np.asarray(each.take(rows), object).tolist() for each in self._columns.values()]
-        return {"kind": "table", "rows": digest(self.table.rows, values)}
+        return {"kind": "table", "rows": digest(self._table.rows, values)}
 
-    def details(self) -> Details:
+    def _details(self) -> Details:
         return {"table values": lambda: hash_columns(self._columns)}
 
     def column(self, name: str) -> Column:
-        return self.table.column(name)
+        return self._table.column(name)
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
-        columns = super().partition(by).columns
-        return Partition(columns, lambda kept: TableSource(self.table.take(np.flatnonzero(kept))))
+    def _partition(self, by: tuple[str, ...]) -> Partition:
+        columns = super()._partition(by).columns
+        return Partition(columns, lambda kept: TableSource(self._table.take(np.flatnonzero(kept))))
 
-    def table_entries(self) -> dict[str, Column]:
-        return self._columns
+    def _numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        return numeric(self._columns)
 
 
 class DatasetSource(BuiltinSource):
     """Any sequence or map-style dataset. As the outermost source, it collates as torch does."""
 
-    runs_user_code = True
-    loads_on_side_stream = False  # a dataset expects the default stream
+    _runs_user_code = True
 
     def __init__(self, dataset: Any, collate: Collate | None = None, thread_count: int = 1) -> None:
         self.dataset = dataset
@@ -94,13 +93,13 @@ class DatasetSource(BuiltinSource):
     def __repr__(self) -> str:
         return f"<{type(self.dataset).__name__}>"
 
-    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
-        return (self._collate or default_collate)(self.samples(indices, keys, reader))
+    def _load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
+        return (self._collate or default_collate)(self._samples(indices, keys, reader))
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        return {"": Uncollated(self.samples(indices, keys, reader))}
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        return {"": Uncollated(self._samples(indices, keys, reader))}
 
-    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+    def _samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
         reader.turn.wait_for_earlier()
         if getattr(self.dataset, "__getitems__", None):
             return self.dataset.__getitems__(indices.tolist())
@@ -136,12 +135,12 @@ class DatasetSource(BuiltinSource):
             return {"kind": "dataset", "names": digest([*map(os.path.basename, items)])}
         return {"kind": "dataset"}
 
-    def details(self) -> Details:
+    def _details(self) -> Details:
         """All of a plain sequence, and which samples torch's wrappers take."""
         return {"items": lambda: _hash_dataset(self.dataset)}
 
     @property
-    def follows_epoch(self) -> bool:  # type: ignore[override]
+    def _follows_epoch(self) -> bool:  # type: ignore[override]
         """Whether the dataset has a `set_epoch`, also from inside torch's wrappers."""
         datasets = [self.dataset]
         for each in datasets:
@@ -149,22 +148,19 @@ class DatasetSource(BuiltinSource):
                 datasets += getattr(each, "datasets", None) or [getattr(each, "dataset", None)]
         return any(hasattr(each, "set_epoch") for each in datasets)
 
-    def as_dataset(self) -> Any:
-        return self.dataset
-
     @property
-    def title(self) -> str:
+    def _title(self) -> str:
         return f"a {type(self.dataset).__name__}"
 
 
 class UserSource(BuiltinSource):
     """A user's subclass of `gl.Source`. What its methods return is checked here."""
 
-    runs_user_code = True
+    _runs_user_code = True
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.follows_epoch = hasattr(source, "set_epoch")
+        self._follows_epoch = hasattr(source, "set_epoch")
 
     def __len__(self) -> int:
         return len(self.source)
@@ -172,7 +168,7 @@ class UserSource(BuiltinSource):
     def __repr__(self) -> str:
         return repr(self.source)
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         reader.turn.wait_for_earlier()
         return checked_gather(self.source, indices, keys)
 
@@ -181,22 +177,22 @@ class UserSource(BuiltinSource):
         try:
             return {"kind": "source", "identity": json.loads(json.dumps(given, allow_nan=False))}
         except (TypeError, ValueError) as error:
-            raise TypeError(f"{self.title}.identity must return JSON values: {error}") from None
+            raise TypeError(f"{self._title}.identity must return JSON values: {error}") from None
 
     def column(self, name: str) -> Column:
         values = self.source.column(name)
         if values is None:
-            raise ValueError(f"{self.title}.column({name!r}) returned None")
+            raise ValueError(f"{self._title}.column({name!r}) returned None")
         column = values if isinstance(values, Column) else convert(values)
         if column.values.shape != (len(self),):
             raise ValueError(
-                f"{self.title}.column({name!r}) returned the shape {column.values.shape}, but "
+                f"{self._title}.column({name!r}) returned the shape {column.values.shape}, but "
                 f"must return one value for each of {len(self):,} samples"
             )
         return column
 
     @property
-    def title(self) -> str:
+    def _title(self) -> str:
         return type(self.source).__name__
 
 

@@ -1,7 +1,7 @@
-"""What the loader, the sampler and other sources ask of a source, beyond `gl.Source`.
+"""The private hooks that the loader, the sampler and other sources use, beyond `gl.Source`.
 
-These hooks are not on `gl.Source`, where a user's own attributes (`samples`, `start`, `load`)
-would collide with them. `adapters.as_source` gives them to whatever a user passes in.
+They are not on `gl.Source`, where a user's own attributes, such as `_table` or `_load`, would take
+their place. `adapters.as_source` gives them to whatever a user passes in.
 """
 
 import abc
@@ -18,15 +18,11 @@ from gpuload.sources.core import batch
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.collate import Uncollated
 from gpuload.sources.core.details import (
-    SAMPLES_PROBED,
     Details,
-    evenly_spaced,
-    hash_details,
-    hash_values,
 )
 from gpuload.sources.core.source import Source, single_sample
 from gpuload.sources.core.streams import Stream, stream_keys
-from gpuload.sources.core.unread import ReadCost, UnreadPatches, cost_of, read_all
+from gpuload.sources.core.unread import UnreadPatches
 from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
@@ -53,25 +49,27 @@ class Population(NamedTuple):
     images: np.ndarray | None  # the identity of each row's image; None for the rows of a table
 
 
+def numeric(columns: Mapping[str, Column]) -> Iterator[tuple[str, np.ndarray]]:
+    return ((name, each.values) for name, each in columns.items() if each.labels is None)
+
+
 class BuiltinSource(Source):
-    """A source of gpuload's own. It must define `__len__`, `gather_entries` and `identity`."""
+    """A source of gpuload's own. It must define `__len__`, `_gather_entries` and `identity`."""
 
-    members: Sequence["BuiltinSource"] = ()  # the sources that it is built on
+    _members: Sequence["BuiltinSource"] = ()  # the sources that it is built on
 
-    # These describe the source itself. `walk` reaches its members.
-    reads_storage = False  # it pays to load several batches at once
-    runs_user_code = False
-    follows_epoch = False  # it has a `set_epoch`, so the next epoch cannot be loaded early
-    shares_data = False  # a sample reads other samples' data
-    loads_on_side_stream = True  # of CUDA; only the outermost source's value counts
-    failure_count = 0  # samples that were replaced
-    table: Table | None = None  # if the samples are simply its rows
-    fields: Mapping[str, Any] = MappingProxyType({})  # the `gl.images` that it cuts patches from
+    # These describe the source itself. `tree.walk` reaches its members.
+    _reads_storage = False  # it pays to load several batches at once
+    _runs_user_code = False
+    _follows_epoch = False  # it has a `set_epoch`, so the next epoch cannot be loaded early
+    _shares_data = False  # a sample reads other samples' data
+    _table: Table | None = None  # if the samples are simply its rows
+    _collections: Mapping[str, Any] = MappingProxyType({})  # that it cuts patches from, by field
     # Set on a part of a split: the images that were dealt to it, if whole images were dealt.
-    dealt_images: frozenset[str] | None = None
+    _dealt_images: frozenset[str] | None = None
 
     @abc.abstractmethod
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         """`gather`, with patches left unread so that an outer source can read them in one plan.
 
         The result depends only on the indices and the keys, and the caller owns it. This may run
@@ -79,22 +77,22 @@ class BuiltinSource(Source):
         """
 
     def gather(self, indices: np.ndarray, keys: Tensor) -> dict[str, Any]:
-        loaded = self.load(np.asarray(indices, np.int64), np.asarray(keys), Reader(None))
+        loaded = self._load(np.asarray(indices, np.int64), np.asarray(keys), Reader(None))
         del loaded["index"]
         return loaded
 
-    def load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
+    def _load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
         """The finished batch. The loader uploads what is not on `reader`'s device yet."""
         return batch.finish(self._gather_and_replace(indices, keys, reader), reader)
 
-    def stratified(self, names: tuple[str, ...]) -> "BuiltinSource":
+    def _stratified(self, names: tuple[str, ...]) -> "BuiltinSource":
         """A source whose samples each keep their value of these columns, for a sampler."""
         return self
 
-    def samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
+    def _samples(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> list[Any]:
         """Each sample alone, on the CPU, for `gl.map`. One that has failed is a `Failure`."""
         reader = reader.on_host()
-        entries = self.gather_entries(indices, keys, reader) | {"index": indices.copy()}
+        entries = self._gather_entries(indices, keys, reader) | {"index": indices.copy()}
         return batch.separate(entries, reader)
 
     def __getitem__(self, index: int) -> Any:
@@ -104,7 +102,7 @@ class BuiltinSource(Source):
 
     def _gather_and_replace(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         """Only the outermost source replaces failed samples, so that none crosses a split."""
-        entries = self.gather_entries(indices, keys, reader)
+        entries = self._gather_entries(indices, keys, reader)
         entries["index"] = indices.copy()
         for _ in range(_MAX_REPLACEMENTS):
             failed = [each.failed() for each in entries.values() if isinstance(each, Uncollated)]
@@ -113,98 +111,52 @@ class BuiltinSource(Source):
             rows = np.flatnonzero(np.any(failed, axis=0))
             keys = stream_keys(keys, Stream.REPLACEMENT)
             others = random.below(stream_keys(keys[rows], Stream.REPLACEMENT), len(self))
-            replacements = self.gather_entries(others, keys[rows], reader) | {"index": others}
+            replacements = self._gather_entries(others, keys[rows], reader) | {"index": others}
             order = np.arange(len(indices))
             order[rows] = len(indices) + np.arange(len(rows))
             entries = batch.merge([entries, replacements], order, reader.gpu)
         raise RuntimeError(f"{_MAX_REPLACEMENTS} samples in a row have failed: see source.failures")
 
-    def plan(self, indices: np.ndarray, keys: np.ndarray) -> ReadCost:
-        """What loading these samples would decode and deliver. Nothing is decoded."""
-        return cost_of(self.patches_to_read(indices, keys))
-
-    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+    def _patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
         """All that the reader would be asked for, for these samples."""
         return []
 
-    def details(self) -> Details:
-        """What decides its own samples, beyond its `identity`. `walk` reaches its members'."""
+    def _details(self) -> Details:
+        """What decides its own samples, beyond its `identity`."""
         return {}
 
-    def hashed_details(self) -> dict[str, str]:
-        return hash_details(each.details() for each in self.walk())
-
-    def _probe_patches(self) -> list[str]:
-        """A hash of the stored voxels of a few samples. A user's own array is not asked."""
-        indices = evenly_spaced(len(self), SAMPLES_PROBED)
-        hashes = []
-        for index in indices[:, None]:
-            entries = self.patches_to_read(index, random.fold(random.key_of(0), index))
-            parts = [part for entry in entries for _, part in entry.as_stored()]
-            parts = [p for p in parts if not any(array.runs_user_code for array, _ in p.inputs)]
-            hashes += sorted(hash_values(each.numpy()) for each in read_all(parts, Reader(None)))
-        return hashes
-
     def column(self, name: str) -> Column:
-        raise ValueError(f"{self.title} has no column {name!r}: pass a value for each sample")
+        raise ValueError(f"{self._title} has no column {name!r}: pass a value for each sample")
 
-    def chunk_ids(self) -> np.ndarray | None:
+    def _chunk_ids(self) -> np.ndarray | None:
         """A number for each sample, equal within a chunk. None if neighbours share chunks."""
         return None
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
+    def _partition(self, by: tuple[str, ...]) -> Partition:
         """How to split it so that equal values of these columns stay together."""
         return Partition([self.column(name) for name in by] or [Column(np.arange(len(self)))])
 
-    def population(self, by: tuple[str, ...]) -> Population | None:
+    def _population(self, by: tuple[str, ...]) -> Population | None:
         """What `gl.split` deals out. None if that is only what the samples have."""
         return None
 
-    def table_entries(self) -> Mapping[str, Column]:
-        """The entries of a batch that come from a table."""
-        return {}
-
-    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+    def _numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
         """The numbers from tables in its batches, also its members', by the entries' names."""
-        for name, column in self.table_entries().items():
-            if column.labels is None:
-                yield name, column.values
-        for member in self.members:
-            yield from member.numeric_columns()
+        for member in self._members:
+            yield from member._numeric_columns()
 
-    def draws_from(self, stream: Stream) -> bool:
+    def _draws_from(self, stream: Stream) -> bool:
         """Whether the source itself draws from this stream of a sample's key."""
         return False
 
-    def depth(self, stream: Stream) -> int:
-        """The most users of this stream that a key can meet, from here inward."""
-        inside = max((member.depth(stream) for member in self.members), default=0)
-        return inside + self.draws_from(stream)
-
-    def fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
+    def _fixed_tiles(self, indices: np.ndarray) -> tuple[Any, np.ndarray] | None:
         """For `gl.stitch`: the `gl.patches` source behind these samples, and their numbers in it.
 
         None unless each sample is one patch, at a place that does not depend on its key.
         """
         return None
 
-    def as_dataset(self) -> Any:
-        """The user's dataset, if the samples are simply its items. Otherwise None."""
-        return None
-
-    def start(self) -> None:
-        """Start any workers. The loop's thread calls this before each pass."""
-
-    def close(self) -> None:
-        """Release what `start` took. The source stays usable."""
-
     @property
-    def title(self) -> str:
+    def _title(self) -> str:
         """What messages call it."""
         return f"gl.{self.identity()['kind']}"
-
-    def walk(self) -> Iterator["BuiltinSource"]:
-        """This source, and all those that it is built on."""
-        yield self
-        for member in self.members:
-            yield from member.walk()

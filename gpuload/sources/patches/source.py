@@ -1,5 +1,6 @@
 """`gl.patches`: aligned patches from one or more collections of images."""
 
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 from gpuload.reading.plan.windows import Pad
 from gpuload.reading.reader import Reader
 from gpuload.runtime.turns import ALONE
+from gpuload.sources.core import tree
 from gpuload.sources.core.batch import Entries
-from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
+from gpuload.sources.core.builtin import BuiltinSource, Partition, Population, numeric
 from gpuload.sources.core.details import Details, hash_columns
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.images.cohort import check_complete
@@ -25,7 +27,7 @@ from gpuload.tables.column import Column, joint_groups
 class Patches(BuiltinSource):
     """See `gl.patches`."""
 
-    reads_storage = True
+    _reads_storage = True
 
     def __init__(
         self,
@@ -35,68 +37,72 @@ class Patches(BuiltinSource):
         read_sizes: dict[str, tuple[int, ...]],
         masks: frozenset[str],
     ) -> None:
-        self.read_sizes = read_sizes
-        self.masks = masks
+        self._read_sizes = read_sizes
+        self._masks = masks
         self._of_images = _table_entries(aligned, places)
-        self.aligned = aligned
-        self.places = places
-        self.fields = aligned.fields
-        self.size = aligned.size
+        self._aligned = aligned
+        self._places = places
+        self._collections = aligned.fields
+        self._size = aligned.size
         self._pads = pads
-        self._other_axes = aligned.axes[len(self.size) :]
+        self._other_axes = aligned.axes[len(self._size) :]
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self._places)
 
     def __repr__(self) -> str:
-        fields = "".join(f"\n    {name}: {field}" for name, field in self.fields.items())
-        spacing = f" and spacing {self.aligned.spacing} µm" if self.aligned.spacing else ""
-        return f"patches of size {self.size}{spacing} at {self.places}{fields}"
+        fields = "".join(f"\n    {name}: {field}" for name, field in self._collections.items())
+        spacing = f" and spacing {self._aligned.spacing} µm" if self._aligned.spacing else ""
+        return f"patches of size {self._size}{spacing} at {self._places}{fields}"
 
     def identity(self) -> dict[str, Any]:
         return {
             "kind": "patches",
-            "size": [list(pair) for pair in self.size.items()],
-            "within": {axis: list(bounds) for axis, bounds in self.aligned.within.items()},
-            "at": self.places.identity(),
-            "fields": {name: field.identity() for name, field in self.fields.items()},
+            "size": [list(pair) for pair in self._size.items()],
+            "within": {axis: list(bounds) for axis, bounds in self._aligned.within.items()},
+            "at": self._places.identity(),
+            "fields": {name: field.identity() for name, field in self._collections.items()},
         }
 
-    def details(self) -> Details:
+    def _details(self) -> Details:
         pads = {name: str(pad) for name, pad in sorted(self._pads.items())}
-        return self.places.details() | {
-            "images": lambda: [self.fields[name].describe() for name in sorted(self.fields)],
+        return self._places.details() | {
+            "images": lambda: [
+                self._collections[name].describe() for name in sorted(self._collections)
+            ],
             "padding": lambda: pads,
-            "voxels": self._probe_patches,
-            "spacing": lambda: self.aligned.spacing and (self.aligned.spacing, sorted(self.masks)),
-            "read size": lambda: sorted(self.read_sizes.items()),
+            "voxels": lambda: tree.probe_voxels(self),
+            "spacing": lambda: (
+                self._aligned.spacing and (self._aligned.spacing, sorted(self._masks))
+            ),
+            "read size": lambda: sorted(self._read_sizes.items()),
             "image table": self._hash_image_table,
         }
 
     def _hash_image_table(self) -> list[str]:
         """Without the images' names, which change when the data moves."""
-        naming = {name for field in self.fields.values() for name in field.naming_columns}
+        naming = {name for field in self._collections.values() for name in field.naming_columns}
         return hash_columns({n: each for n, each in self._of_images.items() if n not in naming})
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
-        at = self.places.corners(indices, keys, reader.turn)
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+        at = self._places.corners(indices, keys, reader.turn)
         entries: Entries = {}
-        for name in self.fields:
+        for name in self._collections:
             entries |= self._field_entries(name, at)
-        entries["origin"] = at.corner[:, : len(self.size)].copy()
+        entries["origin"] = at.corner[:, : len(self._size)].copy()
         entries["image_index"] = at.image.astype(np.int64)
-        for i, axis in enumerate(self._other_axes, len(self.size)):
+        for i, axis in enumerate(self._other_axes, len(self._size)):
             entries[axis] = at.corner[:, i].copy()
         entries |= {name: each.take(at.image) for name, each in self._of_images.items()}
-        return entries | {name: each.take(indices) for name, each in self.places.columns.items()}
+        return entries | {name: each.take(indices) for name, each in self._places.columns.items()}
 
-    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
-        at = self.places.corners(indices, keys, ALONE)
-        return [self._field_entries(name, at)[name] for name in self.fields]
+    def _patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+        at = self._places.corners(indices, keys, ALONE)
+        return [self._field_entries(name, at)[name] for name in self._collections]
 
     def _field_entries(self, name: str, at: PatchCorners) -> Entries:
         """A field's unread patches, and the stored statistics that come with them."""
-        aligned = self.aligned
+        aligned = self._aligned
         count = len(at.image)
         channels = at.channel if name == aligned.lead_name else None
         # A choice is an image's number and a channel. Each distinct one is looked up once.
@@ -105,13 +111,13 @@ class Patches(BuiltinSource):
         positions = {choice: position for position, choice in enumerate(chosen)}
         reading = self._reading(name)
         corners = at.corner
-        if name in self.read_sizes:  # rounded so that `T.center_crop` takes the smaller of the two
-            margins = np.subtract(reading.size, list(self.size.values()))
+        if name in self._read_sizes:  # rounded so that `T.center_crop` takes the smaller of the two
+            margins = np.subtract(reading.size, list(self._size.values()))
             corners = corners.copy()
             corners[:, : len(margins)] -= np.sign(margins) * (abs(margins) // 2)
         rows = [positions[choice] for choice in choices]
         entries: Entries = {name: reading.unread(list(chosen.values()), rows, corners)}
-        if statistics := self.fields[name].statistic_names:
+        if statistics := self._collections[name].statistic_names:
             has_time = "t" in self._other_axes
             times = at.corner[:, aligned.axes.index("t")] if has_time else [0] * count
             values = [chosen[c].statistics_at(t) for c, t in zip(choices, times, strict=True)]
@@ -120,60 +126,56 @@ class Patches(BuiltinSource):
         return entries
 
     def _reading(self, name: str) -> FieldReading:
-        field, is_mask = self.fields[name], name in self.masks
-        size = self.read_sizes.get(name) or tuple(self.size.values())
-        interpolated = self.aligned.spacing and not is_mask and field[0].dtype is None
+        field, is_mask = self._collections[name], name in self._masks
+        size = self._read_sizes.get(name) or tuple(self._size.values())
+        interpolated = self._aligned.spacing and not is_mask and field[0].dtype is None
         dtype = np.dtype(np.float32) if interpolated else field.dtype
-        return FieldReading(self.aligned.axes, size, self._pads[name], dtype, is_mask)
+        return FieldReading(self._aligned.axes, size, self._pads[name], dtype, is_mask)
 
     def column(self, name: str) -> Column:
-        if self.places.has_column(name) or (of_images := self.aligned.column(name)) is None:
-            return self.places.column(name)
-        return of_images[self.places.images_like(name)]
+        if self._places.has_column(name) or (of_images := self._aligned.column(name)) is None:
+            return self._places.column(name)
+        return of_images[self._places.images_like(name)]
 
     def _image_columns(self, names: tuple[str, ...]) -> list[Column] | None:
         """These columns with a row for each image. None unless all describe images."""
-        found = {n: None if self.places.has_column(n) else self.aligned.column(n) for n in names}
-        lead = self.aligned.lead
+        found = {n: None if self._places.has_column(n) else self._aligned.column(n) for n in names}
+        lead = self._aligned.lead
         columns = [check_complete(c, name, lead) for name, c in found.items() if c is not None]
         return columns if names and len(columns) == len(names) else None
 
-    def stratified(self, names: tuple[str, ...]) -> BuiltinSource:
-        known = tuple(name for name in names if self.aligned.column(name) is not None)
-        if self.places.pool is None or (columns := self._image_columns(known)) is None:
+    def _stratified(self, names: tuple[str, ...]) -> BuiltinSource:
+        known = tuple(name for name in names if self._aligned.column(name) is not None)
+        if self._places.pool is None or (columns := self._image_columns(known)) is None:
             return self
-        return self._at(self.places.stratified(joint_groups(columns, len(self.aligned))))
+        return self._at(self._places.stratified(joint_groups(columns, len(self._aligned))))
 
     def _at(self, places: Places) -> "Patches":
-        return Patches(self.aligned, places, self._pads, self.read_sizes, self.masks)
+        return Patches(self._aligned, places, self._pads, self._read_sizes, self._masks)
 
-    def numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
-        yield from super().numeric_columns()
-        yield from ((n, c.values) for n, c in self._of_images.items() if c.labels is None)
+    def _numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
+        return itertools.chain(numeric(self._places.columns), numeric(self._of_images))
 
-    def table_entries(self) -> Mapping[str, Column]:
-        return self.places.columns
+    def _chunk_ids(self) -> np.ndarray | None:
+        return self._places.chunk_ids()
 
-    def chunk_ids(self) -> np.ndarray | None:
-        return self.places.chunk_ids()
+    def _fixed_tiles(self, indices: np.ndarray) -> tuple["Patches", np.ndarray] | None:
+        return (self, indices) if self._places.is_fixed() else None
 
-    def fixed_tiles(self, indices: np.ndarray) -> tuple["Patches", np.ndarray] | None:
-        return (self, indices) if self.places.is_fixed() else None
-
-    def population(self, by: tuple[str, ...]) -> Population | None:
+    def _population(self, by: tuple[str, ...]) -> Population | None:
         if (columns := self._image_columns(by)) is None:
-            columns = self.places.all_rows(by)
+            columns = self._places.all_rows(by)
             return None if columns is None else Population(columns, None)
-        pool = self.places.pool
-        numbers = np.arange(len(self.aligned)) if pool is None else pool
+        pool = self._places.pool
+        numbers = np.arange(len(self._aligned)) if pool is None else pool
         return Population(
-            [each[numbers] for each in columns], self.aligned.lead.identities()[numbers]
+            [each[numbers] for each in columns], self._aligned.lead.identities()[numbers]
         )
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
-        places = self.places
+    def _partition(self, by: tuple[str, ...]) -> Partition:
+        places = self._places
         if places.pool is None:
-            return super().partition(by)
+            return super()._partition(by)
         if (columns := self._image_columns(by)) is None:
             raise ValueError(
                 f"{places} draws its patches at random, so it is split only by image, by well, by "

@@ -70,7 +70,7 @@ class Rows(BuiltinSource):
         }
         return {"kind": "rows", "counts": digest(self._counts), "fields": fields}
 
-    def details(self) -> Details:
+    def _details(self) -> Details:
         fields = [self._fields[name] for name in sorted(self._fields)]
         return {
             "arrays": lambda: [
@@ -87,7 +87,7 @@ class Rows(BuiltinSource):
         return hash_values(field.fetch(files, rows, Reader(None)))
 
     @property
-    def reads_storage(self) -> bool:  # type: ignore[override]
+    def _reads_storage(self) -> bool:  # type: ignore[override]
         return not self._preloading and any(
             array.chunked or array.remote for f in self._fields.values() for array in f.arrays
         )
@@ -112,7 +112,7 @@ class Rows(BuiltinSource):
         files = self._starts.searchsorted(indices, "right") - 1
         return files, indices - self._starts[files]
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         files, rows = self._locate(indices)
         gpu = reader.gpu
         if self._preloading:
@@ -133,7 +133,7 @@ class Rows(BuiltinSource):
         entries["file_index"] = files
         return entries
 
-    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+    def _patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
         fields = () if self._preloading else self._fields.values()
         return [each for field in fields for each in field.patches_to_read(*self._locate(indices))]
 

@@ -16,6 +16,7 @@ from gpuload.common.options import as_names, check_int
 from gpuload.common.progress import progress
 from gpuload.formats.array import Array
 from gpuload.reading.reader import Reader
+from gpuload.sources.core import tree
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.details import Details
@@ -35,8 +36,8 @@ class TimeWindows(BuiltinSource):
         times: The whole time axis, which the batch's `t` indexes.
     """
 
-    shares_data = True
-    reads_storage = True
+    _shares_data = True
+    _reads_storage = True
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class TimeWindows(BuiltinSource):
         self.channels = {e: [n for v in listed for n in v.names] for e, listed in variables.items()}
         self.times = timeline.times
 
-    def during(self, low: int, high: int) -> "TimeWindows":
+    def _during(self, low: int, high: int) -> "TimeWindows":
         """The windows that lie wholly between these positions in time, and have no gap in them."""
         offsets = np.concatenate([[0], *self._offsets.values()])
         before, after = int(offsets.min()), int(offsets.max())
@@ -108,12 +109,12 @@ class TimeWindows(BuiltinSource):
             del result["times"]
         return result
 
-    def details(self) -> Details:
+    def _details(self) -> Details:
         variables = [each for listed in self._variables.values() for each in listed]
         return {
             "dates": self._hash_dates,
             "variables": lambda: (self._wrap, [*map(self._describe, variables)]),
-            "voxels": self._probe_patches,
+            "voxels": lambda: tree.probe_voxels(self),
         }
 
     def _hash_dates(self) -> str:
@@ -133,14 +134,14 @@ class TimeWindows(BuiltinSource):
     def column(self, name: str) -> Column:
         return Column(self._centres) if name == "t" else super().column(name)
 
-    def partition(self, by: tuple[str, ...]) -> Partition:
+    def _partition(self, by: tuple[str, ...]) -> Partition:
         if by not in ((), ("t",)):
             raise ValueError("time windows overlap, so they can only be split into periods")
         low, high = self._period
 
         def build(kept: np.ndarray) -> TimeWindows:
             first, last = np.flatnonzero(kept)[[0, -1]].tolist()
-            return self.during(low + first, low + last + 1)
+            return self._during(low + first, low + last + 1)
 
         return Partition([Column(self.times[low:high].astype(np.float64))], build, consecutive=True)
 
@@ -164,10 +165,10 @@ class TimeWindows(BuiltinSource):
                 result.append(UnreadPatches(inputs, corners, shape, pads, array.dtype))
         return result
 
-    def patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
+    def _patches_to_read(self, indices: np.ndarray, keys: np.ndarray) -> list[UnreadPatches]:
         return self._patches(self._centres[indices], self._origins(keys))
 
-    def gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
+    def _gather_entries(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Entries:
         t = self._centres[indices]
         origins = self._origins(keys)
         packed = iter(read_all(self._patches(t, origins), reader, together=True))
@@ -311,4 +312,4 @@ def time_windows(
         patch,
         wrap,
     )
-    return source.during(*timeline.period(between))
+    return source._during(*timeline.period(between))

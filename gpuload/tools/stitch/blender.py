@@ -54,12 +54,12 @@ class Blender:
         budget: int,
         passes: int,
     ) -> None:
-        self.names = _array_names(source.aligned.lead.endings(above=0))
-        self._aligned = aligned = source.aligned
+        self.names = _array_names(source._aligned.lead.endings(above=0))
+        self._aligned = aligned = source._aligned
         self.place_names = ("origin", "image_index", *aligned.axes[len(aligned.size) :])
         self._output, self._blend, self._dtype, self._passes = output, blend, dtype, passes
         self._all = len(tiles) == len(source)  # and not a subset
-        self._image, self._corner, _ = source.places.corners_without_keys(tiles)
+        self._image, self._corner, _ = source._places.corners_without_keys(tiles)
         self._by_image = self._image.argsort(kind="stable")
         self._bounds = self._image[self._by_image].searchsorted(np.arange(len(self.names) + 1))
         self.added = np.zeros(len(tiles), np.int32)

@@ -44,8 +44,8 @@ class Stitcher:
         self.path = getattr(output, "path", None)
         self._blender = Blender(source, tiles, output, blend, dtype, budget, passes)
         self.names = self._blender.names
-        self._size = tuple(source.aligned.size.values())
-        self._read_size = source.read_sizes.get(source.aligned.lead_name) or self._size
+        self._size = tuple(source._aligned.size.values())
+        self._read_size = source._read_sizes.get(source._aligned.lead_name) or self._size
         self._output, self._passes = output, passes
         self._writer = Writer()  # its jobs never refer to this stitcher, so dropping it ends them
         self._warned = False
@@ -164,7 +164,7 @@ def stitch(
         memory: For chunks that wait for more tiles. The rest wait on disk.
         overwrite: Replace a zarr store at `path`, or the label, once the result is whole.
     """
-    fixed = isinstance(source, BuiltinSource) and source.fixed_tiles(np.arange(len(source)))
+    fixed = isinstance(source, BuiltinSource) and source._fixed_tiles(np.arange(len(source)))
     if not fixed:
         raise TypeError(
             "stitch needs tiles with fixed places: gl.patches(..., at=gl.grid()), or a part of "
@@ -174,7 +174,7 @@ def stitch(
     dtype, passes = as_dtype(dtype), check_int("passes", passes)
     budget = parse_bytes(memory, "memory")
     names = None if channels is None else as_names(channels)
-    output = _output(fixed[0].aligned, path, ome, names, label, overwrite)
+    output = _output(fixed[0]._aligned, path, ome, names, label, overwrite)
     return Stitcher(*fixed, output, blend, dtype, budget, passes)
 
 
