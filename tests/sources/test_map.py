@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import gpuload as gl
+from gpuload.sources.combine.map import close_workers
 from tests.batches import column, samples
 
 TABLE = {"smiles": ["C" * n for n in range(1, 31)], "weight": np.arange(30.0)}
@@ -115,7 +116,7 @@ def test_a_data_loaders_workers_do_not_share_ours():
     assert source[3]["value"] == 3
     batches = torch.utils.data.DataLoader(source, 4, num_workers=2, multiprocessing_context="fork")
     assert torch.cat([batch["value"] for batch in batches]).tolist() == list(range(60))
-    source.close()
+    close_workers(source)
 
 
 @QUIET
