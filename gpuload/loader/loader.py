@@ -23,6 +23,7 @@ from gpuload.loader.stages import Stages
 from gpuload.prefetcher import MEMORY, PrefetchIterator
 from gpuload.reading.cache import Cache
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
+from gpuload.reading.routes import RouteName
 from gpuload.runtime import device as devices
 from gpuload.runtime.device import Cuda, DeviceLike
 from gpuload.runtime.turns import Limits
@@ -33,7 +34,7 @@ from gpuload.sampling.rules import Rule
 from gpuload.sampling.state import Sampler
 from gpuload.sources.combine.map import close_workers, count_failures, start_workers
 from gpuload.sources.core import tree
-from gpuload.sources.core.adapters import as_source
+from gpuload.sources.core.adapters import SourceLike, as_source
 
 _PLANNED_BATCHES = 8  # to estimate what a local shuffle saves
 
@@ -67,7 +68,7 @@ class Loader:
 
     def __init__(
         self,
-        source: Any,
+        source: SourceLike,
         batch_size: int,
         transform: Callable[..., Any] | None = None,
         shuffle: bool = False,
@@ -82,7 +83,7 @@ class Loader:
         memory: int | str = MEMORY,
         timeout: float | None = None,
         head_start: bool | None = None,
-        route: str = "auto",
+        route: RouteName = "auto",
         device_memory: int | str = DEVICE_MEMORY,
         cache: Cache | int | str | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -95,7 +96,7 @@ class Loader:
             dataloader_options.refuse_sampler(sampler)
         if transform is not None and not callable(transform):
             raise TypeError(f"transform={transform!r} is not callable: join steps with T.compose")
-        self.source = source
+        self.source: Any = source
         self.transform = transform
         self._source = as_source(source, collate_fn, check_int("threads", threads))
         self.batch_size = check_int("batch_size", batch_size)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from gpuload.common.options import parse_bytes
@@ -18,18 +19,18 @@ from gpuload.reading.cache import Cache, shared_cache
 from gpuload.reading.host import whole
 from gpuload.reading.plan.windows import Pad, Windows, padding
 from gpuload.reading.reader import DEVICE_MEMORY, Reader
-from gpuload.reading.routes import Route
+from gpuload.reading.routes import Route, RouteName
 from gpuload.runtime import device as devices
 from gpuload.runtime.device import Cuda, DeviceLike
 
 
 def read(
     array: Any,
-    origins: Any,
+    origins: ArrayLike,
     shape: Sequence[int],
     device: DeviceLike = None,
     pad: Pad = None,
-    route: str = "auto",
+    route: RouteName = "auto",
     out: Tensor | None = None,
     *,
     device_memory: int | str = DEVICE_MEMORY,

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from gpuload.errors import FallbackWarning, RouteError
 from gpuload.formats.array import Array
@@ -16,7 +16,8 @@ from gpuload.reading.native import library
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.device import Cuda
 
-ROUTES = ("auto", "gds", "staged", "host")
+RouteName = Literal["auto", "gds", "staged", "host"]
+ROUTES = get_args(RouteName)
 NO_ROOM = "the GPU has no room for the workspace that device_memory allows"
 # These two were fitted to an H200 with 16 cores. `benchmarks/gpu.sh` times both sides of them.
 _LARGE_CHUNK_BYTES = 1 << 20

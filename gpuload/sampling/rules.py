@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names, check_fraction, check_int, check_weights
@@ -113,9 +114,9 @@ def _groups(source: Any, option: str, given: Any) -> np.ndarray | None:
 
 def sampler(
     *,
-    weights: Any = None,
-    balance: Any = None,
-    group: Any = None,
+    weights: ArrayLike | None = None,
+    balance: ArrayLike | None = None,
+    group: ArrayLike | None = None,
     mix: float = 0.0,
     steps: int | None = None,
     local: int | None = None,

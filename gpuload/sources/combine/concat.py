@@ -17,7 +17,7 @@ from gpuload.reading.reader import Reader
 from gpuload.sources.combine.promotion import common_dtype
 from gpuload.sources.combine.wrapper import part
 from gpuload.sources.core import batch, tree
-from gpuload.sources.core.adapters import as_source
+from gpuload.sources.core.adapters import SourceLike, as_source
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.source import Source
@@ -236,7 +236,7 @@ def _check_channel_order(joined: Concat) -> None:
                 )
 
 
-def concat(sources: Iterable[Any], weights: Sequence[float] | None = None) -> Concat:
+def concat(sources: Iterable[SourceLike], weights: Sequence[float] | None = None) -> Concat:
     """The samples of several sources, one after the other. A batch is still read by one plan.
 
     The sources must have the same entries. The batch gains `source_index`.

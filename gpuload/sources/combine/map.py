@@ -6,7 +6,7 @@ import inspect
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from gpuload.runtime.cores import thread_count
 from gpuload.runtime.processes import Workers
 from gpuload.sources.combine.wrapper import Wrapper
 from gpuload.sources.core import tree
-from gpuload.sources.core.adapters import DatasetSource, as_source
+from gpuload.sources.core.adapters import DatasetSource, SourceLike, as_source
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.collate import Failure, Uncollated
@@ -178,12 +178,12 @@ def _takes_seed(function: Any) -> bool:
 
 
 def map(
-    source: Any,
+    source: SourceLike,
     fn: Callable[..., Any] | None = None,
     *,
     workers: int | None = None,
     processes: bool = False,
-    on_error: str = "raise",
+    on_error: Literal["raise", "replace"] = "raise",
     max_failures: int | float = 100,
     ragged: str | Iterable[str] = (),
 ) -> Map:

@@ -11,7 +11,7 @@ from gpuload.reading.reader import Reader
 from gpuload.sources.combine.related import Partners, Relation, related
 from gpuload.sources.combine.wrapper import Wrapper
 from gpuload.sources.core import batch, tree
-from gpuload.sources.core.adapters import as_source
+from gpuload.sources.core.adapters import SourceLike, as_source
 from gpuload.sources.core.batch import Entries
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.details import Details
@@ -99,7 +99,7 @@ class Views(Wrapper):
         return Views(inner, self._relations)
 
 
-def views(source: Any, **relations: Relation) -> Views:
+def views(source: SourceLike, **relations: Relation) -> Views:
     """Each sample as an anchor, with one related sample for each further view.
 
     Every entry comes once for each view, as in "anchor_image" and "positive_image". `T.views`

@@ -6,11 +6,11 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
 from gpuload.common.fingerprint import digest
 from gpuload.reading.reader import Reader
@@ -28,6 +28,17 @@ from gpuload.tables.table import Table
 Collate = Callable[[list[Any]], Any]
 _VALUES_HASHED = 1 << 22  # of an array that serves as a dataset
 _PROBES = 64  # items that stand for a whole sequence in its identity
+
+
+class Indexable(Protocol):
+    """A sequence, an array or a map-style dataset."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+SourceLike = Source | Indexable | Dataset[Any] | Table | str | os.PathLike[str]
 
 
 class TableSource(BuiltinSource):

@@ -3,18 +3,20 @@
 import operator
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Generic, TypeVar
 
 from gpuload.common.options import check_int
 
+Item = TypeVar("Item")
 
-class Indexed:
+
+class Indexed(Generic[Item]):
     """See `gl.indexed`."""
 
-    def __init__(self, iterator: Iterator[Any], length: int | None) -> None:
+    def __init__(self, iterator: Iterator[Item], length: int | None) -> None:
         self._iterator = iterator
         self._length = length
-        self._items: list[Any] = []
+        self._items: list[Item] = []
         self._error: Exception | None = None
         self._ended = False
         self._lock = threading.Lock()
@@ -50,7 +52,7 @@ class Indexed:
     def __bool__(self) -> bool:
         return True
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Item:
         number = operator.index(index)
         number += len(self) if number < 0 else 0
         if number >= 0 and (self._length is None or number < self._length):
@@ -66,7 +68,7 @@ class Indexed:
         raise IndexError(f"item {index} is out of range: there are {known:,}")
 
 
-def indexed(iterable: Iterable[Any], length: int | None = None) -> Indexed:
+def indexed(iterable: Iterable[Item], length: int | None = None) -> Indexed[Item]:
     """A sequence of an iterable's items. It is consumed once, and only as far as needed.
 
     The items are kept in memory. Use small ones, such as paths, and do costly work in `gl.map`.

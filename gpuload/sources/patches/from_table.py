@@ -3,7 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from gpuload.tables import opening
 from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
-_BORDERS = (None, "drop", "shift", "pad", "error")
+Border = Literal["drop", "shift", "pad", "error"]
 _TIME_LIKE_NAMES = ("frame", "time", "timepoint", "time_index", "t_index")
 _ROWS_AT_ONCE = 1 << 19
 _MAX_COORDINATE = 2**53  # up to here, float64 holds every integer
@@ -273,7 +273,7 @@ def _batch_columns(
 
 
 def _placement(where: Any, options: _Options) -> Placement:
-    check_choice("border", options.border, _BORDERS)
+    check_choice("border", options.border, (None, *get_args(Border)))
     if not isinstance(options.downsample, numbers.Real) or not options.downsample > 0:
         raise ValueError(f"downsample={options.downsample!r} must be a number above 0")
     options = options._replace(coordinates=by_axis(options.coordinates))
@@ -286,7 +286,7 @@ def _placement(where: Any, options: _Options) -> Placement:
 def centers(
     table: Any,
     *,
-    border: str | None = None,
+    border: Border | None = None,
     image: str | Sequence[str] | None = None,
     channel: str | None = None,
     columns: str | Sequence[str] | Mapping[str, str] | None = None,
@@ -317,7 +317,7 @@ def centers(
 def corners(
     table: Any,
     *,
-    border: str | None = None,
+    border: Border | None = None,
     image: str | Sequence[str] | None = None,
     channel: str | None = None,
     columns: str | Sequence[str] | Mapping[str, str] | None = None,

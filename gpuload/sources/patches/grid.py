@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from gpuload.runtime.turns import Turn
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest
 from gpuload.sources.patches.placement import PatchCorners, Placement, Places
+
+Border = Literal["shift", "pad", "drop"]
 
 
 class GridPlaces(Places):
@@ -129,7 +131,7 @@ def _steps(aligned: AlignedImages, overlap: Any, has_room: np.ndarray) -> np.nda
 def grid(
     overlap: float | Sequence[float] | Mapping[str, float] = 0,
     *,
-    border: str = "shift",
+    border: Border = "shift",
     mask: Any = None,
     min_share: float = 0.0,
     test: ForegroundTest | None = None,
@@ -149,7 +151,7 @@ def grid(
         test: Takes the mask's values as (C, ...), and returns True for foreground. By default,
             foreground is whatever is not 0. It may depend on the whole mask, as Otsu's does.
     """
-    check_choice("border", border, ("shift", "pad", "drop"))
+    check_choice("border", border, get_args(Border))
     fraction = check_fraction("min_share", min_share)
     text = f"grid(overlap={overlap})"
     if mask is None and (min_share or test):
