@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from gpuload.tools.bench import bench
     from gpuload.tools.check.check import check
     from gpuload.tools.info import info
+    from gpuload.tools.migrate.migrate import migrate
     from gpuload.tools.show import show
     from gpuload.tools.stats import stats
     from gpuload.tools.stitch.stitcher import stitch
@@ -60,6 +61,7 @@ __all__ = [
     "indexed",
     "info",
     "map",
+    "migrate",
     "open_array",
     "patches",
     "prefetch",
@@ -84,6 +86,7 @@ _DEFERRED = {
     "bench": "tools.bench",
     "check": "tools.check.check",
     "info": "tools.info",
+    "migrate": "tools.migrate.migrate",
     "rows": "sources.rows.source",
     "show": "tools.show",
     "stats": "tools.stats",

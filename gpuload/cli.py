@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from gpuload.common.terminal import printable
@@ -13,6 +13,7 @@ from gpuload.tools.bench import bench
 from gpuload.tools.check.check import check
 from gpuload.tools.check.finding import Finding
 from gpuload.tools.info import info
+from gpuload.tools.migrate.migrate import migrate
 from gpuload.tools.stats import stats
 from gpuload.version import __version__
 
@@ -21,6 +22,13 @@ _SUMMARIES = {
     "bench": "measure how fast random patches come from a store",
     "stats": "compute normalization statistics into a side file",
     "check": "report what is installed, then verify and time every route that can run",
+}
+_MIGRATE = "copy a checkpoint or a pickle, and convert the recipes of earlier releases in it"
+_TOOLS: dict[str, Callable[..., Mapping[str, Any]]] = {
+    "info": info,
+    "bench": bench,
+    "stats": stats,
+    "migrate": migrate,
 }
 _MISTAKES = (OSError, ValueError, TypeError, IndexError, RuntimeError, ImportError)
 
@@ -60,6 +68,10 @@ def _parser() -> argparse.ArgumentParser:
         else:
             add("--device", help="such as cuda:1; by default CUDA where there is one")
         add("--json", action="store_true", help="print one JSON object")
+    add = commands.add_parser("migrate", help=_MIGRATE, description=_MIGRATE).add_argument
+    add("old", help="a pickle or a file from torch.save, which you trust; it is only read")
+    add("new", help="the file to write; it must not exist")
+    add("--json", action="store_true", help="print one JSON object")
     return parser
 
 
@@ -102,7 +114,7 @@ def _run(command: str, options: dict[str, Any], as_json: bool) -> int:
         return _check(options, as_json)
     if options.get("patch"):
         options["patch"] = " ".join(options["patch"])
-    result = {"info": info, "bench": bench, "stats": stats}[command](**options)  # type: ignore[operator]
+    result = _TOOLS[command](**options)
     if as_json:
         print(json.dumps(result, indent=2))
         return 0

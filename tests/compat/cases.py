@@ -3,18 +3,13 @@
 Paths are relative to the folder that `data.write` filled. Every name starts with its area.
 """
 
-import contextlib
 import functools
-import glob
-import itertools
 import os
-import pkgutil
-import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import pytest
+import pandas as pd
 import torch
 import zarr
 
@@ -29,14 +24,14 @@ ROLES = {"masks": ["mask"], "points": ["points"]}
 class Case(NamedTuple):
     make: Callable
     use: Callable  # takes the object, and returns what is compared
-    warm: Callable | None = None  # what happens before the second pickle, if not `use`
+    since: str  # the first release that can make it
 
 
 CASES = {}
 
 
-def add(area, use, makers, warm=None):
-    CASES.update({f"{area}-{name}": Case(make, use, warm) for name, make in makers.items()})
+def add(area, use, makers, since="924aafd"):
+    CASES.update({f"{area}-{name}": Case(make, use, since) for name, make in makers.items()})
 
 
 # Transforms
@@ -182,6 +177,126 @@ add(
 )
 # Inductor is slow, and rounds differently, so this one is not called.
 add("transforms", lambda made: call(made.uncompiled), {"inductor": lambda: T.compile(short())})
+
+# A recipe's text does not hold these options, or not all of their digits.
+THIRDS = np.array([1, 2, 4]) / 3
+UNPRINTED = {
+    "arrays": lambda: T.compose(
+        T.normalize(THIRDS * 100, THIRDS.astype("float32")),
+        T.normalize_range("index", THIRDS * 1000),
+        T.random_affine(THIRDS[:2] * 50, spacing=THIRDS[1:], fill=np.float32(0.1)),
+        T.one_of(T.random_gain(), T.random_offset(), T.random_flip(), weights=THIRDS),
+        T.zoom(THIRDS[1:]),
+        T.center_crop(np.array([7, 9])),
+        **ROLES,
+    ),
+    "series": lambda: T.normalize(pd.Series(THIRDS), pd.Series(THIRDS * 7)),
+    "containers": lambda: T.compose(
+        T.center_crop(torch.Size([9, 8]), on=dict.fromkeys(["image", "mask", "points"]).keys()),
+        T.random_gain(channels=range(1, 3), per_channel=np.True_),
+        T.pad(by=np.int64(1), fill=float("-inf")),
+        **ROLES,
+    ),
+    "callables": lambda: T.compose(
+        user_code.AddNumber(3),
+        T.one_of(user_code.AddNumber(5), T.apply(functools.partial(torch.clamp, min=9, max=99))),
+        T.apply(torch.nn.Sequential(torch.nn.AvgPool2d(3, 1, 1), torch.nn.ReLU()), on="image"),
+        T.apply(functools.partial(T.functional.gain, factor=torch.full((4, 1), 1.5))),
+        T.views(a=user_code.AddNumber(7), b=T.apply(user_code.halve)),
+    ),
+    "compile_function": lambda: T.compile(user_code.add_noise, backend="eager"),
+}
+add("transforms", call, UNPRINTED)
+
+
+def mixed():
+    """Its inverse holds only some of its steps."""
+    steps = T.random_gain(), user_code.add_noise, T.one_of(T.random_noise(), T.random_flip(p=1))
+    return T.compose(*steps, T.random_affine(25), **ROLES)
+
+
+def undo_mixed(inverse):
+    moved = call(mixed())
+    return inverse({name: moved[name] for name in ("image", "points")}, keys())
+
+
+add(
+    "transforms",
+    undo_mixed,
+    {"invert_mixed": lambda: T.invert(mixed(), points=["points"], valid="valid")},
+)
+add("transforms", undo_mixed, {"invert_without_names": lambda: T.invert(mixed())})
+
+
+def own_steps():
+    """Imported here, since the first release has no `T.step`."""
+    from tests.compat import user_steps
+
+    return user_steps
+
+
+def twisted(**options):
+    return T.warp(user_code.slant, user_code.unslant, slope=(-0.4, 0.4), **options)
+
+
+def with_flows(transform):
+    batch = data.batch(2)
+    return transform(batch | {"flows": batch["image"][:, :2].float()}, keys())
+
+
+def undo_warp(inverse):
+    return inverse(call(T.compose(twisted(), T.random_resized_crop(8), **ROLES)), keys())
+
+
+add(
+    "transforms",
+    call,
+    {
+        "own_step": lambda: own_steps().add_wave((1, 9), kind=torch.cos, p=0.7, channels=[0, 2]),
+        "own_step_defaults": lambda: own_steps().add_wave(on="image"),
+        "own_step_undecorated": lambda: T.step(user_code.roll, static="by")(by=(1, 2), gain=2),
+        "warp": lambda: T.compose(twisted(axes=(-2, -1), fill=3, mask_fill=2, p=0.8), **ROLES),
+        "warp_one_way": lambda: T.warp(
+            user_code.slant, slope=0.25, static="slope", padding="border", on="image"
+        ),
+        "random_resized_crop": lambda: T.compose(
+            T.random_resized_crop((8, 9), (0.3, 0.9), p=0.8), **ROLES
+        ),
+        "random_invert_threshold": lambda: T.random_invert(255, threshold=120),
+        "apply_draw": lambda: T.apply(
+            user_code.scale_and_shift, draw={"scale": (1, 2), "shift": [(0, 1), (3, 4), 5]}, p=0.6
+        ),
+        "apply_moves": lambda: T.compose(T.apply(user_code.mirror, moves=True), masks=["mask"]),
+        "views_repeated": lambda: T.compose(
+            T.views(large=T.repeat(short(), 2), small=T.repeat(T.random_crop(5), 3), same=short()),
+            **ROLES,
+        ),
+        "compile_repeat": lambda: T.compile(T.repeat(T.random_gain(), 2), backend="eager"),
+    },
+    since="60f4ece",
+)
+add(
+    "transforms",
+    with_flows,
+    {"vectors": lambda: T.compose(T.random_affine(40), **ROLES, vectors=["flows"])},
+    since="60f4ece",
+)
+add(
+    "transforms",
+    lambda transform: transform((data.batch(2)["image"], data.batch(2)["mask"]), keys()),
+    {"tuples": lambda: T.compose(T.random_flip(), T.random_gain(on=0), masks=[1])},
+    since="60f4ece",
+)
+add(
+    "transforms",
+    undo_warp,
+    {
+        "invert_warp": lambda: T.invert(
+            T.compose(twisted(), T.random_resized_crop(8), **ROLES), (12, 14), valid="valid"
+        )
+    },
+    since="60f4ece",
+)
 
 
 # Sources
@@ -422,30 +537,6 @@ add(
 )
 
 
-def error(path):
-    return pkgutil.resolve_name(path)("a message")
-
-
-def use_error(raised):
-    kinds = (gl.ReadError, gl.RouteError, gl.FallbackWarning, gl.StallWarning, ValueError)
-    return {"text": str(raised), "kinds": [isinstance(raised, kind) for kind in kinds]}
-
-
-# The last four are private, but users catch them as their bases.
-ERRORS = {
-    "ReadError": ("formats", "gpuload"),
-    "RouteError": ("formats", "gpuload"),
-    "FallbackWarning": ("formats", "gpuload"),
-    "StallWarning": ("formats", "gpuload"),
-    "FileChangedError": ("formats", "gpuload.formats.storage.files"),
-    "AxesError": ("formats", "gpuload.sources.images"),
-    "WorkerError": ("loader", "gpuload.sources.processes"),
-    "StartError": ("reading", "gpuload.reading.cuda.engine"),
-}
-for name, (area, module) in ERRORS.items():
-    add(f"{area}-error", use_error, {name: functools.partial(error, f"{module}:{name}")})
-
-
 # Loaders
 
 SAMPLERS = {
@@ -457,10 +548,6 @@ SAMPLERS = {
     "local": {"local": 2},
     "steps": {"steps": 3},
 }
-
-
-def sampled(name):
-    return loader(corners(), sampler=gl.sampler(**SAMPLERS[name]))
 
 
 def augmented(**options):
@@ -492,48 +579,10 @@ def resumed():
     return made
 
 
-def use_place(sampler):
-    state = sampler.state_dict()
-    sampler.load_state_dict(state | {"epoch": 2})
-    sampler.set_epoch(3)
-    return [state, sampler.state_dict()]
-
-
-def report():
-    made = loader(cells(), cache="1MB", sampler=gl.sampler(local=2))
-    two_epochs(made)
-    return made.explain()
-
-
 def use_report(made):
     """Times vary, and so does how far a loader has read ahead."""
     repr(made)
     return {name: getattr(made, name) for name in ("device", "batches", "samples", "failures")}
-
-
-def use_finding(finding):
-    str(finding)
-    return {name: getattr(finding, name) for name in ("name", "status", "remedy")}
-
-
-def finding():
-    with contextlib.closing(gl.check("v3.zarr", "cpu")) as findings:
-        return next(findings)
-
-
-def tiles():
-    return gl.patches(slides(), (16, 12), gl.grid(2))
-
-
-def add_tiles(stitcher, count=2):
-    """Too few to finish an image: a pickle does not hold the unfinished store."""
-    for batch in itertools.islice(loader(tiles(), 2, shuffle=False), count):
-        stitcher.add(batch, batch["image"].float())
-    with pytest.raises(ValueError):
-        stitcher.close()
-    for unfinished in glob.glob("stitched.zarr.*"):
-        shutil.rmtree(unfinished)
-    return {"names": stitcher.names, "path": stitcher.path.name}
 
 
 add(
@@ -553,32 +602,14 @@ add(
         "collate_fn": lambda: loader(range(10), collate_fn=user_code.collate_sum),
         "table": lambda: loader(gl.table("patches.csv")),
     },
-    warm=stop_in_second_epoch,
 )
-add("loader", resume, {"mid_epoch": augmented}, warm=stop_in_second_epoch)
+add("loader", resume, {"mid_epoch": augmented})
 add(
     "loader-sampler",
     lambda rule: two_epochs(loader(corners(), sampler=rule)),
     {name: functools.partial(gl.sampler, **options) for name, options in SAMPLERS.items()},
 )
-add(
-    "loader-place",
-    use_place,
-    {name: lambda name=name: sampled(name).sampler for name in ("balance", "group", "local")}
-    | {
-        "table": lambda: loader(gl.table("patches.csv")).sampler,
-        "dataset": lambda: loader(range(9)).sampler,
-    },
-)
-add("loader", use_report, {"report": report})
-add("loader", use_finding, {"finding": finding})
 add("loader", list, {"prefetch": lambda: gl.prefetch([torch.arange(3)] * 2, device="cpu")})
-add(
-    "loader",
-    add_tiles,
-    {"stitcher": lambda: gl.stitch(tiles(), "stitched.zarr")},
-    warm=functools.partial(add_tiles, count=1),
-)
 
 
 # Reading
@@ -600,11 +631,3 @@ add("reading", lambda route: route.name, {"route": lambda: gl.explain_route("v3.
 
 def hyperparameters():
     return {"transform": short(), "source": triplets(), "loader": augmented(), "rate": 0.1}
-
-
-def use_hyperparameters(saved):
-    return {
-        "transform": call(saved["transform"]),
-        "source": use_source(saved["source"]),
-        "loader": two_epochs(saved["loader"]),
-    }

@@ -1,14 +1,16 @@
-"""Record what the released gpuload (commit 924aafd) gives, and what it pickles.
+"""Record a release's results, its pickled recipes and a Lightning checkpoint.
 
-    PYTHONPATH=path/to/924aafd python tests/compat/record.py
+    PYTHONPATH=path/to/release python tests/compat/record.py RELEASE
 
-Run it only with that commit, and only to add a case. It needs Lightning.
+RELEASE is its name in `recording.RELEASES`. Run it again to add a case. It needs Lightning.
 """
 
 import io
 import json
 import os
 import pickle
+import pickletools
+import struct
 import sys
 import tempfile
 import zipfile
@@ -40,97 +42,74 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), self.hparams.rate)
 
 
-class NameCollector(pickle.Unpickler):
-    """Loads a pickle, and adds each of gpuload's classes and functions in it to `names`."""
-
-    def __init__(self, pickled, names):
-        super().__init__(io.BytesIO(pickled))
-        self.names = names
-
-    def find_class(self, module, name):
-        if module.startswith("gpuload"):
-            self.names.add(f"{module}:{name}")
-        return super().find_class(module, name)
-
-
-def from_here(text):
-    """Take this run's folder and server out of a string."""
-    if text == Path.cwd().name:  # a part of a `Path`. An absolute part discards those before it.
-        return recording.FOLDER
-    text = text.replace(os.environ[cases.SERVER], recording.URL)
-    return text.replace(os.getcwd(), recording.FOLDER)
+def without_this_folder(pickled):
+    """Rename this run's folder in each string of a pickle. Frames are optional, and left out."""
+    operations = list(pickletools.genops(pickled))
+    ends = [start for _, _, start in operations[1:]] + [len(pickled)]
+    parts = []
+    for (operation, value, start), end in zip(operations, ends, strict=True):
+        if "UNICODE" in operation.name:
+            text = value.replace(os.getcwd(), "/recorded").replace(Path.cwd().name, "recorded")
+            parts.append(pickle.BINUNICODE + struct.pack("<I", len(text.encode())) + text.encode())
+        elif operation.name != "FRAME":
+            parts.append(pickled[start:end])
+    return b"".join(parts)
 
 
-def pickles_of(case):
-    """Before use and, if that changes it, after."""
-    made = case.make()
-    found = {"fresh": pickle.dumps(made)}
-    (case.warm or case.use)(made)
-    if (used := pickle.dumps(made)) != found["fresh"]:
-        found["used"] = used
-    return found
-
-
-def record_checkpoint():
+def record_checkpoint(path):
     model = Model(**cases.hyperparameters())
     quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
     trainer = lightning.Trainer(accelerator="cpu", max_steps=2, **quiet)
     trainer.fit(model, model.hparams.loader)
     trainer.save_checkpoint("model.ckpt")
-    saved = Path("model.ckpt").read_bytes()
-    recording.CHECKPOINT.write_bytes(recording.rewrite_checkpoint(saved, from_here))
-    loaded = torch.load("model.ckpt", weights_only=False)
-    return summary.summarize(cases.use_hyperparameters(loaded["hyper_parameters"]))
+    result = io.BytesIO()
+    with zipfile.ZipFile("model.ckpt") as old, zipfile.ZipFile(result, "w") as new:
+        for name in old.namelist():
+            content = old.read(name)
+            if name.endswith("/data.pkl"):
+                content = without_this_folder(content)
+            new.writestr(zipfile.ZipInfo(name), content)
+    path.write_bytes(result.getvalue())
 
 
-def public_names():
-    """Where each public class and function was defined."""
-    modules = (gl, gl.transforms, gl.transforms.functional)
-    values = [getattr(module, name) for module in modules for name in module.__all__]
-    return sorted({f"{value.__module__}:{value.__name__}" for value in values if callable(value)})
+def record_recipes(release, path):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name in recording.recipes_of(release):
+            pickled = pickle.dumps(cases.CASES[name].make())
+            archive.writestr(zipfile.ZipInfo(name), pickled, zipfile.ZIP_DEFLATED)
 
 
-def record(archive):
-    results, pickled_names, described = {}, set(), {}
+def record_results(release, path):
+    """A result is recorded once, and again only in a release that changes it."""
+    releases = recording.up_to(release)
+    results = {"rounding": summary.rounding()}
     for name, case in cases.CASES.items():
-        results[name] = summary.summarize(case.use(case.make()))
-        try:
-            pickles = pickles_of(case)
-        except (AttributeError, TypeError) as error:
-            print(f"{name} cannot be pickled: {error}")
+        if case.since not in releases:
             continue
-        for stage, pickled in pickles.items():
-            result = summary.summarize(case.use(NameCollector(pickled, pickled_names).load()))
-            member = f"{name}-{stage}"
-            described[member] = name
-            if result != results[name]:
-                results[member] = result
-            stored = recording.rewrite_pickle(pickled, from_here)
-            assert Path.cwd().name.encode() not in stored, member
-            archive.writestr(zipfile.ZipInfo(member), stored, zipfile.ZIP_DEFLATED)
-    return results | {
-        "checkpoint": record_checkpoint(),
-        "pickles": described,
-        "pickled names": sorted(pickled_names),
-        "public names": public_names(),
-        "rounding": summary.rounding(),
-    }
-
-
-def main():
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        recording.served(folder) as url,
-        recording.inside(folder, url),
-        zipfile.ZipFile(recording.PICKLES, "w") as archive,
-    ):
-        results = record(archive)
+        result = summary.summarize(case.use(case.make()))
+        earlier = recording.latest(name, releases[:-1])
+        if earlier is None or not summary.same(result, recording.results(earlier)[name]):
+            results[name] = result
     lines = [
         f"{json.dumps(name)}: {json.dumps(value, separators=(',', ':'))}"
         for name, value in results.items()
     ]
-    recording.RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main(release):
+    files = recording.FIXTURES / release
+    files.mkdir(exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        recording.served(folder) as url,
+        recording.inside(folder, url),
+    ):
+        record_results(release, files / "results.json")
+        record_recipes(release, files / "recipes.zip")
+        if not (files / "lightning.ckpt").exists():
+            record_checkpoint(files / "lightning.ckpt")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

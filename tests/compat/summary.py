@@ -77,10 +77,18 @@ def summarize(result):
     return {name: _summarize_leaves(leaves) for name, leaves in named.items()}
 
 
+def _comparable(found, recorded):
+    """A state may record more than it did."""
+    return {name: v for name, v in found.items() if name in recorded or "/details/" not in name}
+
+
+def same(found, recorded):
+    """Whether two summaries are identical."""
+    return _comparable(found, recorded) == recorded
+
+
 def assert_matches(result, recorded, recorded_rounding):
-    found = summarize(result)
-    # A state may record more than it did.
-    found = {name: v for name, v in found.items() if name in recorded or "/details/" not in name}
+    found = _comparable(summarize(result), recorded)
     assert found.keys() == recorded.keys(), f"names differ: {found.keys() ^ recorded.keys()}"
     for name, old in recorded.items():
         new = found[name]

@@ -13,6 +13,35 @@ def halve(image):
     return image / 2
 
 
+class AddNumber:
+    def __init__(self, number):
+        self.number = number
+
+    def __call__(self, batch, keys):
+        return batch | {"image": batch["image"] + self.number}
+
+
+def scale_and_shift(image, scale, shift):
+    return image * scale[:, None, None, None] + shift[:, :, None, None]
+
+
+def mirror(image):
+    return image.flip(-1)
+
+
+def roll(image, by, gain):
+    return image.roll(by, (2, 3)) * gain
+
+
+def slant(coords, slope):
+    y, x = coords
+    return y, x + slope * y
+
+
+def unslant(coords, slope):
+    return slant(coords, -slope)
+
+
 def is_bright(pixels):
     return pixels[0] > 120
 

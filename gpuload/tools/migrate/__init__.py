@@ -1,0 +1,1 @@
+"""`gpuload migrate`: convert the pickled recipes of earlier releases."""
