@@ -7,7 +7,7 @@ the kernel that consumes it and gives the same bits on every device.
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -65,9 +65,27 @@ def as_keys(rng: Tensor | torch.Generator | None, count: int) -> Tensor:
     """
     if rng is None:
         return keys(count)
-    if isinstance(rng, torch.Generator):
-        return torch.randint(2**62, (count,), generator=rng, device=rng.device)
-    return rng
+    # Tensors go first, since Dynamo cannot ask whether one is a generator.
+    if isinstance(rng, Tensor) or not isinstance(rng, torch.Generator):
+        return rng
+    return torch.randint(2**62, (count,), generator=rng, device=rng.device)
+
+
+def keys_for(batch: Tensor, rng: Tensor | torch.Generator | None, name: str = "keys") -> Tensor:
+    """`as_keys`, checked against a tensor of samples and on its device. Errors speak of `name`."""
+    found = as_keys(rng, batch.shape[0])
+    if not isinstance(found, Tensor) or found.dtype != torch.int64:
+        kind = found.dtype if isinstance(found, Tensor) else type(found).__name__
+        raise TypeError(
+            f"{name} must be an int64 tensor or a torch.Generator, not {kind}: use "
+            "gl.random.keys(B, seed)"
+        )
+    if found.shape != batch.shape[:1]:
+        raise ValueError(
+            f"{name} has shape {tuple(found.shape)}, but the batch is {tuple(batch.shape)}: give "
+            "one key for each sample"
+        )
+    return found.to(batch.device, non_blocking=batch.device.type != "cpu")
 
 
 def key_of(seed: int) -> np.ndarray:
@@ -75,7 +93,7 @@ def key_of(seed: int) -> np.ndarray:
     return np.array([operator.index(seed) % 2**64], np.uint64).view(np.int64)
 
 
-def fold(keys: Int64, n: Any) -> Int64:
+def fold(keys: Int64, n: int | Int64) -> Int64:
     """Derive keys that are independent of `keys`, and of those for any other integer `n`.
 
     The same keys always give the same draw, so a step that draws twice folds in 0, then 1.
@@ -95,7 +113,7 @@ def stream(seeds: Tensor, shape: Shape) -> Tensor:
     return _hash(seeds[(..., *[None] * len(shape))] + counter)
 
 
-def below(keys: Int64, limit: Any) -> Int64:
+def below(keys: Int64, limit: int | Int64) -> Int64:
     """Draw one integer in [0, limit) per key."""
     return _high_bits(_hash(_hash(keys) + 1), 63) % limit
 
@@ -121,14 +139,29 @@ def to_normal(random_bits: Tensor) -> Tensor:
     return torch.sqrt(-2.0 * torch.log(area)) * torch.cos(angle)
 
 
-def uniform(keys: Tensor, shape: Shape = ()) -> Tensor:
-    """Draw from [0, 1): float32, (B, *shape), on the device of `keys`."""
-    return to_uniform(bits(keys, shape))
+def uniform(
+    keys: Tensor | torch.Generator, shape: Shape = (), *, count: int | None = None
+) -> Tensor:
+    """Draw from [0, 1): float32, (B, *shape), on the device of `keys`.
+
+    A generator needs `count`, which is B.
+    """
+    return to_uniform(bits(_given_keys(keys, count), shape))
 
 
-def normal(keys: Tensor, shape: Shape = ()) -> Tensor:
-    """Draw from the standard normal: float32, (B, *shape), on the device of `keys`."""
-    return to_normal(bits(keys, shape))
+def normal(
+    keys: Tensor | torch.Generator, shape: Shape = (), *, count: int | None = None
+) -> Tensor:
+    """Draw from the standard normal. The arguments and the shape are as in `uniform`."""
+    return to_normal(bits(_given_keys(keys, count), shape))
+
+
+def _given_keys(keys: Tensor | torch.Generator, count: int | None) -> Tensor:
+    if count is not None:
+        return as_keys(keys, count)
+    if not isinstance(keys, Tensor):
+        raise TypeError(f"a draw needs keys, or a generator and count=, not only {keys!r}")
+    return keys
 
 
 def table(keys: Tensor) -> Tensor:

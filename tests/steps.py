@@ -111,6 +111,7 @@ RANDOM = {
         {"draw": {"angle": (-9, 9)}},
     ),
     "random_gamma": (T.random_gamma, {"gamma": (0.5, 0.9)}, {"gamma": 1.1}),
+    "random_gamma in range": (T.random_gamma, {"keep_range": True}, {"gamma": 0.5}),
     "random_gain": (T.random_gain, {"gain": (2, 3), "per_channel": True}, {"gain": 0.5}),
     "random_offset": (T.random_offset, {"channels": 1}, {"offset": 5}),
     "random_contrast": (T.random_contrast, {}, {"contrast": 2}),
@@ -151,7 +152,7 @@ CHAINS = {
         *("random_contrast", "random_histogram_shift", "random_channel_shift", "random_blur"),
         *("random_sharpen", "random_low_resolution", "random_multiplicative_noise"),
         *("random_cutout", "random_channel_dropout", "random_noise", "compose"),
-        "random_invert above",
+        *("random_invert above", "random_gamma in range"),
     ),
     "statistics": (
         *("normalize_range", "percentile_normalize masked", "percentile_normalize"),

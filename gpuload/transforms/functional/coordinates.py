@@ -1,29 +1,40 @@
 """Maps on positions, which are lists with one tensor per axis. Parameters are per sample."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from gpuload.common.inductor import materialize
+from gpuload.transforms.functional.arguments import Value, per_sample
 from gpuload.transforms.functional.tensors import append_axes
 
 
-def rotate(
-    coords: Sequence[Tensor], plane: tuple[int, int], cos: Tensor, sin: Tensor
-) -> list[Tensor]:
+def rotate_coords(coords: Sequence[Tensor], plane: tuple[int, int], degrees: Value) -> list[Tensor]:
     """Rotate about 0 in a plane, the way that `scipy.ndimage.rotate` moves an image's content."""
     result = list(coords)
     first, second = coords[plane[0]], coords[plane[1]]
-    cos, sin = append_axes(cos, first.ndim), append_axes(sin, first.ndim)
+    angle = _radians(degrees, first)
+    cos = append_axes(materialize(angle.cos()), first.ndim)
+    sin = append_axes(materialize(angle.sin()), first.ndim)
     result[plane[0]], result[plane[1]] = cos * first - sin * second, sin * first + cos * second
     return result
 
 
-def shear(coords: Sequence[Tensor], plane: tuple[int, int], slope: Tensor) -> list[Tensor]:
+def shear_coords(coords: Sequence[Tensor], plane: tuple[int, int], degrees: Value) -> list[Tensor]:
     """Slide along the plane's second axis, in proportion to the position on its first."""
     result = list(coords)
-    result[plane[1]] = coords[plane[1]] + append_axes(slope, coords[0].ndim) * coords[plane[0]]
+    first, second = coords[plane[0]], coords[plane[1]]
+    slope = materialize(_radians(degrees, first).tan())
+    result[plane[1]] = second + append_axes(slope, first.ndim) * first
     return result
+
+
+def _radians(degrees: Value, positions: Tensor) -> Tensor:
+    # Positions may be shared by all samples, so they do not tell how many angles there must be.
+    angles = degrees if isinstance(degrees, Tensor) else per_sample("degrees", degrees, positions)
+    return angles.to(positions.device, torch.float32) * (math.pi / 180)
 
 
 def waves(coords: Sequence[Tensor], wave_vectors: Tensor, phases: Tensor) -> Tensor:

@@ -1,30 +1,54 @@
 """Kernels that combine neighbouring voxels. Images are (B, C, *spatial); results are float32."""
 
 from collections.abc import Sequence
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
+from gpuload.common.options import check_choice
+from gpuload.transforms.functional.arguments import (
+    Axes,
+    Value,
+    broadcast,
+    by_axis,
+    check_image,
+    check_positive,
+    per_sample,
+)
 from gpuload.transforms.functional.resampling import Tap, grid, linear_taps, weighted_sum
 from gpuload.transforms.functional.tensors import append_axes, axis_indices
 
+Projection = Literal["max", "min", "mean", "sum", "center"]
+PROJECTIONS = get_args(Projection)
 TRUNCATE = 4.0  # a Gaussian ends this many sigmas out, as in SciPy
 
 
-def blur(image: Tensor, sigma: Tensor, radius: int | Sequence[int]) -> Tensor:
+def blur(image: Tensor, sigma: Axes, radius: int | Sequence[int] | None = None) -> Tensor:
     """`scipy.ndimage.gaussian_filter`, with its default truncation and mirrored edges.
 
     Args:
-        sigma: (B, n), in voxels, for the last n axes. 0 leaves an axis alone.
-        radius: For all of those axes or for each, at least `round(4 * sigma)`. It decides only
-            the cost, and 0 skips the axis.
+        sigma: In voxels: for all axes, or a tuple for the last axes. 0 leaves an axis alone.
+        radius: Where the kernel ends at the latest, given like `sigma`. A tensor `sigma` needs it,
+            since its values are not read. From `round(4 * sigma)` on, it decides only the cost.
     """
+    check_image(image)
+    radii = by_axis("radius", radius, image)
     result = image.float()
-    count = sigma.shape[1]
-    for axis, reach in enumerate([radius] * count if isinstance(radius, int) else radius):
+    for axis, value in by_axis("sigma", sigma, image).items():
+        sigmas = per_sample("sigma", value, image)
+        check_positive("sigma", value, or_zero=True)
+        reach = radii.get(axis)
+        if reach is None and not isinstance(value, Tensor):
+            reach = int(TRUNCATE * value + 0.5)
+        if not isinstance(reach, int) or reach < 0:
+            raise ValueError(
+                f"radius={radius!r} must be an integer for each axis that is blurred: give "
+                "round(4 * sigma), for the largest sigma that can occur"
+            )
         if reach:
-            result = _convolve(result, axis - count, _gaussian(sigma[:, axis], reach))
+            result = _convolve(result, axis + 2, _gaussian(sigmas, reach))
     return result
 
 
@@ -85,22 +109,28 @@ def _blurred_taps(position: Tensor, size: int, bell: Tensor) -> list[Tap]:
     return list(zip(indices.unbind(1), weights.unbind(1), strict=True))
 
 
-def sharpen(image: Tensor, amount: Tensor, sigma: Tensor, radius: int | Sequence[int]) -> Tensor:
-    """Unsharp masking: add `amount`, (B,), times what `blur` removes."""
+def sharpen(
+    image: Tensor, amount: Value, sigma: Axes = 1.0, radius: int | Sequence[int] | None = None
+) -> Tensor:
+    """Unsharp masking: add `amount` times what `blur` removes."""
+    amount = broadcast("amount", amount, image)
     image = image.float()
-    return image + append_axes(amount, image.ndim) * (image - blur(image, sigma, radius))
+    return image + amount * (image - blur(image, sigma, radius))
 
 
-def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
-    """Shrink the last n axes to `lengths`, (B, n), by nearest neighbour, and enlarge linearly."""
+def lower_resolution(image: Tensor, lengths: Axes) -> Tensor:
+    """Shrink to `lengths`, which are integers, by nearest neighbour, and enlarge again linearly."""
+    check_image(image)
+    given = by_axis("lengths", lengths, image)
     shape = image.shape[2:]
     taps: list[list[Tap]] = []
     for axis, (index, size) in enumerate(zip(grid(shape, image.device), shape, strict=True)):
-        column = axis - len(shape) + lengths.shape[1]
-        if column < 0:
+        if axis not in given:
             taps.append([(index, None)])
             continue
-        length = append_axes(lengths[:, column].to(torch.int32), index.ndim)
+        check_positive("lengths", given[axis])
+        length = per_sample("lengths", given[axis], image, dtype=torch.int32)
+        length = append_axes(length, index.ndim)
         coarse = torch.minimum((index + 0.5) * length / size - 0.5, length - 1)
         coarse_taps = linear_taps(materialize(coarse), size)
         nearest = [((2 * i + 1) * size // (2 * length), weight) for i, weight in coarse_taps]
@@ -108,17 +138,22 @@ def lower_resolution(image: Tensor, lengths: Tensor) -> Tensor:
     return weighted_sum(image, taps)
 
 
-def shift_channels(image: Tensor, shifts: Tensor) -> Tensor:
-    """Move each channel by integer shifts, (B, C, n) for the last n axes. Borders repeat."""
+def shift_channels(image: Tensor, shifts: Axes) -> Tensor:
+    """Move by whole voxels, and repeat the border. A shift that is (B or 1, C) goes by channel."""
+    check_image(image)
     indices = [axis_indices(image, axis) for axis in range(image.ndim)]
-    for axis in range(-shifts.shape[2], 0):
-        moved = indices[axis] - append_axes(shifts[..., axis].to(torch.int32), image.ndim)
-        indices[axis] = moved.clamp(0, image.shape[axis] - 1)
+    for axis, value in by_axis("shifts", shifts, image).items():
+        shift = per_sample("shifts", value, image, axes=2, dtype=torch.int32)
+        moved = indices[axis + 2] - append_axes(shift, image.ndim)
+        indices[axis + 2] = moved.clamp(0, image.shape[axis + 2] - 1)
     return torch.ops.aten._unsafe_index(image.float(), indices)
 
 
-def project(image: Tensor, mode: str) -> Tensor:
+def project(image: Tensor, mode: Projection = "max") -> Tensor:
     """Reduce Z to length 1 by "max", "min", "mean", "sum" or its "center" slice."""
+    check_choice("mode", mode, PROJECTIONS)
+    if image.ndim != 5:
+        raise ValueError(f"image must be (B, C, Z, Y, X), but it is {tuple(image.shape)}")
     if mode == "center":
         return image.narrow(2, image.shape[2] // 2, 1).float()
     reduce = {"max": torch.amax, "min": torch.amin, "mean": torch.mean, "sum": torch.sum}[mode]

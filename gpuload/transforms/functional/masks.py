@@ -7,7 +7,8 @@ from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
 from gpuload.common.inductor import materialize
-from gpuload.transforms.functional.tensors import append_axes, axis_indices
+from gpuload.transforms.functional.arguments import by_axis, check_image, check_positive
+from gpuload.transforms.functional.tensors import append_axes, axis_indices, viewed_as
 
 
 def orderable(mask: Tensor) -> Tensor:
@@ -18,29 +19,37 @@ def orderable(mask: Tensor) -> Tensor:
 
 def one_hot(mask: Tensor, classes: int) -> Tensor:
     """(B, 1, *spatial) to bool (B, classes, *spatial). Other labels belong to no class."""
+    check_image(mask, "mask")
+    if mask.shape[1] != 1:
+        raise ValueError(f"mask must have one channel, but it is {tuple(mask.shape)}")
     labels = mask if mask.is_floating_point() else mask.long()
     return labels == append_axes(torch.arange(classes, device=mask.device), mask.ndim - 1)
 
 
-def dilate(mask: Tensor, radius: Sequence[int]) -> Tensor:
-    """The largest label within a box that reaches `radius` voxels along each of the last axes."""
+def dilate(mask: Tensor, radius: int | Sequence[int] = 1) -> Tensor:
+    """The largest label within `radius` voxels along all axes, or along each of the last axes."""
+    check_image(mask, "mask")
     result = orderable(mask)
-    for axis in range(-len(radius), 0):
+    for spatial_axis, reach in by_axis("radius", radius, mask).items():
+        check_positive("radius", reach, or_zero=True)
+        axis = spatial_axis + 2
         source = materialize(result)
         index = axis_indices(mask, axis).flatten()
-        for shift in range(1, radius[axis] + 1):
+        for shift in range(1, reach + 1):
             for moved in (index - shift, index + shift):
                 neighbour = source.index_select(axis, moved.clamp(0, mask.shape[axis] - 1))
                 result = torch.maximum(result, neighbour)
     return result.to(mask.dtype)
 
 
-def downsample(mask: Tensor, factor: Sequence[int]) -> Tensor:
+def downsample(mask: Tensor, factor: int | Sequence[int]) -> Tensor:
     """Nearest neighbour, to the length that a padded strided convolution gives: rounded up."""
+    check_image(mask, "mask")
     result = as_signed(mask)
-    for axis in range(-len(factor), 0):
-        size = mask.shape[axis]
-        length = -(-size // factor[axis])
+    for axis, stride in by_axis("factor", factor, mask).items():
+        check_positive("factor", stride)
+        size = mask.shape[axis + 2]
+        length = -(-size // stride)
         index = (2 * torch.arange(length, device=mask.device) + 1) * size // (2 * length)
-        result = result.index_select(axis, index)
-    return result.view(mask.dtype)
+        result = result.index_select(axis + 2, index)
+    return viewed_as(result, mask.dtype)

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
 from gpuload.common.options import check_choice
-from gpuload.transforms.functional.tensors import append_axes
+from gpuload.common.padding import WarpPadMode, pad_mode
+from gpuload.transforms.functional.arguments import Value, broadcast
+from gpuload.transforms.functional.gradients import clamp, needs_gradient, with_gradient_of
+from gpuload.transforms.functional.tensors import append_axes, viewed_as
 
-PADDINGS = ("constant", "border", "reflection")
+_PADDINGS = {"constant": "constant", "edge": "border", "reflect": "reflection"}  # by NumPy's name
 Coords = Sequence[Tensor]
-Fill = Tensor | float
 Tap = tuple[Tensor, Tensor | None]  # an index along one axis, and its weight unless that is 1
 
 
@@ -30,7 +32,7 @@ def grid(shape: Sequence[int], device: torch.device | None = None) -> list[Tenso
 
 
 def resample(
-    image: Tensor, coords: Coords | Tensor, padding: str = "constant", fill: Tensor | float = 0.0
+    image: Tensor, coords: Coords | Tensor, padding: WarpPadMode = "constant", fill: Value = 0.0
 ) -> Tensor:
     """Interpolate linearly.
 
@@ -42,29 +44,53 @@ def resample(
     Returns:
         float32, (B, C, *out).
     """
-    check_choice("padding", padding, PADDINGS)
-    coords = coords.unbind(-1) if isinstance(coords, Tensor) else coords
-    shape = image.shape[2:]
-    kept = mirror(coords, shape) if padding == "reflection" else coords
+    mode, shape = check_padding(padding), image.shape[2:]
+    coords = _checked_coords(coords, image)
+    kept = mirror(coords, shape) if mode == "reflection" else coords
     taps = [linear_taps(c, size) for c, size in zip(kept, shape, strict=True)]
     result = weighted_sum(image, taps)
-    return fade_to_fill(result, coords, shape, fill) if padding == "constant" else result
+    if mode != "constant":
+        return result
+    return fade_to_fill(result, coords, shape, broadcast("fill", fill, result))
 
 
 def resample_nearest(
-    mask: Tensor, coords: Coords | Tensor, padding: str = "constant", fill: float = 0
+    mask: Tensor, coords: Coords | Tensor, padding: WarpPadMode = "constant", fill: float = 0
 ) -> Tensor:
     """Take the nearest voxel. `mask` keeps its dtype; the rest is as in `resample`."""
-    check_choice("padding", padding, PADDINGS)
-    coords = coords.unbind(-1) if isinstance(coords, Tensor) else coords
-    shape = mask.shape[2:]
-    kept = confine(coords, shape, padding)
+    mode, shape = check_padding(padding), mask.shape[2:]
+    coords = _checked_coords(coords, mask)
+    if isinstance(fill, Tensor) or not fits(fill, mask.dtype):
+        raise ValueError(f"fill={fill!r} must be a number that {mask.dtype} can hold")
+    kept = confine(coords, shape, mode)
     indices = [
         torch.floor(c + 0.5).to(torch.int32).clamp(min=0) if c.is_floating_point() else c
         for c in kept
     ]
-    result = _gather(as_signed(mask), indices).view(mask.dtype)
-    return fill_outside(result, inside(coords, shape), fill) if padding == "constant" else result
+    result = viewed_as(_gather(as_signed(mask), indices), mask.dtype)
+    return fill_outside(result, inside(coords, shape), fill) if mode == "constant" else result
+
+
+def check_padding(padding: str) -> str:
+    """The kernels' name for any spelling of a mode."""
+    mode = _PADDINGS.get(pad_mode(str(padding)) or "", padding)
+    return check_choice("padding", mode, tuple(_PADDINGS.values()))
+
+
+def _checked_coords(coords: Coords | Tensor, image: Tensor) -> Coords:
+    coords = coords.unbind(-1) if isinstance(coords, Tensor) else coords
+    if len(coords) != image.ndim - 2:
+        raise ValueError(f"coords has {len(coords)} axes, but the image is {tuple(image.shape)}")
+    return coords
+
+
+def fits(value: float, dtype: torch.dtype) -> bool:
+    """Whether a mask of `dtype` can hold the value."""
+    if dtype.is_floating_point:
+        return True
+    if dtype == torch.bool:
+        return value in (0, 1)
+    return value % 1 == 0 and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
 def mirror(coords: Coords, shape: Sequence[int]) -> list[Tensor]:
@@ -81,7 +107,7 @@ def confine(coords: Coords, shape: Sequence[int], padding: str) -> list[Tensor]:
     """The positions inside `shape` that padding takes its values from."""
     if padding == "reflection":
         return mirror(coords, shape)
-    return [c.clamp(0, size - 1) for c, size in zip(coords, shape, strict=True)]
+    return [clamp(c, 0, size - 1) for c, size in zip(coords, shape, strict=True)]
 
 
 def inside(coords: Coords, shape: Sequence[int]) -> Tensor:
@@ -90,25 +116,27 @@ def inside(coords: Coords, shape: Sequence[int]) -> Tensor:
     return functools.reduce(torch.bitwise_and, within).unsqueeze(1)
 
 
-def fade_to_fill(values: Tensor, coords: Coords, shape: Sequence[int], fill: Fill) -> Tensor:
+def fade_to_fill(values: Tensor, coords: Coords, shape: Sequence[int], fill: Value) -> Tensor:
     """Turn values that were read with border padding into those with constant padding."""
     weight: Tensor | float = 1.0
     for c, size in zip(coords, shape, strict=True):
         # Expanded, the product has the shape of the result, and so is computed in its kernel.
-        along_axis = torch.minimum(c + 1, size - c).clamp(0, 1).float().unsqueeze(1)
-        weight = weight * along_axis.expand_as(values)
+        along_axis = torch.minimum(c + 1, size - c).clamp(0, 1).float()
+        if needs_gradient(c):  # its slope must end where that between the voxels begins
+            along_axis = with_gradient_of(clamp(c, -1, 0) - clamp(c, size - 1, size), along_axis)
+        weight = weight * along_axis.unsqueeze(1).expand_as(values)
     assert isinstance(weight, Tensor)
     return _weighted(weight, values) + _weighted(1 - weight, fill)
 
 
 def fill_outside(mask: Tensor, within: Tensor, fill: float) -> Tensor:
     filler = torch.full((), fill, dtype=mask.dtype, device=mask.device)
-    return torch.where(within, as_signed(mask), as_signed(filler)).view(mask.dtype)
+    return viewed_as(torch.where(within, as_signed(mask), as_signed(filler)), mask.dtype)
 
 
 def linear_taps(position: Tensor, size: int) -> list[Tap]:
     """The voxels to either side of positions along one axis, with border padding."""
-    position = position.clamp(0, size - 1)
+    position = clamp(position, 0, size - 1)
     if not position.is_floating_point():
         return [(position, None)]
     floor = torch.floor(position)
@@ -124,7 +152,10 @@ def weighted_sum(image: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
 
 def _weighted(weight: Tensor, values: Tensor | float) -> Tensor:
     """A value with no weight must not pass on its NaN."""
-    return torch.where(weight > 0, weight * values, 0.0)
+    counts = weight > 0
+    if needs_gradient(weight):  # it still decides the slope, at a position that is a whole number
+        counts = counts | (weight * values == 0)
+    return torch.where(counts, weight * values, 0.0)
 
 
 def _blend(image: Tensor, taps: Sequence[Sequence[Tap]], indices: list[Tensor]) -> Tensor:

@@ -17,7 +17,16 @@ def axis_indices(image: Tensor, axis: int) -> Tensor:
     return append_axes(indices, image.ndim - axis % image.ndim)
 
 
+def holds_integers(image: Tensor) -> bool:
+    return not image.is_floating_point() and image.dtype != torch.bool
+
+
 def select_samples(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """`torch.where` with one condition per sample, for any dtype."""
     picked = torch.where(append_axes(condition, chosen.ndim), as_signed(chosen), as_signed(other))
-    return picked if picked.dtype == chosen.dtype else picked.view(chosen.dtype)
+    return viewed_as(picked, chosen.dtype)
+
+
+def viewed_as(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undo `as_signed`. A plain view would lose the gradient, even for the same dtype."""
+    return values if values.dtype == dtype else values.view(dtype)

@@ -6,23 +6,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from gpuload.common.inductor import materialize
-from gpuload.transforms import functional as F
-from gpuload.transforms.functional.tensors import append_axes
+from gpuload.common.padding import WarpPadMode
+from gpuload.transforms.functional import warps
+from gpuload.transforms.functional.warps import ANGLES, ORDER
 from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import options
 from gpuload.transforms.steps.options import Interval, Names, Ranges
 from gpuload.transforms.steps.step import Draws, Shape, axis_name
 from gpuload.transforms.warping.geometric import Coords, Geometric, Shrinking, Values
 
-_ORDER = ("scale", "shear", "degrees", "translate")  # in which the options act
-_ANGLES = ("shear", "degrees")  # they act in a plane, and the others along an axis
-
 
 class _Operation(NamedTuple):
+    """A `warps.Operation` whose value is still to be drawn."""
+
     option: str
     parameter: str  # the range that it draws from, such as "scale" or "scale_z"
     axes: tuple[int, ...]  # two for an angle, and else one
@@ -42,42 +40,25 @@ class _Affine(Geometric):
     def _operations(self, shape: Sequence[float]) -> list[_Operation]:
         ndim = len(shape)
         found = []
-        for option in _ORDER:
-            if option in _ANGLES and option in self.layout:  # one range, for the last two axes
+        for option in ORDER:
+            if option in ANGLES and option in self.layout:  # one range, for the last two axes
                 found.append(_Operation(option, option, (ndim - 2, ndim - 1)))
                 continue
             for axis, parameter in self.axis_ranges(option, shape).items():
-                plane = tuple([other for other in range(ndim) if other != axis])
-                found.append(_Operation(option, parameter, plane if option in _ANGLES else (axis,)))
+                axes = warps.plane_about(axis) if option in ANGLES else (axis,)
+                found.append(_Operation(option, parameter, axes))
         return found
 
     def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
-        operations = self._operations(shape)
-        sign = 1 if forward else -1
-        moving = sorted({axis for operation in operations for axis in operation.axes})
+        operations = [
+            warps.Operation(each.option, each.axes, each.draw(draws, shape))
+            for each in self._operations(shape)
+        ]
         spacing = [draws.fixed(f"spacing_{letter}") for letter in "zyx"[-len(shape) :]]
-        at = list(coords)  # from the centre, in the unit of `spacing`
-        for axis in moving:
-            at[axis] = (coords[axis].float() - (shape[axis] - 1) / 2) * spacing[axis]
-        for operation in operations[::sign]:
-            value = operation.draw(draws, shape)
-            axis, last = operation.axes[0], operation.axes[-1]
-            if operation.option == "degrees":
-                angle = value * (sign * math.pi / 180)
-                at = F.rotate(at, (axis, last), materialize(angle.cos()), materialize(angle.sin()))
-            elif operation.option == "shear":
-                angle = value * (sign * math.pi / 180)
-                at = F.shear(at, (axis, last), materialize(torch.tan(angle)))
-            elif operation.option == "scale":
-                at[axis] = at[axis] * append_axes(value if forward else 1 / value, len(shape) + 1)
-            else:
-                at[axis] = at[axis] + append_axes(sign * value * spacing[axis], len(shape) + 1)
-        for axis in moving:
-            at[axis] = at[axis] / spacing[axis] + (shape[axis] - 1) / 2
-        return at
+        return warps.move(coords, shape, operations, spacing, forward)
 
     def mixed_axes(self, shape: Shape) -> Sequence[int]:
-        planes = [each.axes for each in self._operations(shape) if each.option in _ANGLES]
+        planes = [each.axes for each in self._operations(shape) if each.option in ANGLES]
         return sorted({axis for plane in planes for axis in plane})
 
     def shrinking(self, shape: Shape, draws: Draws) -> dict[int, Shrinking]:
@@ -120,7 +101,7 @@ def _ranges(option: str, value: Ranges | None) -> dict[str, Interval]:
         return {}
     is_scale = option == "scale"
     ranges = options.intervals(option, value, symmetric=not is_scale, positive=is_scale)
-    if option in _ANGLES and option not in ranges and len(ranges) != 3:
+    if option in ANGLES and option not in ranges and len(ranges) != 3:
         raise ValueError(f"{option}={value!r} must be one range, or three: about Z, Y and X")
     if option == "shear" and any(max(-low, high) >= 90 for low, high in ranges.values()):
         raise ValueError(f"shear={value!r} must be under 90 degrees")
@@ -142,7 +123,7 @@ def random_affine(
     *,
     spacing: Sequence[float] | None = None,
     antialias: bool = False,
-    padding: str = "constant",
+    padding: WarpPadMode = "constant",
     fill: float = 0.0,
     mask_fill: float = 0,
     p: float = 1.0,
@@ -182,7 +163,7 @@ def random_zoom(
     scale: Ranges = (0.8, 1.25),
     *,
     antialias: bool = True,
-    padding: str = "constant",
+    padding: WarpPadMode = "constant",
     fill: float = 0.0,
     mask_fill: float = 0,
     p: float = 1.0,

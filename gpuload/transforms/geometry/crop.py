@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
+from gpuload.common.padding import WarpPadMode
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional.tensors import append_axes
 from gpuload.transforms.running.factory import Spec, factory
@@ -147,7 +148,7 @@ def pad(
     *,
     by: Lengths = 0,
     multiple: Lengths = 1,
-    padding: str = "constant",
+    padding: WarpPadMode = "constant",
     fill: float = 0.0,
     mask_fill: float = 0,
     on: Names = None,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from gpuload.common.inductor import materialize
+from gpuload.common.padding import WarpPadMode
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional.tensors import append_axes
 from gpuload.transforms.running.factory import Spec, factory
@@ -68,7 +69,7 @@ def random_elastic(
     *,
     axes: Sequence[int] | None = None,
     spacing: Sequence[float] | None = None,
-    padding: str = "constant",
+    padding: WarpPadMode = "constant",
     fill: float = 0.0,
     mask_fill: float = 0,
     p: float = 1.0,

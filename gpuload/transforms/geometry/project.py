@@ -1,6 +1,5 @@
 """Reduce volumes to planes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from gpuload.common.options import check_choice
 from gpuload.transforms import functional as F
+from gpuload.transforms.functional.filters import PROJECTIONS, Projection
 from gpuload.transforms.functional.masks import orderable
 from gpuload.transforms.functional.tensors import select_samples
 from gpuload.transforms.running.factory import Spec, factory
@@ -16,12 +16,10 @@ from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.options import Names
 from gpuload.transforms.steps.step import Draws, Roles, Step
 
-_MODES = ("max", "min", "mean", "sum", "center")
-
 
 @dataclass(frozen=True)
 class _Projection(Step):
-    modes: tuple[str, ...]
+    modes: tuple[Projection, ...]
     center_where: str | None
     keepdim: bool
 
@@ -76,7 +74,7 @@ def _is_plane(entry: Tensor, first: Tensor, is_image: bool) -> bool:
 
 @factory
 def project_z(
-    mode: str | Sequence[str] = "max",
+    mode: Projection | list[Projection] | tuple[Projection, ...] = "max",
     *,
     center_where: str | None = None,
     keepdim: bool = False,
@@ -90,5 +88,5 @@ def project_z(
             as label-free channels should.
         keepdim: Keep Z, with length 1.
     """
-    modes = tuple(check_choice("mode", each, _MODES) for each in options.as_list(mode))
+    modes = tuple(check_choice("mode", each, PROJECTIONS) for each in options.as_list(mode))
     return _Projection(modes, options.name("center_where", center_where), bool(keepdim)), {}

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gpuload.common.inductor import materialize
+from gpuload.common.padding import WarpPadMode
 from gpuload.transforms.running import user_function
 from gpuload.transforms.running.factory import Spec, bind, factory
 from gpuload.transforms.running.user_function import UserFunction
@@ -94,7 +95,7 @@ def warp(
     *,
     axes: int | Sequence[int] | None = None,
     static: Names = None,
-    padding: str = "constant",
+    padding: WarpPadMode = "constant",
     fill: float = 0.0,
     mask_fill: float = 0,
     p: float = 1.0,

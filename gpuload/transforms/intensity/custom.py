@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 from torch import Tensor
 
@@ -11,10 +11,13 @@ from gpuload.transforms.intensity.base import Target, intensity_step
 from gpuload.transforms.running import user_function
 from gpuload.transforms.running.calls import Call
 from gpuload.transforms.running.factory import Spec, bind, factory
+from gpuload.transforms.running.transform import Transform
 from gpuload.transforms.running.user_function import UserFunction
 from gpuload.transforms.steps.options import Names
 from gpuload.transforms.steps.step import Draws
 
+Function = Callable[..., Tensor]
+Factory = Callable[..., Transform]
 _OPTIONS = {"p": 1.0, "channels": None, "on": None}
 
 
@@ -31,7 +34,13 @@ def _call(target: Target, draws: Draws, user: UserFunction) -> Tensor:
     return result.float()
 
 
-def step(function: Callable[..., Tensor] | None = None, *, static: Names = None) -> Any:
+@overload
+def step(function: Function, *, static: Names = None) -> Factory: ...
+@overload
+def step(function: None = None, *, static: Names = None) -> Callable[[Function], Factory]: ...
+def step(
+    function: Function | None = None, *, static: Names = None
+) -> Factory | Callable[[Function], Factory]:
     """Decorate `f(image, **parameters) -> image`, so that calling it makes an intensity step.
 
     The call takes the function's parameters, and `p=`, `channels=` and `on=` as other steps do.

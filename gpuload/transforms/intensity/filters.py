@@ -33,7 +33,7 @@ def _radius(sigmas: dict[str, Interval]) -> int | tuple[int, ...]:
 
 
 def _blur(target: Target, draws: Draws, radius: int | tuple[int, ...]) -> Tensor:
-    return F.blur(target.image, torch.stack(_draw_per_axis(target, draws, "sigma"), 1), radius)
+    return F.blur(target.image, _draw_per_axis(target, draws, "sigma"), radius)
 
 
 @factory
@@ -46,7 +46,7 @@ def random_blur(
 
 
 def _sharpen(target: Target, draws: Draws, radius: int | tuple[int, ...]) -> Tensor:
-    sigma = torch.stack(_draw_per_axis(target, draws, "sigma"), 1)
+    sigma = _draw_per_axis(target, draws, "sigma")
     return F.sharpen(target.image, draws.draw("amount"), sigma, radius)
 
 
@@ -69,7 +69,7 @@ def _low_resolution(target: Target, draws: Draws) -> Tensor:
     scales = _draw_per_axis(target, draws, "scale")
     sizes = target.image.shape[-len(scales) :]
     lengths = [(scale * n).round().clamp(min=1) for scale, n in zip(scales, sizes, strict=True)]
-    return F.lower_resolution(target.image, materialize(torch.stack(lengths, 1)))
+    return F.lower_resolution(target.image, materialize(torch.stack(lengths, 1)).unbind(1))
 
 
 @factory
@@ -88,7 +88,8 @@ def _channel_shift(target: Target, draws: Draws, per_channel: bool) -> Tensor:
     for i, parameter in enumerate(ranges.values()):
         low, high = draws.ends(parameter)
         shifts.append(low + (uniform[..., i] * (high - low + 1)).floor())
-    return F.shift_channels(image, draws.record("shift", materialize(torch.stack(shifts, -1))))
+    drawn = draws.record("shift", materialize(torch.stack(shifts, -1)))
+    return F.shift_channels(image, drawn.unbind(-1))
 
 
 @factory

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import functional as F
+from gpuload.transforms.functional.intensity import add_noise
 from gpuload.transforms.intensity.base import Target, intensity_step
 from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import options
@@ -16,7 +17,7 @@ def _normal(target: Target, draws: Draws) -> Tensor:
 
 
 def _additive(target: Target, draws: Draws) -> Tensor:
-    return F.offset(target.image, F.gain(_normal(target, draws), draws.draw("std")))
+    return add_noise(target.image, draws.draw("std"), _normal(target, draws))
 
 
 @factory
@@ -43,7 +44,7 @@ def _poisson(target: Target, draws: Draws) -> Tensor:
     image = target.image.float()
     photons = draws.draw("photons")
     counts = F.poisson(F.gain(image.clamp(min=0), photons), _normal(target, draws))
-    return torch.where(image > 0, F.rescale(counts, torch.zeros_like(photons), photons), image)
+    return torch.where(image > 0, F.rescale(counts, 0.0, photons), image)
 
 
 @factory

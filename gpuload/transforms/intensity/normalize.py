@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from gpuload.transforms import functional as F
+from gpuload.transforms.functional.normalization import to_unit_range
 from gpuload.transforms.intensity.base import Target, intensity_step, take_channels
 from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import entries, options
@@ -25,31 +26,21 @@ def _fit_channels(values: Tensor, target: Target, step: str, what: str) -> Tenso
     return values
 
 
-def _population(
-    target: Target, draws: Draws, where: str | None, per_channel: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The image and the mask, with one channel for each set of statistics."""
-    image = target.image
-    mask = None
-    if where is not None:
-        mask = entries.aligned_entry(draws.batch, where, image, draws.step.name)
-        mask = _fit_channels(mask, target, draws.step.name, f"where={where!r}")
-    if per_channel:
-        return image, mask
-    return image.unsqueeze(1), None if mask is None else mask.expand_as(image).unsqueeze(1)
-
-
-def _to_unit_range(image: Tensor, low: Tensor, high: Tensor, clip: bool) -> Tensor:
-    scaled = F.rescale(image, low, high - low)
-    return scaled.clamp(0, 1) if clip else scaled
+def _mask(target: Target, draws: Draws, where: str | None) -> Tensor | None:
+    if where is None:
+        return None
+    mask = entries.aligned_entry(draws.batch, where, target.image, draws.step.name)
+    return _fit_channels(mask, target, draws.step.name, f"where={where!r}")
 
 
 def _percentiles(
     target: Target, draws: Draws, where: str | None, per_channel: bool, clip: bool
 ) -> Tensor:
-    values, mask = _population(target, draws, where, per_channel)
-    low, high = F.percentiles(values, draws.vector("percentiles"), mask).unbind(-1)
-    return _to_unit_range(target.image, low, high, clip)
+    lower, upper = draws.vector("percentiles").unbind()
+    mask = _mask(target, draws, where)
+    return F.percentile_normalize(
+        target.image, lower, upper, clip=clip, where=mask, per_channel=per_channel
+    )
 
 
 @factory
@@ -78,8 +69,7 @@ def percentile_normalize(
 
 
 def _standardize(target: Target, draws: Draws, where: str | None, per_channel: bool) -> Tensor:
-    mean, std = F.mean_and_std(*_population(target, draws, where, per_channel))
-    return F.rescale(target.image, mean, std)
+    return F.standardize(target.image, where=_mask(target, draws, where), per_channel=per_channel)
 
 
 @factory
@@ -150,7 +140,7 @@ def _normalize_range(
     target: Target, draws: Draws, low: str | None, high: str | None, clip: bool
 ) -> Tensor:
     lows, highs = _statistic(target, draws, "low", low), _statistic(target, draws, "high", high)
-    return _to_unit_range(target.image, lows, highs, clip)
+    return to_unit_range(target.image, lows, highs, clip)
 
 
 @factory

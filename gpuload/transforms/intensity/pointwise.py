@@ -4,7 +4,6 @@ One number in place of a range is that exact value. With `per_channel`, each cha
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,38 +14,44 @@ from gpuload.transforms.functional.tensors import append_axes
 from gpuload.transforms.intensity.base import Target, intensity_step
 from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import options
-from gpuload.transforms.steps.options import Channels, Names, Range, Ranges
+from gpuload.transforms.steps.options import Channels, Interval, Names, Range, Ranges
 from gpuload.transforms.steps.step import Draws
 
-Kernel = Callable[[Tensor, Tensor], Tensor]
+Kernel = Callable[..., Tensor]
 
 
 def _run_kernel(
-    target: Target, draws: Draws, kernel: Kernel, name: str, per_channel: bool
+    target: Target, draws: Draws, kernel: Kernel, name: str, per_channel: bool, **settings: bool
 ) -> Tensor:
     shape = (target.image.shape[1],) if per_channel else ()
-    return kernel(target.image, draws.draw(name, shape))
+    return kernel(target.image, draws.draw(name, shape), **settings)
 
 
-def _kernel_step(kernel: Kernel, value: Range, per_channel: bool, **rules: Any) -> Spec:
+def _kernel_step(kernel: Kernel, ends: Interval, per_channel: bool, **settings: bool) -> Spec:
     """The step for a kernel that has one parameter, which is named after it."""
     name = kernel.__name__
-    ranges = {name: options.interval(name, value, **rules)}
-    settings = {"kernel": kernel, "name": name, "per_channel": bool(per_channel)}
-    return intensity_step(_run_kernel, ranges, **settings)
+    shared = {"kernel": kernel, "name": name, "per_channel": bool(per_channel)}
+    return intensity_step(_run_kernel, {name: ends}, **shared, **settings)
 
 
 @factory
 def random_gamma(
     gamma: Range = (0.7, 1.5),
     *,
+    keep_range: bool = False,
     per_channel: bool = False,
     p: float = 1.0,
     channels: Channels = None,
     on: Names = None,
 ) -> Spec:
-    """`sign(x) * |x| ** gamma`. It leaves 0 and 1 as they are, so normalize first."""
-    return _kernel_step(F.gamma, gamma, per_channel, positive=True)
+    """`sign(x) * |x| ** gamma`. It leaves 0 and 1 as they are, so normalize first.
+
+    Args:
+        keep_range: Map each channel's minimum and maximum to 0 and 1 first, and back afterwards, as
+            in VisCy and MONAI. The image may then have any scale.
+    """
+    ends = options.interval("gamma", gamma, positive=True)
+    return _kernel_step(F.gamma, ends, per_channel, keep_range=bool(keep_range))
 
 
 @factory
@@ -59,7 +64,7 @@ def random_gain(
     on: Names = None,
 ) -> Spec:
     """Multiply by `gain`."""
-    return _kernel_step(F.gain, gain, per_channel)
+    return _kernel_step(F.gain, options.interval("gain", gain), per_channel)
 
 
 @factory
@@ -72,7 +77,7 @@ def random_offset(
     on: Names = None,
 ) -> Spec:
     """Add `offset`."""
-    return _kernel_step(F.offset, offset, per_channel)
+    return _kernel_step(F.offset, options.interval("offset", offset), per_channel)
 
 
 @factory
@@ -85,7 +90,7 @@ def random_contrast(
     on: Names = None,
 ) -> Spec:
     """Multiply the distance from each channel's mean by `contrast`."""
-    return _kernel_step(F.contrast, contrast, per_channel, least=0)
+    return _kernel_step(F.contrast, options.interval("contrast", contrast, least=0), per_channel)
 
 
 def _invert(target: Target, draws: Draws) -> Tensor:
@@ -156,7 +161,10 @@ def _cutout(target: Target, draws: Draws, count: int) -> Tensor:
         starts.append((places[..., i] * (shape[axis] - sizes[-1] + 1)).floor())
     start = draws.record("start", materialize(torch.stack(starts, -1).to(torch.int32)))
     size = draws.record("size", materialize(torch.stack(sizes, -1).to(torch.int32)))
-    return F.cutout(target.image, start, size, draws.fixed("fill"))
+    image, fill = target.image, draws.fixed("fill")
+    for box in range(count):
+        image = F.cutout(image, start[:, box].unbind(1), size[:, box].unbind(1), fill)
+    return image
 
 
 @factory

@@ -5,9 +5,8 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gpuload.common.options import check_choice, check_fraction, check_int
-from gpuload.common.padding import pad_mode
-from gpuload.transforms.functional.resampling import PADDINGS
+from gpuload.common.options import check_fraction, check_int
+from gpuload.transforms.functional.resampling import check_padding
 from gpuload.transforms.steps.step import Roles
 from gpuload.transforms.steps.tuples import item_name
 
@@ -142,8 +141,7 @@ class Padding(NamedTuple):
 
 
 def padding(mode: Any, mask_fill: Any, *, revealing: bool = True) -> Padding:
-    kernel_names = {pad_mode(each): each for each in PADDINGS}
-    mode = check_choice("padding", kernel_names.get(pad_mode(str(mode)), mode), PADDINGS)
+    mode = check_padding(mode)
     if real("mask_fill", mask_fill).is_integer():
         mask_fill = int(mask_fill)
     return Padding(mode, mask_fill, revealing and mode == "constant")

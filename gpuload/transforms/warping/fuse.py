@@ -127,7 +127,10 @@ def _in_plane(coords: Coords) -> Coords:
 
 
 def _antialias(image: Tensor, factors: Tensor, bounds: Sequence[float]) -> Tensor:
-    return image if max(bounds) <= 1 else F.blur(image, *_smoothing(factors, bounds))
+    if max(bounds) <= 1:
+        return image
+    sigmas, radii = _smoothing(factors, bounds)
+    return F.blur(image, sigmas.unbind(1), radii)
 
 
 def _smoothing(factors: Tensor, bounds: Sequence[float]) -> tuple[Tensor, list[int]]:
@@ -176,7 +179,7 @@ def _pad_mask(mask: Tensor, name: str, edges: Sequence[Edge]) -> Tensor:
     for edge in edges:
         if edge.padding.mode == "constant":
             fill = edge.padding.mask_fill
-            if not _fits(fill, mask.dtype):
+            if not resampling.fits(fill, mask.dtype):
                 raise ValueError(
                     f"mask_fill={fill} does not fit {name!r}, which is {mask.dtype}: convert it "
                     f"first, with T.cast(torch.int32, on={name!r})"
@@ -184,14 +187,6 @@ def _pad_mask(mask: Tensor, name: str, edges: Sequence[Edge]) -> Tensor:
             inside = resampling.inside(edge.coords, edge.shape)
             result = resampling.fill_outside(result, inside, fill)
     return result
-
-
-def _fits(value: float, dtype: torch.dtype) -> bool:
-    if dtype.is_floating_point:
-        return True
-    if dtype == torch.bool:
-        return value in (0, 1)
-    return isinstance(value, int) and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
 
 
 def _move_points(batch: Batch, name: str, moves: Sequence[Move], shapes: Sequence[Shape]) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import functional as F
+from gpuload.transforms.functional.gradients import square_root
 from gpuload.transforms.steps.step import Shape
 from gpuload.transforms.warping.frames import Frame
 from gpuload.transforms.warping.geometric import Coords
@@ -29,7 +30,7 @@ def turn(
     given = list(vectors.unbind(1))
     solved = [_determinant([*columns[:i], given, *columns[i + 1 :]]) for i in range(count)]
     turned = torch.stack(solved, 1) * _determinant(columns).sign().unsqueeze(1)
-    length, wanted = (each.square().sum(1, keepdim=True).sqrt() for each in (turned, vectors))
+    length, wanted = (square_root(each.square().sum(1, keepdim=True)) for each in (turned, vectors))
     return turned * (wanted / length.clamp(min=1e-30))
 
 
