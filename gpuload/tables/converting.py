@@ -1,7 +1,6 @@
 """Make a `Column` of what NumPy, pandas or Arrow holds, or of text that may spell numbers."""
 
 import numbers
-import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,23 +9,21 @@ import torch
 from gpuload.tables.arrow import pa, pc
 from gpuload.tables.column import Column
 
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
-_MARKS = {".": r"\.", ",": ","}  # each decimal mark, and its regular expression
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
+_SPACES = r" \x{a0}\x{202f}'’"  # and apostrophes, which may stand between thousands
 _TRUTH_VALUE = r"(?i)true|false"
-_NEVER_A_NUMBER = r"[+-]?0\d.*|.*[^-+−\d.,eE \x{a0}\x{202f}'’iInNfF].*"  # "007", or a letter
+_NEVER_A_NUMBER = rf"[+-]?0\d.*|.*[^-+−\d.,eE{_SPACES}iInNfF].*"  # "007", or a letter
 
 
 class Cells(NamedTuple):
     """A column of a CSV file, still as text."""
 
     text: Any  # an Arrow array
-    plain_point: bool = True  # nothing suggests that "1.234" might mean 1234
+    files: np.ndarray  # each row's file. All that have semicolons count as one, numbered -1
     decimal: str | None = None  # the decimal mark, if the user stated it
-    files: np.ndarray | None = None  # each row's, if several; all with semicolons count as -1
 
     def take(self, rows: np.ndarray) -> "Cells":
-        files = None if self.files is None else self.files[rows]
-        return self._replace(text=self.text.take(rows), files=files)
+        return Cells(self.text.take(rows), self.files[rows], self.decimal)
 
 
 class NotNumberError(ValueError):
@@ -90,17 +87,8 @@ def _large_text(array: Any) -> Any:
     return array.cast(pa.large_string()) if is_text else array
 
 
-def _with_joined_accents(text: Any) -> Any:
-    """An accent has two encodings. Before version 26, Arrow's own "NFC" gives the split one."""
-    accented = pc.unique(text.filter(pc.invert(pc.string_is_ascii(text))))
-    if not len(accented):
-        return text
-    joined = [unicodedata.normalize("NFC", each) for each in accented.to_pylist()]
-    return pc.coalesce(pa.array(joined, text.type).take(pc.index_in(text, accented)), text)
-
-
 def as_written(cells: Cells) -> Column:
-    text = _with_joined_accents(pc.utf8_trim_whitespace(cells.text))
+    text = pc.utf8_trim_whitespace(cells.text)
     return _from_arrow(pc.if_else(pc.equal(text, ""), pa.scalar(None, text.type), text))
 
 
@@ -132,7 +120,7 @@ def _is_text(text: Any) -> bool:
 def _with_nulls(text: Any) -> Any:
     """Trim the cells, and make null those that spell a missing value."""
     text = pc.utf8_trim_whitespace(text)
-    missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING, text.type))
+    missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
     return pc.if_else(missing, pa.scalar(None, text.type), text)
 
 
@@ -152,7 +140,7 @@ def parse_numbers(cells: Cells) -> Any:
     """An Arrow array of int64 if all are integers, as "12.0" is, and else of float64."""
     text = _with_nulls(cells.text)
     if not _all(text, r"-?\d+"):
-        text = _normalize_by_file(pc.replace_substring(text, "−", "-"), cells)
+        text = _with_decimal_points(pc.replace_substring(text, "−", "-"), cells)
         if not _all(text, r"[+-]?\d+(\.0*)?"):
             return text.cast(pa.float64())
         text = pc.replace_substring_regex(text, r"^\+|\.0*$", "")
@@ -163,42 +151,31 @@ def parse_numbers(cells: Cells) -> Any:
         raise NotNumberError(row, "is too large a number") from None
 
 
-def _normalize_by_file(text: Any, cells: Cells) -> Any:
-    """A comma in one file says nothing about a point in a file that was saved in another way."""
-    if cells.files is None or cells.decimal:
-        return _normalize_marks(text, cells)
-    has_comma = np.asarray(pc.match_substring(text, ",").fill_null(False))
-    kinds = np.where(cells.files < 0, -1, np.isin(cells.files, cells.files[has_comma]))
-    parts: list[Any] = []
-    for kind in np.unique(kinds).tolist():
-        rows = np.flatnonzero(kinds == kind)
-        try:
-            part = _normalize_marks(text.take(rows), cells._replace(plain_point=kind >= 0))
-        except NotNumberError as error:
-            raise NotNumberError(rows[error.args[0]], error.args[1]) from None
-        parts += getattr(part, "chunks", [part])
-    return pa.chunked_array(parts, text.type).take(kinds.argsort(kind="stable").argsort())
+def _fits(text: Any, mark: str) -> np.ndarray:
+    """Whether each cell is missing, or is a number with this decimal mark."""
+    thousands = rf"[{'.' if mark == ',' else ','}{_SPACES}]"
+    integer = rf"\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+"
+    number = rf"[+-]?((({integer})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?|(?i:inf))"
+    return np.asarray(_matches(text, number).fill_null(True))
 
 
-def _normalize_marks(text: Any, cells: Cells) -> Any:
-    """Rewrite numbers with a decimal point, and with no thousands marks."""
-    fitting = {}  # each decimal mark that fits every cell, and the thousands marks that go with it
-    first_misfits = []
-    for mark in [cells.decimal] if cells.decimal else _MARKS:
-        point, other = _MARKS[mark], _MARKS["," if mark == "." else "."]
-        thousands = rf"[{other} \x{{a0}}\x{{202f}}'’]"
-        integer = rf"\d+|[1-9]\d{{0,2}}({thousands}\d{{3}})+"
-        number = rf"[+-]?((({integer})({point}\d*)?|{point}\d+)([eE][+-]?\d+)?|(?i:inf))"
-        first_misfits.append(pc.index(_matches(text, number), False).as_py())
-        if first_misfits[-1] < 0:
-            fitting[mark] = thousands
-            if mark == "." and cells.plain_point and not _any(text, ".*,.*"):
-                break
-    if not fitting:
-        raise NotNumberError(max(first_misfits), "is not a number like the others")
-    if len(fitting) == 2 and (row := pc.index(_matches(text, ".*[.,].*"), True).as_py()) >= 0:
-        raise NotNumberError(
-            row, "may hold a decimal mark or a thousands mark: pass gl.table(decimal='.' or ',')"
-        )
-    mark, thousands = next(iter(fitting.items()))
-    return pc.replace_substring(pc.replace_substring_regex(text, thousands, ""), mark, ".")
+def _with_decimal_points(text: Any, cells: Cells) -> Any:
+    """Rewrite numbers with a decimal point, and with no thousands marks.
+
+    A file's mark is the stated one, or the only one that fits a cell of this column. Failing that,
+    it is a comma between semicolons and a point elsewhere, and a cell with the other is doubtful.
+    """
+    files, fits_point, fits_comma = cells.files, _fits(text, "."), _fits(text, ",")
+    has_comma, doubtful = np.full(len(files), cells.decimal == ","), np.zeros(len(files), bool)
+    if cells.decimal is None:
+        settled = np.isin(files, files[fits_point != fits_comma])
+        has_comma = np.where(settled, ~np.isin(files, files[fits_point & ~fits_comma]), files < 0)
+        other_mark = pc.if_else(has_comma, _matches(text, r".*\..*"), _matches(text, ".*,.*"))
+        doubtful = ~settled & np.asarray(other_mark.fill_null(False))
+    if (misfits := np.flatnonzero(~np.where(has_comma, fits_comma, fits_point))).size:
+        raise NotNumberError(misfits[0], "is not a number like the others")
+    if doubtful.any():
+        fault = "may hold a decimal mark or a thousands mark: pass gl.table(decimal='.' or ',')"
+        raise NotNumberError(doubtful.argmax(), fault)
+    from_commas = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
+    return pc.replace_substring_regex(pc.if_else(has_comma, from_commas, text), f"[,{_SPACES}]", "")

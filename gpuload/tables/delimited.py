@@ -1,19 +1,18 @@
 """CSV as people save it. Arrow parses it, and this checks that no row was lost."""
 
-import codecs
-import csv
 import functools
-import io
-import itertools
-import warnings
+import math
+import re
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuload.common.optional import require
 from gpuload.tables.arrow import pa, pa_csv, pc
-from gpuload.tables.header import find_header, long_cells
+from gpuload.tables.header import find_header
 
-_HEAD_BYTES = 1 << 20  # how much of a file is examined for its header
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets write
 _BLOCK_BYTES = 64 << 20  # Arrow refuses a longer row
 
 
@@ -23,111 +22,83 @@ class Sheet(NamedTuple):
     delimiter: str
 
 
-def read_csv(path: str, header: int | None = None) -> Sheet:
-    """`header` is its line, from 1. A name that ends in .gz, .bz2 or .zst is decompressed."""
-    with pa.input_stream(path) as stream:
-        head = stream.read(_HEAD_BYTES)
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return _read(path, head, "utf-16", header)
-    if b"\0" in head or head.startswith(b"PK\3\4"):
-        raise ValueError(
-            f"{path} is not a CSV, Parquet or SQLite file: save it as one, or pass a data frame"
-        )
-    try:
-        return _read(path, head, "utf-8", header)
-    except UnicodeError:
-        return _read(path, head, "cp1252", header)  # what Excel writes on Windows
-
-
-def _read(path: str, head: bytes, encoding: str, header: int | None) -> Sheet:
-    text = codecs.getincrementaldecoder(encoding)().decode(head).removeprefix("\ufeff")
-    delimiter, header_line, names = find_header(text, path, header, len(head) == _HEAD_BYTES)
-    try:
-        cells, lines = _parse(path, encoding, delimiter, header_line, len(names))
-    except pa.ArrowInvalid as error:  # Arrow has one type for every fault, so look for the cause
-        _check_encoding(path, encoding)
-        if len(io.StringIO(text, newline="").readlines()) <= header_line:
-            raise ValueError(f"{path} has a header, but no rows") from None
-        raise ValueError(f"{path} cannot be read as CSV: {error}") from None
-    if any(
-        pc.any(pc.match_substring_regex(each, r"\S\s*[\r\n]|[\r\n]\s*\S")).as_py()
-        for each in cells.columns
-    ):
-        lines = _check_quotes(Sheet(cells, lines, delimiter), path, encoding)
+def read_csv(path: str, header_line: int | None = None) -> Sheet:
+    """A name that ends in .gz, .bz2 or .zst is decompressed."""
+    text = _read_text(path)
+    header, delimiter = find_header(text, path, header_line)
+    cells, lines = _parse(text, delimiter, header.line, len(header.cells), path)
     filled = [pc.not_equal(pc.utf8_trim_whitespace(column), "") for column in cells.columns]
     kept = functools.reduce(pc.or_, filled).to_numpy(zero_copy_only=False)
-    if not kept.all():
-        cells, lines = cells.filter(kept), lines[kept]
-    named = [i for i, name in enumerate(names) if name]
-    if not named:
-        raise ValueError(f"{path} has no header that names its columns")
-    return Sheet(cells.select(named).rename_columns([names[i] for i in named]), lines, delimiter)
+    names = [name.strip(' "').removeprefix("#").strip() for name in header.cells]
+    cells = cells.rename_columns(names).select([i for i, name in enumerate(names) if name])
+    return Sheet(cells.filter(kept), lines[kept], delimiter)
 
 
-def _parse(path: str, encoding: str, delimiter: str, skip: int, width: int) -> tuple[Any, Any]:
+def _read_text(path: str) -> str:
+    """Each line ends in a line feed, and an empty one comes last: Arrow needs a line to read."""
+    with pa.input_stream(path) as stream:
+        content = stream.read()
+    # With a sample of one byte, the first encoding that is valid wins. Judging the text by how
+    # natural it looks would take a short UTF-8 file with "×" or "€" for Windows-1252.
+    decode = require("charset_normalizer", "read CSV files", "charset-normalizer").from_bytes
+    options = {"steps": 1, "chunk_size": 1, "threshold": math.inf, "preemptive_behaviour": False}
+    found = decode(content, cp_isolation=_ENCODINGS, **options).best()
+    if found is None or "\0" in str(found) or content.startswith(b"PK\3\4"):
+        raise ValueError(
+            f"{path} is not a CSV, Parquet or SQLite file: save it as CSV in UTF-8, or pass a "
+            "data frame"
+        )
+    text = unicodedata.normalize("NFC", str(found))  # an accent can be written in two ways
+    return text.replace("\r\n", "\n").replace("\r", "\n") + "\n\n"
+
+
+def _parse(text: str, delimiter: str, skip: int, width: int, path: str) -> tuple[Any, np.ndarray]:
     """The cells after the first `skip` lines, as text, and the line number of each row."""
     ignored: list[int] = []
     refused: list[Any] = []
 
     def on_wrong_width(row: Any) -> str:
-        is_comment = row.text.startswith("#") and len(row.text.splitlines()) == 1
+        is_comment = row.text.startswith("#") and "\n" not in row.text
         harmless = not row.text.strip(f' \t\x1a"{delimiter}') or is_comment
         ignored.append(row.number) if harmless else refused.append(row)
         return "skip" if harmless else "error"
 
     names = [str(i) for i in range(width)]
-    reading = pa_csv.ReadOptions(skip_rows=skip, column_names=names, encoding=encoding)
-    reading.block_size = _BLOCK_BYTES
+    reading = pa_csv.ReadOptions(skip_rows=skip, column_names=names, block_size=_BLOCK_BYTES)
     reading.use_threads = False  # only then does Arrow know the number of a row
     parsing = pa_csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_wrong_width)
     parsing.newlines_in_values = True
     parsing.ignore_empty_lines = False
     as_text = pa_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
     try:
-        cells = pa_csv.read_csv(path, reading, parsing, as_text)
-    except pa.ArrowInvalid:
+        cells = pa_csv.read_csv(pa.py_buffer(text.encode()), reading, parsing, as_text)
+    except pa.ArrowInvalid as error:
+        _check_quotes(text, delimiter, skip, path)
         if not refused:
-            raise
+            raise ValueError(f"{path} cannot be read as CSV: {error}") from None
+        row = refused[0]
+        line = text.count("\n", 0, text.find(f"\n{row.text}\n")) + 2
         raise ValueError(
-            f"line {refused[0].number} of {path} has {refused[0].actual_columns} cells, but the "
-            f"header has {refused[0].expected_columns}: {refused[0].text[:80]!r}"
+            f"line {line} of {path} has {row.actual_columns} cells, but the header has {width}: "
+            f"{row.text[:80]!r}"
         ) from None
-    lines = np.arange(skip + 1, skip + 1 + len(cells) + len(ignored), dtype=np.int32)
-    return cells, np.delete(lines, np.array(ignored, int) - skip - 1)
-
-
-def _check_encoding(path: str, encoding: str) -> None:
-    """Raise `UnicodeError` unless the whole file has this encoding."""
-    with io.TextIOWrapper(pa.input_stream(path), encoding) as stream:
-        while stream.read(_HEAD_BYTES):
-            pass
-
-
-def _check_quotes(sheet: Sheet, path: str, encoding: str) -> np.ndarray:
-    """Arrow lets a stray quote take the next rows into one cell. Returns each row's true line."""
-    counts = [pc.count_substring_regex(each, r"\r\n|\r|\n") for each in sheet.cells.columns]
+    counts = [pc.count_substring(column, "\n") for column in cells.columns]
     breaks = functools.reduce(pc.add, counts).to_numpy()
-    lines = sheet.lines + breaks.cumsum() - breaks
-    with io.TextIOWrapper(pa.input_stream(path), encoding, newline="") as stream, long_cells():
-        position = 1
-        for row in np.flatnonzero(breaks).tolist():
-            line, count = int(lines[row]), int(breaks[row]) + 1
-            written = list(itertools.islice(stream, line - position, line - position + count))
-            position = line + count
-            _check_record(written, sheet, f"line {line} of {path}")
-    return lines
+    if breaks.any():
+        _check_quotes(text, delimiter, skip, path)
+    rows = np.arange(skip + 1, skip + 1 + len(cells) + len(ignored), dtype=np.int32)
+    return cells, np.delete(rows, np.array(ignored, int) - skip - 1) + breaks.cumsum() - breaks
 
 
-def _check_record(written: list[str], sheet: Sheet, where: str) -> None:
-    """One row that goes on over several lines."""
-    rest = [each for each in written[1:] if each.strip()]
-    advice = "close it, or write a quote that is part of a cell twice, within quotes"
-    try:
-        next(csv.reader(written, delimiter=sheet.delimiter, strict=True))
-    except csv.Error:
-        if rest:
-            raise ValueError(f"a quote in {where} takes in the lines after it: {advice}") from None
-    width = sheet.cells.num_columns
-    if rest and width > 1 and all(each.count(sheet.delimiter) == width - 1 for each in written):
-        message = f"a quoted cell in {where} holds lines that look like rows. If they are, {advice}"
-        warnings.warn(message, stacklevel=1)
+def _check_quotes(text: str, delimiter: str, skip: int, path: str) -> None:
+    """Arrow lets a quote that is never closed take the next rows into one cell."""
+    edge = rf"[{re.escape(delimiter)}\n]"
+    quoted_cell = rf'(?<={edge})"((?:[^"]++|"")*+)(" *(?={edge}))?'
+    body = "\n" + text.split("\n", skip)[-1]
+    for cell in re.finditer(quoted_cell, body):
+        if not cell[2] and "\n" in cell[1]:
+            line = skip + body.count("\n", 0, cell.start())
+            raise ValueError(
+                f"a quote in line {line} of {path} takes in the lines after it: close it, or write "
+                "a quote that is part of a cell twice, within quotes"
+            )

@@ -112,14 +112,9 @@ def _from_files(
     origin = Origin(path, tuple(match.path for match in matches), np.cumsum([*map(len, parts)]))
     if not any(sheets):
         return raw, origin
-    plain_point = all(sheet.delimiter != ";" for sheet in sheets)
     numbers = [-1 if sheet.delimiter == ";" else n for n, sheet in enumerate(sheets)]
-    files = (
-        np.repeat(np.array(numbers, np.int32), [*map(len, parts)])
-        if len(set(numbers)) > 1
-        else None
-    )
-    raw |= {n: Cells(raw[n], plain_point, decimal, files) for n in raw if n not in matches[0].named}
+    files = np.repeat(np.array(numbers, np.int32), [*map(len, parts)])
+    raw |= {n: Cells(raw[n], files, decimal) for n in raw if n not in matches[0].named}
     return raw, origin._replace(lines=np.concatenate([sheet.lines for sheet in sheets]))
 
 

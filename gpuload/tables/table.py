@@ -198,7 +198,8 @@ class Table:
     def _parse_numbers(self, name: str, text: Column) -> np.ndarray:
         cells = self._raw[self._name(name)]
         if not isinstance(cells, Cells):
-            cells = Cells(pa.array(text.labels).cast(pa.string()).take(text.values))
+            written = pa.array(text.labels).cast(pa.string()).take(text.values)
+            cells = Cells(written, np.zeros(len(written), np.int32))
         elif self._kept is not None:
             cells = cells.take(self._kept)
         try:

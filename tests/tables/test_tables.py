@@ -36,6 +36,7 @@ SPELLINGS = {
     "full title": f"Run 5, plate A, May, final\n{PLAIN}".encode(),
     "commented header": f"#{PLAIN}".encode(),
     "padded title": f"Patches;;;\n;;;\n{GERMAN}".encode(),
+    "two padded titles": f"Patches;;;\nExported;May;;\n{GERMAN}".encode(),
     "comments": f"# made by a, b, c, d\n{PLAIN}# the end\n".encode(),
     "12.0": PLAIN.replace(",12,", ",12.0,").encode(),
     "unnamed index": pd.DataFrame(COLUMNS).to_csv().encode(),
@@ -121,7 +122,6 @@ def test_filters_keep_the_rows_numbers():
         ("1,2\n3,4\n", "no header"),
         ("x,y,x\n1,2,3\n", "more than one column named 'x'"),
         ("", "is empty"),
-        ("x,y", "a header, but no rows"),
         ("PK\3\4", "not a CSV"),
     ],
 )
@@ -134,6 +134,25 @@ def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, text, message):
 def test_windows_encoding_is_recognized_far_into_a_file(tmp_path):
     (path := tmp_path / "t.csv").write_text("x,y\n" + "1,plain\n" * 150_000 + "2,café", "cp1252")
     assert gl.table(path).filter(y="café").rows.tolist() == [150_000]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("word", ["×", "€5", "½", "±3°C", "Größe"])
+def test_a_short_file_with_symbols_is_not_taken_for_another_encoding(tmp_path, word, encoding):
+    (path := tmp_path / "t.csv").write_text(f"{word},n\n{word},1\n", encoding)
+    assert gl.table(path)[word].tolist() == [word]
+
+
+def test_between_semicolons_a_comma_is_the_decimal_mark(tmp_path):
+    (path := tmp_path / "t.csv").write_text("x;y;z\n1,234;1.234;1.234\n5;0.5;5\n")
+    table = gl.table(path)
+    assert [table[name].tolist() for name in "xyz"] == [[1.234, 5], [1.234, 0.5], ["1.234", "5"]]
+
+
+@pytest.mark.parametrize("text", ["x,y", "x,y\n"])
+def test_a_header_alone_is_an_empty_table(tmp_path, text):
+    (path := tmp_path / "t.csv").write_text(text)
+    assert (gl.table(path).names, len(gl.table(path))) == (["x", "y"], 0)
 
 
 def test_doubt_is_settled_by_options(tmp_path):
@@ -162,8 +181,10 @@ def test_rows_do_not_become_python_objects(tmp_path):
         ('x,note\n1,ok\n3,"big one\n5,ok\n7,ok\n', "quote in line 3"),
         ('x,note\n1,"a\nb"\n3,"big\n5,ok\n7,"small\n', "quote in line 4"),
         ('x,note,y\n1,"big,2\n3,ok,4\n5,"small,6\n', "line 2"),
-        ("name,x\nsample,pixels\na,1\nb,2\n", "line 1 or line 2 .* header="),
-        ('"kind","file"\n"1","a","p.tif"\n"2","b","q.tif"\n"3","b","r.tif"\n', "line 1 or line 2"),
+        ("x,,y\n1,check,2\n3,,4\n", "line 2 has numbers .* header="),
+        ('x,note\n1,"a\nb"\n2,c\n3,d,e\n', "line 5 .* 3 cells"),
+        ('x,note\n1,ok\n3,"last', "quote in line 3"),
+        ('"kind","file"\n"1","a","p.tif"\n"2","b","q.tif"\n"3","b","r.tif"\n', "header="),
         ("kind,file\na,p.tif,\nb,q.tif,\nc,r.tif,\n", "line 1 or line 2"),
     ],
 )
@@ -177,7 +198,7 @@ def test_the_header_is_the_first_row_or_the_one_that_is_named(tmp_path):
     (path := tmp_path / "t.csv").write_text("image,grade\na.tif,unknown\nb.tif,1\nc.tif,2\n")
     assert gl.table(path)["grade"].tolist() == ["unknown", "1", "2"]
     path.write_text("name,x\nsample,pixels\na,1\nb,2\n")
-    assert gl.table(path, header=1)["name"].tolist() == ["sample", "a", "b"]
+    assert gl.table(path)["name"].tolist() == ["sample", "a", "b"]
     assert gl.table(path, header=2)["pixels"].tolist() == [1, 2]
 
 
@@ -187,9 +208,6 @@ def test_long_cells_and_cells_over_several_lines(tmp_path):
     assert gl.table(path)["shape"].tolist() == [polygon, "a\n\nb", "c"]
     with pytest.raises(ValueError, match="line 6"):
         gl.table(path).numbers("x")
-    path.write_text('x,size\n1,"big\n2,ok\n3,5"\n4,ok\n')
-    with pytest.warns(UserWarning, match="line 2 .* look like rows"):
-        gl.table(path)
 
 
 @pytest.mark.parametrize("first", ["x;y\n1,5;2\n", "x\ty\n1,5\t2\n"])
