@@ -158,7 +158,8 @@ def stats(
     for start in range(0, len(names), _CHANNELS_AT_ONCE):
         summaries |= _measure(found, range(len(names))[start : start + _CHANNELS_AT_ONCE])
     dataset = {name: summaries[c, ()] for c, name in enumerate(names)}
-    entries = {name: _image_entry(found, i, summaries) for i, name in enumerate(found.endings())}
+    names = found.image_paths.endings()
+    entries = {name: _image_entry(found, i, summaries) for i, name in enumerate(names)}
     content = {"version": FILE_VERSION, "dataset": dataset, "images": entries}
     with tempfile.TemporaryDirectory(".partial", dir=os.path.dirname(path)) as scratch:
         with open(partial := os.path.join(scratch, "stats"), "w", encoding="utf-8") as file:

@@ -92,7 +92,7 @@ def _split_images(
                 f"these images have no {name!r}, only {known}: 'well' and 'plate' are for plates, "
                 "and other names need gl.images(table=)"
             )
-        columns.append(check_complete(column, name, images))
+        columns.append(check_complete(column, name, images.names))
     parts, _ = _deal(Partition(columns), [], fractions, seed, f"values of {list(names)}")
     return [images[parts == number] for number in range(len(fractions))]
 

@@ -1,19 +1,15 @@
 """Find each image's row in a table that describes a collection."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from gpuload.common.options import suggestion
 from gpuload.sources.images import match_names
+from gpuload.sources.images.paths import ImagePaths
 from gpuload.tables.column import Column
 from gpuload.tables.table import Table
 
-if TYPE_CHECKING:
-    from gpuload.sources.images.collection import Images
 
-
-def rows_for(images: "Images", table: Table) -> tuple[Table, list[str]]:
+def rows_for(images: ImagePaths, table: Table) -> tuple[Table, list[str]]:
     """The table with one row for each image, in their order; and the columns that name them.
 
     Rows for other images are left out. The usual columns are tried first, and then every other.
@@ -31,7 +27,7 @@ def rows_for(images: "Images", table: Table) -> tuple[Table, list[str]]:
     return _in_order(images, table, *best), best[1]
 
 
-def _by_position(images: "Images", table: Table, usual: list[str]) -> tuple[Table, list[str]]:
+def _by_position(images: ImagePaths, table: Table, usual: list[str]) -> tuple[Table, list[str]]:
     if usual and table.column(usual[0]).labels is None:
         return _in_order(images, table, table.numbers(usual[0]), usual), usual
     if len(table) != len(images):
@@ -42,7 +38,7 @@ def _by_position(images: "Images", table: Table, usual: list[str]) -> tuple[Tabl
     return table, []
 
 
-def _in_order(images: "Images", table: Table, numbers: np.ndarray, columns: list[str]) -> Table:
+def _in_order(images: ImagePaths, table: Table, numbers: np.ndarray, columns: list[str]) -> Table:
     rows = np.flatnonzero((numbers >= 0) & (numbers < len(images)))
     counts = np.bincount(numbers[rows].astype(np.int64), minlength=len(images))
     if (counts == 1).all():
@@ -67,11 +63,11 @@ def _in_order(images: "Images", table: Table, numbers: np.ndarray, columns: list
     )
 
 
-def check_complete(column: Column, name: str, images: "Images") -> Column:
+def check_complete(column: Column, name: str, image_names: list[str]) -> Column:
     """An image whose patient is unknown could belong on either side of a split."""
     if (empty := np.flatnonzero(column.absent())).size:
         raise ValueError(
-            f"{images.names[empty[0]]}{Table.others(empty)} has no {name!r} in the table: fill it "
+            f"{image_names[empty[0]]}{Table.others(empty)} has no {name!r} in the table: fill it "
             "in, or leave the image out"
         )
     return column

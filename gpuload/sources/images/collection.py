@@ -27,6 +27,7 @@ from gpuload.sources.images import cohort, dtypes, stored_stats
 from gpuload.sources.images.discover import ImageRef, find_images
 from gpuload.sources.images.image import Image, axis_names
 from gpuload.sources.images.opening import Options, level_count, open_image
+from gpuload.sources.images.paths import ImagePaths
 from gpuload.storage import pairing
 from gpuload.tables import opening as tables
 from gpuload.tables.column import Column
@@ -60,7 +61,7 @@ class Images:
         self.statistic_names: tuple[str, ...] = ()
         self._list(refs)
         if table is not None:
-            self.table, self._naming_columns = cohort.rows_for(self, table)
+            self.table, self._naming_columns = cohort.rows_for(self.image_paths, table)
         self[0]  # so that mistakes show at once
 
     def _list(self, refs: list[ImageRef]) -> None:
@@ -114,19 +115,9 @@ class Images:
     def naming_columns(self) -> set[str | None]:
         return set(map(self.table.find, self._naming_columns)) if self.table else set()
 
-    def endings(self, above: int = 1) -> list[str]:
-        """Short, distinct names: the ends of the paths, or numbers for images in memory.
-
-        Each has the image's place in its plate, and at least `above` more parts of its path.
-        """
-        paths = [(path or "").replace(os.sep, "/").strip("/").split("/") for path in self.paths]
-        place_depth = max(len(place.split("/")) if place else 0 for place in self.places)
-        least = max(place_depth + above, 1)
-        for depth in range(least, max(least, *map(len, paths)) + 1):
-            names = ["/".join(parts[-depth:]) for parts in paths]
-            if all(names) and len(set(names)) == len(names):
-                return names
-        return [str(number) for number in range(len(self))]
+    @property
+    def image_paths(self) -> ImagePaths:
+        return ImagePaths(self.paths, self.places, self.keys)
 
     @property
     def dtype(self) -> np.dtype:
@@ -179,7 +170,7 @@ class Images:
 
     def identity(self) -> dict[str, Any]:
         """What a saved state records. It leaves out the common folder, so the data may move."""
-        names = self.endings()
+        names = self.image_paths.endings()
         return {
             "images": f"{len(self)} from {names[0]} on ({digest(names)})",
             "shape": list(self[0].array.shape),

@@ -5,17 +5,14 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from gpuload.common.options import as_names, suggestion
+from gpuload.sources.images.paths import ImagePaths
 from gpuload.storage import pairing
 from gpuload.tables.column import joint_groups
 from gpuload.tables.table import Table
-
-if TYPE_CHECKING:
-    from gpuload.sources.images.collection import Images
 
 # The columns that are tried, in this order. Several are joined as a path.
 _USUAL = (
@@ -37,7 +34,7 @@ def usual_columns(table: Table) -> list[str]:
     return next(filter(all, candidates), [])
 
 
-def image_columns(table: Table, images: "Images", given: str | Sequence[str] | None) -> list[str]:
+def image_columns(table: Table, images: ImagePaths, given: str | Sequence[str] | None) -> list[str]:
     """The columns that name the image. None are needed where there is only one."""
     found = usual_columns(table) if given is None else list(as_names(given))
     if given is None and found and found[0].casefold() == "id" and len(images) == 1:
@@ -52,7 +49,7 @@ def image_columns(table: Table, images: "Images", given: str | Sequence[str] | N
     return found
 
 
-def image_numbers(table: Table, images: "Images", columns: Sequence[str]) -> np.ndarray:
+def image_numbers(table: Table, images: ImagePaths, columns: Sequence[str]) -> np.ndarray:
     """Each row's position in `images`. The columns hold names or, in `image_index`, positions."""
     if not columns:
         return np.zeros(len(table), np.int32)
@@ -86,7 +83,7 @@ def image_numbers(table: Table, images: "Images", columns: Sequence[str]) -> np.
 
 
 def match(
-    table: Table, images: "Images", columns: Sequence[str]
+    table: Table, images: ImagePaths, columns: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Each row's image, below 0 for none; each row's group; and what each group calls its image."""
     parts = [table.text(name) for name in columns]

@@ -54,8 +54,9 @@ class TablePlaces(Places):
         self._total = len(table)
         names = _coordinate_columns(aligned, table, options.coordinates)
         self._given = np.array([aligned.axes.index(axis) for axis in names])  # those axes
-        self._image_columns = match_names.image_columns(table, aligned.lead, options.image)
-        self._image = match_names.image_numbers(table, aligned.lead, self._image_columns)
+        images = aligned.lead.image_paths
+        self._image_columns = match_names.image_columns(table, images, options.image)
+        self._image = match_names.image_numbers(table, images, self._image_columns)
         coordinates = [self._coordinate(a, name, options.downsample) for a, name in names.items()]
         self._corner = np.column_stack(coordinates)  # (rows, given axes)
         self._select_rows(warn=options.border is None)

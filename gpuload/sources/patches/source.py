@@ -141,7 +141,9 @@ class Patches(BuiltinSource):
         """These columns with a row for each image. None unless all describe images."""
         found = {n: None if self._places.has_column(n) else self._aligned.column(n) for n in names}
         lead = self._aligned.lead
-        columns = [check_complete(c, name, lead) for name, c in found.items() if c is not None]
+        columns = [
+            check_complete(c, name, lead.names) for name, c in found.items() if c is not None
+        ]
         return columns if names and len(columns) == len(names) else None
 
     def _stratified(self, names: tuple[str, ...]) -> BuiltinSource:

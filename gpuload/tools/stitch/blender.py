@@ -54,7 +54,7 @@ class Blender:
         budget: int,
         passes: int,
     ) -> None:
-        self.names = _array_names(source._aligned.lead.endings(above=0))
+        self.names = _array_names(source._aligned.lead.image_paths.endings(above=0))
         self._aligned = aligned = source._aligned
         self.place_names = ("origin", "image_index", *aligned.axes[len(aligned.size) :])
         self._output, self._blend, self._dtype, self._passes = output, blend, dtype, passes
