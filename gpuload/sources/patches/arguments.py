@@ -2,18 +2,16 @@
 
 import math
 import numbers
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpuload.common.names import is_mask_name
 from gpuload.common.options import as_names, check_int
 from gpuload.formats.space import check_unit
 from gpuload.reading.plan.windows import Pad, padding
 from gpuload.sources.images.collection import Images
 from gpuload.sources.patches.aligned import by_axis
-
-_MASK_NAME = re.compile(r"(?i)(^|[\W_])(mask|label|seg|segmentation)s?\d*($|[\W_])")
 
 
 def parse_size(size: Any) -> dict[str, int]:
@@ -110,7 +108,7 @@ def parse_masks(given: Any, fields: dict[str, Images], resampled: bool) -> froze
     known = {n for n, f in fields.items() if f[0].is_label or f.dtype.kind == "b"}
     if given is not None:
         return frozenset(known | set(as_names(given)))
-    known |= {name for name in fields if _MASK_NAME.search(name)}
+    known |= {name for name in fields if is_mask_name(name)}
     for position, (name, field) in enumerate(fields.items()):
         if name in known:
             continue
