@@ -34,11 +34,11 @@ def keys_for(batch: Any, keys: Tensor, transform: Any) -> Tensor:
     if "gpuload.transforms" not in sys.modules:  # importing it would only cost time
         return keys
     from gpuload.transforms.combining.repeat import Repeated
-    from gpuload.transforms.running.transform import Transform, leading_tensor
+    from gpuload.transforms.running.transform import Transform, leading_tensor, uncompiled
     from gpuload.transforms.steps.tuples import as_dict
 
     transform = transform.transform if isinstance(transform, Repeated) else transform
-    if not isinstance(pipeline := getattr(transform, "uncompiled", transform), Transform):
+    if not isinstance(pipeline := uncompiled(transform), Transform):
         return keys
     count = len(leading_tensor(as_dict(batch), pipeline))
     if count == len(keys):

@@ -111,3 +111,41 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path):
 def test_standardized_colours_with_no_dark_pixel_are_not_drawn_black():
     bright = torch.linspace(0, 2.5, 192).view(1, 3, 8, 8)
     assert gl.show(bright, rgb=True).axes[0].images[0].get_array().max() == 1
+
+
+def drawn_lines(axis):
+    return [line.get_xydata().tolist() for line in axis.lines]
+
+
+def test_ragged_points_and_boxes_are_drawn_on_their_own_sample():
+    batch = {
+        "image": torch.rand(2, 1, 6, 9),
+        "at": torch.tensor([[1.0, 2], [3, 20]]),
+        "boxes": torch.tensor([[[0.0, 1], [2, 4]]] * 2),
+        "batch": torch.tensor([1, 1]),
+        "ptr": torch.tensor([0, 0, 2]),
+    }
+    flip = T.compose(T.random_flip(-1, p=1), points="at", boxes="boxes")
+    empty, before, _, after = gl.show(batch, flip).axes
+    assert drawn_lines(empty) == [[]]
+    assert drawn_lines(before)[:2] == [[[2, 1], [20, 3]], [[1, 0], [4, 0], [4, 2], [1, 2], [1, 0]]]
+    assert drawn_lines(after)[0] == [[6, 1], [-12, 3]]
+    assert after.get_xlim() == (-0.5, 8.5)
+
+
+def test_a_slice_shows_only_the_points_in_it():
+    batch = {"image": torch.rand(1, 1, 3, 6, 9), "at": torch.tensor([[[0.0, 1, 2], [1.2, 3, 4]]])}
+    middle, projected = gl.show(batch, points="at", z=["middle", "max"]).axes
+    assert (drawn_lines(middle), drawn_lines(projected)) == ([[[4, 3]]], [[[2, 1], [4, 3]]])
+    with pytest.raises(ValueError, match="boxes= lists 'image'"):
+        gl.show(batch, boxes="image")
+
+
+def test_a_generator_decides_the_picture(source):
+    generator, step = torch.Generator().manual_seed(0), T.random_noise(9)
+    figures = [
+        gl.show(source, step, samples=1, seed=g)
+        for g in (generator.clone_state(), generator, generator)
+    ]
+    first, same, other = (figure.axes[-1].images[0].get_array() for figure in figures)
+    assert np.array_equal(first, same) and not np.array_equal(first, other)

@@ -14,7 +14,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 KEYS = gl.random.keys(4, 0)
 IMAGE = torch.rand(4, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 BYTES, MASK = (IMAGE * 255).byte(), (IMAGE[:, :1] > 0.5).byte()
-STACK = IMAGE[:, None]
 POINTS = IMAGE[:, 0, :, :2] * 7
 
 
@@ -39,44 +38,6 @@ def test_an_option_from_another_library_warns_at_the_callers_line(make, advice):
     with pytest.warns(UserWarning, match=advice) as caught:
         make()
     assert [each.filename for each in caught] == [__file__]
-
-
-MISTAKES = [
-    (T.random_affine(30, on=["image", "mask"]), {"image": BYTES, "mask": MASK}, "masks="),
-    (T.resize(4, on=["image", "y"]), {"image": IMAGE, "y": MASK}, "masks="),
-    (
-        T.compose(T.random_flip(), T.center_crop(2)),
-        {"image": STACK, "y": MASK},
-        "list it under masks=",
-    ),
-    (T.random_flip(), {"image": IMAGE, "keypoints": POINTS}, "points="),
-    (T.compose(T.random_flip(), T.random_hsv(0.1, white=1)), BYTES, "white=255"),
-    (T.views(a=T.random_flip(), b=T.random_invert(1)), {"image": BYTES}, "maximum=255"),
-    (T.normalize([0.48, 0.45, 0.4], [0.23, 0.22, 0.22]), BYTES, "by 255"),
-    (T.random_noise(), BYTES, "stored units"),
-    (T.compose(T.standardize(), T.random_hsv(0.1)), IMAGE, "colour step first"),
-]
-
-
-@pytest.mark.parametrize(("step", "batch", "advice"), MISTAKES)
-def test_a_step_that_does_not_suit_the_batch_warns_once(step, batch, advice):
-    with pytest.warns(UserWarning, match=advice) as caught:
-        step(batch, KEYS), step(batch, KEYS)
-    assert len(caught) == 1
-
-
-def test_compiled_steps_warn_once_and_compile_once():
-    graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    back = T.compile(T.invert(T.compose(T.random_flip(), masks="mask")), backend=backend)
-    with pytest.warns(UserWarning, match="without keys|list it under") as caught:
-        for _ in range(3):
-            back({"image": STACK, "plane": MASK})
-    assert (len(caught), len(graphs)) == (2, 1)
 
 
 def test_the_right_spellings_are_silent():

@@ -240,7 +240,7 @@ def test_mistakes_in_making_a_step_are_named(make, message):
         (T.warp(lambda coords: coords[0] + coords[1]), "not a Tensor"),
         (T.warp(lambda coords: (0, coords[1])), "tensors, not a int"),
         (T.warp(lambda coords: (coords[0].mT, coords[1])), r"\(1, 1, 8\).*\(2, 8, 9\)"),
-        (T.compose(T.warp(swirl, strength=1), points="at"), "points without to_output="),
+        (T.compose(T.warp(swirl, strength=1), points="at"), "points or boxes without to_output="),
     ],
 )
 def test_mistakes_in_a_function_are_named(step, message):

@@ -16,7 +16,8 @@ from gpuload.transforms.steps import entries, options
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.options import Names, Ranges
 from gpuload.transforms.steps.step import Draws, Roles, Step
-from gpuload.transforms.warping.fuse import reference_of, refuse_undeclared
+from gpuload.transforms.warping.checks import refuse_labels, refuse_left_behind
+from gpuload.transforms.warping.fuse import reference_of
 
 Arguments = dict[str, Tensor]
 
@@ -57,19 +58,23 @@ class Apply(Step):
         return slices.unflatten(0, (-1, depth)).transpose(1, 2)
 
     def _move(self, batch: Batch, roles: Roles, arguments: Arguments) -> Batch:
-        images, masks, points, valid, vectors = [names or () for names in roles]
-        names = self.targets(batch, (*images, *masks, *points, *vectors))
-        if stuck := [name for name in names if name in (*points, *vectors)]:
-            raise ValueError(f"apply cannot move the points or vectors {stuck}: use T.warp")
+        masks, valid = roles.masks or (), roles.valid or ()
+        names = self.targets(batch, [name for name in roles.listed() if name not in valid])
+        if stuck := [
+            name for name in names if name in (*roles.positions(), *(roles.vectors or ()))
+        ]:
+            raise ValueError(f"apply cannot move the points, boxes or vectors {stuck}: use T.warp")
         reference = reference_of(batch, names, roles, self.name)
         if self.on is None:
-            refuse_undeclared(batch, (*names, *valid), tuple(reference.shape[2:]))
+            refuse_left_behind(batch, (*names, *valid), (), roles, reference, self.name)
         result = dict(batch)
         coords, inside = (
             self._positions(reference, arguments) if masks or valid else ([], reference)
         )
         for name in names:
             value = entries.aligned_entry(batch, name, reference, self.name)
+            if name not in roles.listed():
+                refuse_labels(name, value, reference, self.name)
             if name in masks:
                 moved = fill_outside(F.resample_nearest(value, coords, "border"), inside, 0)
             else:

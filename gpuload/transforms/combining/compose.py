@@ -3,7 +3,7 @@
 import inspect
 import itertools
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,23 @@ from torch import Tensor
 from gpuload import random
 from gpuload.transforms.combining.repeat import Repeated
 from gpuload.transforms.running.factory import Parameters, Spec, factory, recorded, single
-from gpuload.transforms.running.run import Gate, Log, Stage, flat_log, run_stages
-from gpuload.transforms.running.transform import Identity, Transform, as_numbers
-from gpuload.transforms.steps import entries, options
+from gpuload.transforms.running.run import DEFAULT_ROLES, Gate, Log, Stage, flat_log, run_stages
+from gpuload.transforms.running.transform import (
+    AnyStep,
+    Identity,
+    Transform,
+    as_numbers,
+    uncompiled,
+)
+from gpuload.transforms.steps import entries, options, ragged
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.options import Names
 from gpuload.transforms.steps.step import Draws, Roles, Step
-from gpuload.transforms.warping.geometric import Inverse
+from gpuload.transforms.warping.geometric import Geometric, Inverse
 
-AnyStep = Callable[..., Any]
+_COLOR_STEPS = ("random_color_jitter", "random_hsv", "random_stain_jitter")
+_NEUTRAL = ("blur", "contrast", "cutout", "low_resolution", "noise", "sharpen")
+_KEEP_NEGATIVES = ("project_z", *[f"random_{name}" for name in _NEUTRAL])
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,7 @@ class _Function(Step):
 
 
 def _as_transform(step: Any) -> Transform:
-    step = getattr(step, "uncompiled", step)
+    step = uncompiled(step)
     if isinstance(step, Repeated):
         raise TypeError("repeat changes the batch size, so it goes around compose or into T.views")
     if isinstance(step, Transform):
@@ -92,9 +100,11 @@ def compose(
     images: Names = None,
     masks: Names = None,
     points: Names = None,
+    boxes: Names = None,
     valid: str | None = None,
     p: float | None = None,
     vectors: Names = None,
+    ragged: Names = None,
 ) -> Transform:
     """Run steps in order. Neighbouring geometric steps resample once, even across nesting.
 
@@ -107,15 +117,46 @@ def compose(
         images: Entries that are interpolated. They come out as float32.
         masks: Entries that move by nearest neighbour, and keep their dtype.
         points: Entries (B, ..., ndim) of positions in voxels, in array order, that move too.
+        boxes: Entries (B, N, 2, ndim): the lowest and the highest corner, as points. After a warp,
+            each box is the one around the warped box.
         valid: An entry for geometric steps to write: bool, (B, 1, *spatial), false at padding.
         p: The probability that a sample gets the group at all.
         vectors: Entries (B, 2 or 3, *spatial) whose channels are directions in array order, such
             as Cellpose's flows. They move, and turn with the image. Their lengths stay.
+        ragged: All entries that hold the rows of the samples joined, as in `gl.map(ragged=)`. It
+            is needed only where shapes cannot tell, and an error then asks for it.
     """
-    roles = options.roles(images, masks, points, valid, vectors)
+    roles = options.roles(
+        valid,
+        images=images,
+        masks=masks,
+        points=points,
+        boxes=boxes,
+        vectors=vectors,
+        ragged=ragged,
+    )
     shown = {role: list(names) for role, names in roles._asdict().items() if names is not None}
     gate = {} if p is None else {"p": options.fraction("p", p)}
-    return _group("compose", steps, roles, gate, **shown | {"valid": valid, "p": p})
+    transform = _group("compose", steps, roles, gate, **shown | {"valid": valid, "p": p})
+    _refuse_clipping(transform.stages)
+    return transform
+
+
+def _refuse_clipping(stages: Sequence[Stage]) -> None:
+    """Colour steps clip at 0, so they cannot follow `standardize`."""
+    centred: dict[str, int] = {}  # each standardized image, and the member that made it so
+    for step, path, roles, _, _ in stages:
+        if isinstance(step, Gate | Geometric) or step.name in _KEEP_NEGATIVES:
+            continue
+        for name in step.on or roles.within(DEFAULT_ROLES).images or ():
+            # Within one member they may be alternatives, as in `one_of`.
+            if centred.pop(name, path[0]) != path[0] and step.name in _COLOR_STEPS:
+                raise ValueError(
+                    f"{step.name} clips {name!r} at 0, so after standardize half of its values "
+                    "would be lost: put the colour step first"
+                )
+            if step.name == "standardize" and getattr(step, "channels", None) is None:
+                centred[name] = path[0]
 
 
 @recorded
@@ -150,17 +191,19 @@ class _Views(Step):
             prefix = f"{view}_"
             own = {name[len(prefix) :]: batch[name] for name in batch if name.startswith(prefix)}
             given, keys = shared | own, draws.keys
-            if self.counts and self.counts[position] > 1:
-                given, keys = _repeated(given, keys, self.counts[position])
+            resolved = view_roles.within(roles)
+            joined = {}
+            if self.counts and (count := self.counts[position]) > 1:
+                joined = ragged.side_by_side([given] * count, resolved, keys.shape[0])
+                given, keys = _repeated(given, keys, joined, count)
             log: Log | None = None if draws.log is None else {}
             result = run_stages(stages, given, roles, keys, draws.numbers, log)
-            resolved = view_roles.within(roles)
             result = entries.with_untouched_images_float(result, given, resolved.images or ())
-            declared = [name for names in resolved for name in names or ()]
             for name, value in result.items():
-                if name in declared or value is not given.get(name):
+                if name in resolved.listed() or value is not given.get(name):
                     made[prefix + name] = value
                     replaced.add(prefix + name if name in own else name)
+            made |= {prefix + name: result[name] for name in joined if name in result}
             for name, value in flat_log(stages, log or {}).items():
                 draws.record(f"{view}/{name.partition('.')[2]}", value)
         return {name: value for name, value in batch.items() if name not in replaced} | made
@@ -174,8 +217,12 @@ class _Views(Step):
             )
 
 
-def _repeated(batch: Batch, keys: Tensor, count: int) -> tuple[Batch, Tensor]:
-    """Each sample `count` times in a row, with the keys that `T.repeat` gives."""
+def _repeated(batch: Batch, keys: Tensor, joined: Batch, count: int) -> tuple[Batch, Tensor]:
+    """Each sample `count` times in a row, with the keys that `T.repeat` gives.
+
+    Args:
+        joined: The ragged entries, which are repeated already.
+    """
 
     def repeat(value: Any) -> Any:
         if not isinstance(value, Tensor) or value.shape[:1] != keys.shape:
@@ -183,19 +230,21 @@ def _repeated(batch: Batch, keys: Tensor, count: int) -> tuple[Batch, Tensor]:
         return value.unsqueeze(1).expand(-1, count, *value.shape[1:]).flatten(0, 1)
 
     folded = random.fold(keys[:, None], torch.arange(count, device=keys.device))
-    return {name: repeat(value) for name, value in batch.items()}, folded.flatten()
+    repeated = {name: joined[name] if name in joined else repeat(batch[name]) for name in batch}
+    return repeated, folded.flatten()
 
 
 @recorded
 def views(**transforms: AnyStep) -> Transform:
     """Independent views of one input, as in `views(anchor=augment, positive=augment)`.
 
-    Each image, mask and set of points is replaced by one entry per view, such as "anchor_image".
+    Each entry that has a role is replaced by one entry per view, such as "anchor_image".
     Where the batch has such entries already, as from `gl.views`, each view starts from its own, and
     its steps know them as "image", "image_mean" and so on.
 
     A view that is `T.repeat(f, n)` has B × n samples, as for the crops of DINO. Entries that it
-    does not change, such as a class, keep B.
+    does not change, such as a class, keep B. In a ragged batch, such a view gets its own copy of
+    each ragged entry, and its own layout, such as "anchor_batch" and "anchor_ptr".
     """
     if not transforms:
         raise TypeError("views needs a transform for each view, as views(a=augment, b=augment)")

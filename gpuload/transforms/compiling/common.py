@@ -30,7 +30,7 @@ class Input(NamedTuple):
     """All that a graph may assume about one tensor of a batch."""
 
     name: Hashable  # None for a batch that is a bare tensor
-    per_sample: bool
+    per_sample: bool  # its first axis varies with the batch's size, or with its ragged rows
     shape: tuple[int, ...]  # without the first axis, if it is per sample
     dtype: torch.dtype
     device: torch.device

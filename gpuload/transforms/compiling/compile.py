@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -21,9 +21,19 @@ from gpuload.transforms.compiling.common import (
     torch_settings,
 )
 from gpuload.transforms.running import calls
-from gpuload.transforms.running.transform import Identity, Transform, checked_keys, leading_tensor
-from gpuload.transforms.steps import tuples
+from gpuload.transforms.running.transform import (
+    AnyStep,
+    Identity,
+    Keys,
+    Transform,
+    batch_function,
+    checked_keys,
+    leading_tensor,
+    uncompiled,
+)
+from gpuload.transforms.steps import ragged, tuples
 
+Backend = str | Callable[..., Any]  # as in `torch.compile`
 _MAX_GRAPHS = 256
 _eager_devices: set[str] = set()
 
@@ -31,7 +41,7 @@ _eager_devices: set[str] = set()
 class Compiled:
     """A compiled transform. `uncompiled` is the same function, run eagerly."""
 
-    def __init__(self, transform: Callable[..., Any], backend: Any) -> None:
+    def __init__(self, transform: AnyStep, backend: Backend) -> None:
         self.uncompiled = transform
         self._backend = backend
 
@@ -48,7 +58,8 @@ class Compiled:
         """A cache: finding a graph by the pipeline's structure takes longer than calling it."""
         return {}
 
-    def __call__(self, batch: Any, keys: Tensor | None = None) -> Any:
+    @batch_function
+    def __call__(self, batch: Any, keys: Keys | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it becomes part of the caller's graph
             return self.uncompiled(batch, keys)
         if isinstance(batch, tuple | list):
@@ -57,13 +68,12 @@ class Compiled:
         tensors = _tensors(batch)
         if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()]):
             return self.uncompiled(batch, keys)
-        if keys is None and isinstance(self.uncompiled, Transform):
-            self.uncompiled.reviewer.check_missing_keys()
-        keys = checked_keys(keys, lead)
+        keys = checked_keys(keys, lead, self.uncompiled)
+        lengths = _varying_lengths(tensors, keys.shape[0])
         lacks_tools = _eager_devices and lead.device.type in _eager_devices
-        if not lead.shape[0] or dynamo.DISABLED or lacks_tools:
+        if not lengths or dynamo.DISABLED or lacks_tools:
             return self._run_eagerly(batch, keys)
-        graph = self._find_graph(tensors, lead.shape[0], lead.device)
+        graph = self._find_graph(tensors, lengths, keys.device)
         try:
             return self._run_graph(graph, batch, tensors, keys)
         except (CompileError, torch._dynamo.exc.TorchDynamoException) as error:
@@ -71,11 +81,11 @@ class Compiled:
         return self._fall_back(failure, graph, batch, keys)
 
     def _run_graph(self, graph: Any, batch: Any, tensors: Tensors, keys: Tensor) -> Any:
-        size = keys.shape[0]
-        if size == 1:  # torch would compile a batch of one separately
+        doubled: tuple[int, ...] = ()
+        # torch would compile a batch of one separately. Only a ragged one is left to that.
+        if keys.shape[0] == 1 and not ragged.layouts(tensors):
             tensors = {name: _doubled(tensor) for name, tensor in tensors.items()}
-            keys = _doubled(keys)
-        doubled = _doubled_lengths(self.uncompiled) if size == 1 else ()
+            keys, doubled = _doubled(keys), _doubled_lengths(self.uncompiled)
         return _restore(graph(self.uncompiled, tensors, keys), batch, tensors, doubled)
 
     def _fall_back(self, failure: Exception, graph: Graph, batch: Any, keys: Tensor) -> Any:
@@ -99,17 +109,16 @@ class Compiled:
         with default_modes():
             return self.uncompiled(batch, keys)
 
-    def _find_graph(self, tensors: Tensors, size: int, device: torch.device) -> Graph:
-        inputs = tuple([_describe_input(name, tensor, size) for name, tensor in tensors.items()])
+    def _find_graph(self, tensors: Tensors, lengths: list[int], device: torch.device) -> Graph:
+        inputs = tuple([_describe_input(name, tensor, lengths) for name, tensor in tensors.items()])
         # A subclass of Tensor can redefine any operation, and only Dynamo follows that.
         no_subclass = all([type(tensor) is Tensor for tensor in tensors.values()])
         may_be_direct = no_subclass and self._backend == "inductor" and not dynamo.is_overridden()
+        may_be_direct = may_be_direct and len(lengths) == 1  # only the batch size may vary in it
         settings = torch_settings(device)
         lookup = Identity(self.uncompiled), inputs, may_be_direct, settings
         graph = self._graphs.get(lookup)
         if graph is None or graph.failed:
-            if isinstance(self.uncompiled, Transform):
-                self.uncompiled.reviewer.check_batch(tensors.get(None, tensors))
             graph = direct.graph_for(self.uncompiled, inputs, device) if may_be_direct else None
             if graph is None or graph.failed:
                 graph = dynamo.graph_for(self.uncompiled, inputs, self._backend)
@@ -126,9 +135,23 @@ def _tensors(batch: Any) -> Tensors:
     return {name: value for name, value in batch.items() if isinstance(value, Tensor)}
 
 
-def _describe_input(name: Hashable, tensor: Tensor, size: int) -> Input:
+def _varying_lengths(tensors: Tensors, size: int) -> list[int]:
+    """The lengths of first axes that change from batch to batch: its size, and any ragged ones.
+
+    It is empty if the batch must run eagerly, since torch would compile separately for it.
+    """
+    lengths = [size] if size else []
+    for prefix in ragged.layouts(tensors):
+        total = tensors[prefix + "batch"].shape[0]
+        if total < 2:
+            return []
+        lengths += [total, tensors[prefix + "ptr"].shape[0]]
+    return lengths
+
+
+def _describe_input(name: Hashable, tensor: Tensor, lengths: list[int]) -> Input:
     shape = tuple(tensor.shape)
-    per_sample = shape[:1] == (size,)
+    per_sample = shape[0] in lengths if shape else False
     return Input(name, per_sample, shape[1:] if per_sample else shape, tensor.dtype, tensor.device)
 
 
@@ -163,17 +186,22 @@ def _warn(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
-def compile(transform: Callable[..., Any], *, backend: Any = "inductor") -> Compiled | Repeated:
+@overload
+def compile(transform: Repeated, *, backend: Backend = "inductor") -> Repeated: ...  # type: ignore[overload-overlap]
+@overload
+def compile(transform: AnyStep, *, backend: Backend = "inductor") -> Compiled: ...
+def compile(transform: AnyStep, *, backend: Backend = "inductor") -> Compiled | Repeated:
     """`torch.compile(fullgraph=True)`, with the options that make a pipeline fuse.
 
     It compiles at the first call, once for each structure and each set of entry shapes and dtypes.
-    The batch size, the steps' numbers, and the caller's grad mode and autocast do not matter: the
-    graph runs without gradients and without autocast, and a batch that requires a gradient runs
-    eagerly instead. Entries that are not tensors bypass the graph, so steps cannot see them.
+    The batch size, the number of ragged rows and the steps' numbers do not matter. Nor do the
+    caller's grad mode and autocast: the graph runs without either, and a batch that requires a
+    gradient runs eagerly instead. A generator makes its keys before the graph.
+    Entries that are not tensors bypass the graph, so steps cannot see them.
     Where Inductor lacks a compiler or Python's headers, it warns once and runs eagerly.
     """
     if not callable(transform):
         raise TypeError(f"compile takes a transform, not a {type(transform).__name__}")
     if isinstance(transform, Repeated):
         return Repeated(compile(transform.transform, backend=backend), transform.count)
-    return Compiled(getattr(transform, "uncompiled", transform), backend)
+    return Compiled(uncompiled(transform), backend)

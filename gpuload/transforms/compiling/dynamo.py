@@ -57,7 +57,7 @@ class DynamoGraph:
         )
 
     def __call__(self, transform: Any, tensors: Tensors, keys: Tensor) -> Any:
-        """The batch size is at least 2. An entry that no step changes is returned as it came."""
+        """An entry that no step changes is returned as it came."""
         if self.uses_inductor and not self._has_run and not is_overridden():
             common.announce(keys.device)
         with common.default_modes():

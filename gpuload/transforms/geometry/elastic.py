@@ -54,6 +54,9 @@ class _Elastic(Geometric):
             moved = displace(moved, -1)
         return moved
 
+    def bends(self) -> bool:
+        return True
+
     def reach(self, half: list[float], values: Values) -> list[float]:
         farthest = max(values["magnitude"]) * math.sqrt(2 * _WAVES)  # where all waves peak
         result = list(half)

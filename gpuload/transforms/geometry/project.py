@@ -24,13 +24,16 @@ class _Projection(Step):
     keepdim: bool
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
-        images, masks, points, valid, _ = [names or () for names in roles]
+        images, masks, valid = [names or () for names in (roles.images, roles.masks, roles.valid)]
         written = [name for name in valid if name in batch]
         result = dict(batch)
-        for name in self.targets(batch, (*images, *masks, *points, *written)):
-            if name in points:
+        for name in self.targets(batch, (*images, *masks, *roles.positions(), *written)):
+            if name in roles.positions():
                 flat = batch[name][..., 1:].float()
-                result[name] = torch.nn.functional.pad(flat, (1, 0)) if self.keepdim else flat
+                z = torch.zeros_like(flat[..., :1])
+                if name in (roles.boxes or ()):  # it spans the one slice that is left
+                    z = torch.cat([z[..., :1, :] - 0.5, z[..., 1:, :] + 0.5], -2)
+                result[name] = torch.cat([z, flat], -1) if self.keepdim else flat
                 continue
             if self.on is None and _is_plane(
                 batch[name], batch[(*images, name)[0]], name in images

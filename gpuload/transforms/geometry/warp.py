@@ -28,7 +28,7 @@ class _Warp(Geometric):
     axes: tuple[int, ...] | None
 
     def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
-        function = self._forward_map("move points") if forward else self.to_input
+        function = self._forward_map("move points or boxes") if forward else self.to_input
         axes = self.spatial_axes(self.axes, shape)
         centre = [(length - 1) / 2 for length in shape]
         centred = tuple([coords[axis].float() - centre[axis] for axis in axes])
@@ -43,6 +43,9 @@ class _Warp(Geometric):
 
     def mixed_axes(self, shape: Shape) -> Sequence[int]:
         return self.spatial_axes(self.axes, shape)
+
+    def bends(self) -> bool:
+        return True
 
     def reach(self, half: list[float], values: Values) -> list[float]:
         raise ValueError(
@@ -104,7 +107,7 @@ def warp(
 ) -> Spec:
     """Make a geometric step from a map of coordinates. The shape stays.
 
-    It moves images, masks and points. With its geometric neighbours it resamples only once.
+    It moves images, masks, points and boxes. With its geometric neighbours it resamples only once.
 
     A map is called as `f(coords, **parameters)`, and returns a tuple like `coords`. That holds a
     float32 tensor for each of `axes`, in voxels from the image's centre. The tensors broadcast

@@ -33,7 +33,7 @@ class _Intensity(Step):
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         result = dict(batch)
         for position, name in enumerate(self.targets(batch, roles.images)):
-            for role in ("masks", "points", "valid", "vectors"):
+            for role in ("masks", "points", "boxes", "valid", "vectors"):
                 if name in getattr(roles, role):
                     raise ValueError(f"{self.name} cannot change {name!r}: it is under {role}=")
             image = image_entry(batch, name, self.name)

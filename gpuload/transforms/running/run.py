@@ -10,13 +10,14 @@ from torch import Tensor
 from gpuload import random
 from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.tensors import select_samples
+from gpuload.transforms.steps import ragged
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.step import FIRST_RANGE, FIRST_UNIFORM, Draws, Roles, Step
 from gpuload.transforms.warping.fuse import apply_moves
 from gpuload.transforms.warping.geometric import Geometric
 from gpuload.transforms.warping.moves import Move
 
-DEFAULT_ROLES = Roles(("image",), (), (), (), ())
+DEFAULT_ROLES = Roles(("image",), (), (), (), (), ())
 Path = tuple[int, ...]
 Log = dict[Path, dict[str, Tensor]]
 
@@ -56,13 +57,14 @@ def run_stages(
 ) -> Batch:
     """Apply the stages in order. `log`, if given, is filled with what each draws."""
     tables = _random_tables(stages, keys, numbers)
+    moving = _moving_entries(stages, inherited)
     gates: list[tuple[Stage, Draws]] = []
     moves: list[Move] = []  # geometric steps that wait to be applied together
     for i, stage in enumerate(stages):
         step = stage.step
         roles = stage.roles.within(inherited)
         if moves and not isinstance(step, Gate) and not moves[0].fuses_with(step, roles):
-            batch = apply_moves(batch, moves)
+            batch = apply_moves(batch, moves, moving)
             moves = []
         own_keys, bits, values = [table[:, i] for table in tables]
         records = None if log is None else log.setdefault(stage.path, {})
@@ -77,7 +79,13 @@ def run_stages(
         else:
             result = step.run(batch, roles, draws)
             batch = result if enabled is None else merge_chosen(step, enabled, result, batch, roles)
-    return apply_moves(batch, moves) if moves else batch
+    return apply_moves(batch, moves, moving) if moves else batch
+
+
+def _moving_entries(stages: Sequence[Stage], inherited: Roles) -> list[str]:
+    """The entries that any geometric step moves."""
+    geometric = [stage for stage in stages if isinstance(stage.step, Geometric)]
+    return [n for each in geometric for n in each.step.on or each.roles.within(inherited).listed()]
 
 
 def _random_tables(stages: Sequence[Stage], keys: Tensor, numbers: Tensor) -> list[Tensor]:
@@ -129,7 +137,10 @@ def merge_chosen(step: Step, enabled: Tensor, after: Batch, before: Batch, roles
             if name not in (roles.masks or ()) and new.dtype == torch.float32:
                 old = old.float()
             if (new.shape, new.dtype) == (old.shape, old.dtype):
-                result[name] = select_samples(enabled, new, old)
+                owners = ragged.owners(before, name, roles, enabled.shape[0])
+                result[name] = select_samples(
+                    enabled if owners is None else enabled[owners], new, old
+                )
                 continue
         raise ValueError(
             f"{step.name} adds, removes, reshapes or converts {name!r}, so it cannot be applied to "

@@ -4,20 +4,40 @@ import functools
 import itertools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, overload
 
 import torch
 from torch import Tensor
 
 from gpuload import random
 from gpuload.transforms.running import calls
-from gpuload.transforms.running.review import Reviewer
 from gpuload.transforms.running.run import DEFAULT_ROLES, Log, Stage, run_stages
 from gpuload.transforms.steps import tuples
 from gpuload.transforms.steps.entries import with_untouched_images_float
 from gpuload.transforms.steps.step import Roles
 
+Keys = Tensor | torch.Generator  # a key for each sample, or a generator that makes them
+AnyBatch = Tensor | Mapping[str, Any] | tuple[Any, ...] | list[Any]
+AnyStep = Callable[..., Any]  # a transform, or any function `f(batch, keys) -> batch`
 _serial = itertools.count()
+
+
+class BatchFunction(Protocol):
+    """The type of a transform's call. A batch comes back in the form in which it was given."""
+
+    @overload
+    def __call__(self, batch: Tensor, keys: Keys | None = None) -> Tensor: ...
+    @overload
+    def __call__(self, batch: Mapping[str, Any], keys: Keys | None = None) -> dict[str, Any]: ...
+    @overload
+    def __call__(self, batch: tuple[Any, ...], keys: Keys | None = None) -> tuple[Any, ...]: ...
+    @overload
+    def __call__(self, batch: list[Any], keys: Keys | None = None) -> list[Any]: ...
+
+
+def batch_function(method: Callable[..., Any]) -> BatchFunction:
+    """Give a `__call__` that type."""
+    return method
 
 
 @functools.lru_cache(maxsize=256)
@@ -34,10 +54,13 @@ def private_copy(function: Callable[..., Any], owner: Hashable) -> Callable[...,
 class Transform(torch.nn.Module):
     """A pure function `f(batch, keys=None) -> batch`. Every step and every `compose` is one.
 
+    `keys` has a random key for each sample, or is a `torch.Generator` that makes them.
+
     It has no state. It is a module only because `torch.compile` then enters it through `forward`,
     which can have a code object for each structure.
     """
 
+    __call__: BatchFunction
     call: calls.Call  # the public call that made it
 
     def __init__(self, stages: tuple[Stage, ...], roles: Roles, numbers: Tensor, text: str) -> None:
@@ -46,7 +69,7 @@ class Transform(torch.nn.Module):
         self.roles = roles
         self.numbers = numbers
         self.text = text
-        self.reviewer = Reviewer(stages, roles, numbers)
+        self.needs_keys = False  # fresh keys do not serve the inverse of a random step
         self._numbers_by_device = {numbers.device: numbers}
         self.forward = types.MethodType(private_copy(_forward, self.structure), self)
 
@@ -83,15 +106,11 @@ class Transform(torch.nn.Module):
         return with_untouched_images_float(result, batch, images)
 
 
-def _forward(self: Transform, batch: Any, keys: Tensor | None = None) -> Any:
+def _forward(self: Transform, batch: Any, keys: Keys | None = None) -> Any:
     if isinstance(batch, (tuple, list)):
         return tuples.like(batch, self.forward(tuples.as_dict(batch), keys))
     lead = leading_tensor(batch, self)
-    if not torch.compiler.is_compiling():
-        self.reviewer.check_batch(batch)
-        if keys is None:
-            self.reviewer.check_missing_keys()
-    keys = checked_keys(keys, lead)
+    keys = checked_keys(keys, lead, self)
     numbers = self.numbers_on(lead.device)
     if lead.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(lead.device.type):
         with torch.autocast(lead.device.type, enabled=False):  # a user's step may convolve
@@ -108,6 +127,7 @@ def leading_tensor(batch: Any, transform: Any) -> Tensor:
             f"a batch is a dict or tuple of tensors, or a tensor, not a {type(batch).__name__}"
         )
     tensors = {name: v for name, v in batch.items() if isinstance(v, Tensor) and v.ndim}
+    transform = uncompiled(transform)
     roles = transform.roles if isinstance(transform, Transform) else Roles()
     for name in roles.within(DEFAULT_ROLES).images or ():
         if name in tensors:
@@ -119,19 +139,50 @@ def leading_tensor(batch: Any, transform: Any) -> Tensor:
     return list(tensors.values())[ndims.index(max(ndims))]
 
 
-def checked_keys(keys: Tensor | None, lead: Tensor) -> Tensor:
+def checked_keys(keys: Keys | None, lead: Tensor, transform: Any) -> Tensor:
     """The caller's keys or fresh ones, on the batch's device."""
-    if keys is None:
-        keys = random.keys(lead.shape[0])
+    if keys is None and getattr(uncompiled(transform), "needs_keys", False):
+        raise TypeError(
+            "T.invert needs the keys of the draw that it undoes. Make keys = gl.random.keys(B), "
+            "and pass them to both: T.invert(f)(f(batch, keys), keys)"
+        )
+    keys = random.as_keys(keys, lead.shape[0])
     if not isinstance(keys, Tensor) or keys.dtype != torch.int64:
         kind = keys.dtype if isinstance(keys, Tensor) else type(keys).__name__
-        raise TypeError(f"keys must be an int64 tensor, not {kind}: use gl.random.keys(B, seed)")
+        raise TypeError(
+            f"keys must be an int64 tensor or a torch.Generator, not {kind}: use "
+            "gl.random.keys(B, seed)"
+        )
     if keys.shape != lead.shape[:1]:
         raise ValueError(
             f"keys has shape {tuple(keys.shape)}, but the batch is {tuple(lead.shape)}: give one "
             "key for each sample"
         )
     return keys.to(lead.device, non_blocking=lead.device.type != "cpu")
+
+
+def uncompiled(transform: Any) -> Any:
+    return getattr(transform, "uncompiled", transform)
+
+
+def all_roles(transform: Any) -> Roles:
+    """The roles that any step gives, also under the names that views give their entries."""
+    transform = uncompiled(transform)
+    stages = transform.stages if isinstance(transform, Transform) else ()
+    found = zip(DEFAULT_ROLES, *_each_roles(stages, DEFAULT_ROLES), strict=True)
+    known = [[names for names in role if names is not None] for role in found]
+    return Roles(*[sum(role, ()) if role else None for role in known])
+
+
+def _each_roles(stages: Sequence[Stage], outer: Roles) -> list[Roles]:
+    found = []
+    for stage in stages:
+        found.append(roles := stage.roles.within(outer))
+        for view, _, inner in getattr(stage.step, "views", ()):
+            for own in _each_roles(inner, roles):
+                renamed = [names and tuple([f"{view}_{n}" for n in names]) for names in own]
+                found += [own, Roles(*renamed)]
+    return found
 
 
 def as_numbers(numbers: Sequence[float]) -> Tensor:

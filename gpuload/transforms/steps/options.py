@@ -163,10 +163,14 @@ def names(option: str, value: Names) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(map(str, items)))
 
 
-def roles(images: Names, masks: Names, points: Names, valid: str | None, vectors: Names) -> Roles:
-    given = (images, masks, points, name("valid", valid), vectors)
-    result = Roles(*map(names, Roles._fields, given))
-    listed = [each for role in result for each in role or ()]
+def roles(valid: str | None, **given: Names) -> Roles:
+    lists = {option: names(option, value) for option, value in given.items()}
+    result = Roles(valid=names("valid", name("valid", valid)), **lists)
+    listed = result.listed()
     if twice := sorted({each for each in listed if listed.count(each) > 1}):
         raise ValueError(f"{twice} cannot have two roles, such as both images= and masks=")
+    if whole := [n for n in result.ragged or () if n in listed and n not in result.positions()]:
+        raise ValueError(
+            f"ragged= lists {whole}, but images and masks need one row for each sample"
+        )
     return result

@@ -30,6 +30,17 @@ class Roles(NamedTuple):
     points: tuple[str, ...] | None = None
     valid: tuple[str, ...] | None = None
     vectors: tuple[str, ...] | None = None
+    boxes: tuple[str, ...] | None = None
+    ragged: tuple[str, ...] | None = None  # no role of its own. If it stays None, shapes decide
+
+    def listed(self) -> tuple[str, ...]:
+        """Every entry that has a role."""
+        groups = self.images, self.masks, self.points, self.valid, self.vectors, self.boxes
+        return tuple([name for names in groups for name in names or ()])
+
+    def positions(self) -> tuple[str, ...]:
+        """The entries that hold coordinates, and not voxels."""
+        return (*(self.points or ()), *(self.boxes or ()))
 
     def within(self, outer: "Roles") -> "Roles":
         return Roles(*[o if mine is None else mine for mine, o in zip(self, outer, strict=True)])

@@ -7,37 +7,43 @@ from torch import Tensor
 
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional import filters, resampling
-from gpuload.transforms.functional.tensors import append_axes
 from gpuload.transforms.steps import entries
 from gpuload.transforms.steps.entries import Batch
-from gpuload.transforms.steps.step import Roles, Shape
-from gpuload.transforms.warping import frames, vectors
+from gpuload.transforms.steps.step import Roles
+from gpuload.transforms.warping import checks, frames, points, vectors
 from gpuload.transforms.warping.frames import Frame
 from gpuload.transforms.warping.geometric import Coords, Inverse
 from gpuload.transforms.warping.moves import Edge, Move, input_coords, shapes_of, shrinking
 
 
-def apply_moves(batch: Batch, moves: Sequence[Move]) -> Batch:
-    """Apply steps that all have the same `on` and roles."""
+def apply_moves(batch: Batch, moves: Sequence[Move], apart: Sequence[str]) -> Batch:
+    """Apply steps that all have the same `on` and roles.
+
+    Args:
+        apart: The entries that other steps of the pipeline move.
+    """
     first, roles, _, _ = moves[0]
-    if isinstance(first, Inverse) and first.inherits_roles:
-        roles = _roles_in(batch, roles)
-    images, masks, points, valid, turning = [names or () for names in roles]
-    named = first.on if first.on is not None else (*images, *masks, *points, *valid, *turning)
-    valid = tuple([name for name in valid if name in named])
+    if isinstance(first, Inverse):
+        roles = _roles_in(batch, roles) if first.inherits_roles else roles
+        apart = apart if first.original.on is None else list(batch)  # it left them on purpose
+    masks, turning, positions = roles.masks or (), roles.vectors or (), roles.positions()
+    named = roles.listed() if first.on is None else first.on
+    valid = [name for name in roles.valid or () if name in named]
     names = [name for name in named if name not in valid]
-    reference = reference_of(
-        batch, [name for name in names if name not in points], roles, first.name
-    )
+    reference = reference_of(batch, [n for n in names if n not in positions], roles, first.name)
     if first.on is None:
-        refuse_undeclared(batch, named, tuple(reference.shape[2:]))
+        checks.refuse_left_behind(batch, named, apart, roles, reference, first.name)
     warp = _Warp(moves, reference)
 
     result = dict(batch)
     for name in names:
-        if name in points:
-            result[name] = _move_points(batch, name, moves, warp.shapes)
+        if name in positions:
+            result[name] = points.move_entry(batch, name, roles, moves, warp.shapes)
             continue
+        if name not in roles.listed():
+            checks.refuse_labels(
+                name, entries.entry(batch, name, first.name), reference, first.name
+            )
         if name not in masks:
             entries.image_entry(batch, name, first.name)
         value, frame = frames.framed_entry(
@@ -140,17 +146,17 @@ def _smoothing(factors: Tensor, bounds: Sequence[float]) -> tuple[Tensor, list[i
 
 def _roles_in(batch: Batch, roles: Roles) -> Roles:
     """Only the entries that the batch has. Images and masks must cover the first."""
-    images, masks, points, _, turning = [
-        [name for name in names or () if isinstance(batch.get(name), Tensor)] for names in roles
-    ]
-    if not (images or masks or turning):
+    present = [[n for n in names or () if isinstance(batch.get(n), Tensor)] for names in roles]
+    found = Roles(*[tuple(names) for names in present])
+    grids = [*(found.images or ()), *(found.masks or ()), *(found.vectors or ())]
+    if not grids:
         return roles
-    plane = batch[[*images, *masks, *turning][0]].shape[-2:]
+    plane = batch[grids[0]].shape[-2:]
     images, masks, turning = [
-        [name for name in names if frames.scales(batch[name].shape[-2:], plane)]
-        for names in (images, masks, turning)
+        tuple([name for name in names or () if frames.scales(batch[name].shape[-2:], plane)])
+        for names in (found.images, found.masks, found.vectors)
     ]
-    return Roles(tuple(images), tuple(masks), tuple(points), roles.valid, tuple(turning))
+    return Roles(images, masks, found.points, roles.valid, turning, found.boxes, roles.ragged)
 
 
 def reference_of(batch: Batch, names: Sequence[str], roles: Roles, step: str) -> Tensor:
@@ -161,17 +167,6 @@ def reference_of(batch: Batch, names: Sequence[str], roles: Roles, step: str) ->
     if not names:
         raise ValueError(f"{step} needs an image or a mask to move")
     return entries.mask_entry(batch, names[0], roles.images or (), step)
-
-
-def refuse_undeclared(batch: Batch, declared: Sequence[str], shape: Shape) -> None:
-    for name, value in batch.items():
-        if name in declared or not isinstance(value, Tensor) or value.ndim <= len(shape):
-            continue
-        if tuple(value.shape[-len(shape) :]) == shape:
-            raise ValueError(
-                f"{name!r} has the image's spatial shape {shape} but would not move with it: "
-                "list it under images= or masks= in compose"
-            )
 
 
 def _pad_mask(mask: Tensor, name: str, edges: Sequence[Edge]) -> Tensor:
@@ -187,15 +182,3 @@ def _pad_mask(mask: Tensor, name: str, edges: Sequence[Edge]) -> Tensor:
             inside = resampling.inside(edge.coords, edge.shape)
             result = resampling.fill_outside(result, inside, fill)
     return result
-
-
-def _move_points(batch: Batch, name: str, moves: Sequence[Move], shapes: Sequence[Shape]) -> Tensor:
-    points = entries.entry(batch, name, moves[0].step.name)
-    ndim = len(shapes[0])
-    if points.ndim < 2 or points.shape[-1] != ndim:
-        raise ValueError(f"the points {name!r} must be (B, ..., {ndim}), not {tuple(points.shape)}")
-    flat = points.float().reshape(points.shape[0], -1, ndim)
-    coords = [append_axes(c, ndim + 1) for c in flat.unbind(-1)]
-    for i, move in enumerate(moves):
-        coords = move.map(coords, shapes[i], forward=True)
-    return torch.stack(coords, -1).view(points.shape)

@@ -49,6 +49,10 @@ class Geometric(Step):
         """Whether `move` uses `draws.batch`, so that the steps before it must be applied first."""
         return False
 
+    def bends(self) -> bool:
+        """Whether it may bend straight lines, so that a box's corners do not give its extent."""
+        return False
+
     def mixed_axes(self, shape: Shape) -> Sequence[int]:
         """For anti-aliasing: the axes that it may rotate into one another."""
         return ()
@@ -104,6 +108,9 @@ class Inverse(Geometric):
 
     def applied(self, draws: Draws) -> Tensor | None:
         return self.original.applied(draws)
+
+    def bends(self) -> bool:
+        return self.original.bends()
 
     def fill(self, draws: Draws) -> Tensor:
         return draws.numbers.new_zeros((), dtype=torch.float32)

@@ -21,7 +21,7 @@ from gpuload.transforms.compiling.common import Input, torch_settings
 from gpuload.transforms.running.transform import Transform
 
 # The modules that run while a pipeline is traced, with all modules below them.
-_TRACED = ("transforms", "random", "common.dtypes", "common.inductor")
+_TRACED = ("transforms", "random", "common.dtypes", "common.inductor", "common.names")
 TRACED_MODULES = tuple(f"gpuload.{name}" for name in _TRACED)
 # It is imported only on some occasions, and a graph merely calls it.
 _NEVER_TRACED = "gpuload.transforms.functional.bracket_kernels"
