@@ -228,6 +228,20 @@ add(
 add("transforms", undo_mixed, {"invert_without_names": lambda: T.invert(mixed())})
 
 
+def call_without_points(transform):
+    """`T.apply` cannot move points, and refuses to leave them behind."""
+    batch = data.batch(2)
+    return batch | transform({name: batch[name] for name in batch if name != "points"}, keys())
+
+
+add(
+    "transforms",
+    call_without_points,
+    {"apply_moves": lambda: T.compose(T.apply(user_code.mirror, moves=True), masks=["mask"])},
+    since="60f4ece",
+)
+
+
 def own_steps():
     """Imported here, since the first release has no `T.step`."""
     from tests.compat import user_steps
@@ -266,7 +280,6 @@ add(
         "apply_draw": lambda: T.apply(
             user_code.scale_and_shift, draw={"scale": (1, 2), "shift": [(0, 1), (3, 4), 5]}, p=0.6
         ),
-        "apply_moves": lambda: T.compose(T.apply(user_code.mirror, moves=True), masks=["mask"]),
         "views_repeated": lambda: T.compose(
             T.views(large=T.repeat(short(), 2), small=T.repeat(T.random_crop(5), 3), same=short()),
             **ROLES,
