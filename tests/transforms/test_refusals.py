@@ -48,6 +48,7 @@ def test_entries_stay_where_the_recipe_says_so():
     apart = T.compose(T.random_flip(-1, p=1), T.random_flip(-2, p=1, on="small"))
     assert torch.equal(apart(batch)["small"], batch["small"].flip(-2))
     assert T.random_flip(on="image")(batch)["small"] is batch["small"]
+    assert T.invert(T.random_flip(p=1), images="image")(batch)["small"] is batch["small"]
     both = T.compile(T.random_flip(p=1, on=["a", "b"]), backend="eager")
     assert torch.equal(both({"a": BYTES, "b": BYTES})["b"], BYTES.flip(2, 3).float())
 

@@ -128,8 +128,8 @@ def leading_tensor(batch: Any, transform: Any) -> Tensor:
         )
     tensors = {name: v for name, v in batch.items() if isinstance(v, Tensor) and v.ndim}
     transform = uncompiled(transform)
-    roles = transform.roles if isinstance(transform, Transform) else Roles()
-    for name in roles.within(DEFAULT_ROLES).images or ():
+    images = transform.roles.images if isinstance(transform, Transform) else None
+    for name in ("image",) if images is None else images:
         if name in tensors:
             return tensors[name]
     if not tensors:

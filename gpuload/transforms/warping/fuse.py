@@ -25,7 +25,8 @@ def apply_moves(batch: Batch, moves: Sequence[Move], apart: Sequence[str]) -> Ba
     first, roles, _, _ = moves[0]
     if isinstance(first, Inverse):
         roles = _roles_in(batch, roles) if first.inherits_roles else roles
-        apart = apart if first.original.on is None else list(batch)  # it left them on purpose
+        was_told = not first.inherits_roles or first.original.on is not None  # what to move
+        apart = list(batch) if was_told else apart
     masks, turning, positions = roles.masks or (), roles.vectors or (), roles.positions()
     named = roles.listed() if first.on is None else first.on
     valid = [name for name in roles.valid or () if name in named]
