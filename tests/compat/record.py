@@ -75,7 +75,8 @@ def record_checkpoint(path):
 def record_recipes(release, path):
     with zipfile.ZipFile(path, "w") as archive:
         for name in recording.recipes_of(release):
-            pickled = pickle.dumps(cases.CASES[name].make())
+            protocol = 0 if name == "transforms-callables" else None  # the oldest, and the usual
+            pickled = pickle.dumps(cases.CASES[name].make(), protocol)
             archive.writestr(zipfile.ZipInfo(name), pickled, zipfile.ZIP_DEFLATED)
 
 

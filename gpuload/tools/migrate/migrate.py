@@ -15,7 +15,7 @@ from torch.types import Storage
 from gpuload import transforms as T
 from gpuload.storage import paths
 from gpuload.tools.migrate.recipes import remake
-from gpuload.tools.migrate.stand_ins import is_stand_in, kind, stand_in_for
+from gpuload.tools.migrate.stand_ins import is_stand_in, kind, reconstruct, stand_in_for
 
 _OLD_TRANSFORM = ("gpuload.transforms.pipeline", "gpuload.transforms.engine.transform")
 _PUBLIC_MODULES = (T.__name__, T.functional.__name__, "gpuload.random", "gpuload.errors")
@@ -31,6 +31,8 @@ class _Unpickler(pickle.Unpickler):
     """Makes each old recipe again. gpuload's other objects become stand-ins."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("copy_reg", "_reconstructor"):
+            return reconstruct
         if not module.startswith("gpuload.") or module in _PUBLIC_MODULES:
             return self._import(module, name)
         if module in _OLD_TRANSFORM and name == "Transform":

@@ -1,5 +1,6 @@
 """`StandIn`: what is unpickled in place of an object of an earlier release."""
 
+import copyreg
 from typing import Any, Self
 
 
@@ -35,6 +36,13 @@ class StandIn:
 
 def stand_in_for(name: str) -> type[StandIn]:
     return type(name, (StandIn,), {})
+
+
+def reconstruct(cls: type, base: type, items: Any) -> Any:
+    """In place of `copyreg._reconstructor`, with which protocols 0 and 1 make each object."""
+    if is_stand_in(cls):
+        return cls(*items) if base is tuple else cls()
+    return copyreg._reconstructor(cls, base, items)  # type: ignore[attr-defined]
 
 
 def is_stand_in(value: Any) -> bool:
