@@ -8,6 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
+import torch
+
+DTypeLike = npt.DTypeLike | torch.dtype
 
 
 def check_int(name: str, value: Any, least: int = 1) -> int:

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from gpuload.formats.space import UNKNOWN, Space
 from gpuload.storage.files import Extent
 from gpuload.storage.limits import MAX_AXES, MAX_CHUNK_BYTES
 
+Missing = Literal["fill", "error"]  # what a chunk that was never written gives
 # Takes a file's index in the grid of files, and slots: the C-order numbers of chunks in that file.
 # Returns where each chunk's stored bytes lie, or None for a chunk that was never written.
 Finder = Callable[[tuple[int, ...], list[int]], list[Extent | None]]
@@ -54,7 +55,7 @@ class Array:
         layout: How chunks are encoded, or None where only the array itself can decode them.
     """
 
-    missing = "fill"
+    missing: Missing = "fill"
     missing_chunks = 0
     remote = False
     one_stream = False  # it can only be decoded whole, so it is cached even with no `cache=`

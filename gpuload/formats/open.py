@@ -4,14 +4,14 @@ import copy
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, get_args
 
 import torch
 
 from gpuload.common.options import check_choice
 from gpuload.errors import ReadError
 from gpuload.formats import hdf5
-from gpuload.formats.array import Array
+from gpuload.formats.array import Array, Missing
 from gpuload.formats.memory import DeviceArray, IndexedArray
 from gpuload.formats.registry import FOLDER, FORMATS, ZIP, Format, format_of
 from gpuload.formats.zarr.nodes import METADATA_FILES, read_node
@@ -22,6 +22,34 @@ from gpuload.storage.location import Hint, LocalPath, Location
 from gpuload.storage.objects import url_location
 
 _MAGIC_BYTES = 64
+
+
+class _Sliceable(Protocol):
+    """An array of NumPy, torch, zarr, h5py and the like."""
+
+    @property
+    def shape(self) -> Any: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class _OnGpu(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> Any: ...
+
+
+class _ZarrGroup(Protocol):
+    @property
+    def store_path(self) -> Any: ...
+
+
+class _ZarrStore(Protocol):
+    @property
+    def supports_listing(self) -> bool: ...
+
+
+_Group = _ZarrGroup | _ZarrStore | Mapping[str, Any]  # the last is h5py's, or an open .npz file
+ArrayLike = str | os.PathLike[str] | Location | Array | _Sliceable | _OnGpu | _Group
 
 
 class Target(NamedTuple):
@@ -40,10 +68,10 @@ class Target(NamedTuple):
 
 
 def open_array(
-    where: Any,
+    where: ArrayLike,
     key: str | int | None = None,
     *,
-    missing: str | None = None,
+    missing: Missing | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Array:
     """Open an array read-only. Only its metadata is read.
@@ -59,7 +87,7 @@ def open_array(
             and obstore's own options, such as `endpoint`.
     """
     if missing is not None:
-        check_choice("missing", missing, ("fill", "error"))
+        check_choice("missing", missing, get_args(Missing))
     target = target_of(where, key, storage_options)
     array = target.open() if target else _open_object(where, key)
     if missing not in (None, array.missing):

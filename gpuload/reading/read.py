@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpuload.common.options import parse_bytes
 from gpuload.common.segments import c_strides
-from gpuload.formats.array import Array
+from gpuload.formats.array import Array, Missing
 from gpuload.formats.open import open_array
 from gpuload.reading.cache import Cache, shared_cache
 from gpuload.reading.host import whole
@@ -35,7 +35,7 @@ def read(
     *,
     device_memory: int | str = DEVICE_MEMORY,
     cache: Cache | int | str | None = None,
-    missing: str | None = None,
+    missing: Missing | None = None,
 ) -> Tensor:
     """Read a batch of windows.
 
@@ -97,7 +97,7 @@ def explain_route(
     return Reader(devices.resolve(device), "auto", device_memory).choose(_open_all(array)[0])
 
 
-def _open_all(array: Any, missing: str | None = None) -> tuple[list[Array], np.ndarray | None]:
+def _open_all(array: Any, missing: Missing | None = None) -> tuple[list[Array], np.ndarray | None]:
     """The distinct arrays, and for a list, which of them each item is."""
     if not isinstance(array, list | tuple):
         return [open_array(array, missing=missing)], None

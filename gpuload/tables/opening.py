@@ -6,7 +6,7 @@ import os
 import sqlite3
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -22,17 +22,31 @@ from gpuload.tables.table import Origin, Table
 _FETCHED_ROWS = 1 << 16
 
 
+class _Frame(Protocol):
+    """A frame of pandas, polars or Arrow."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+class _ArrowStream(Protocol):
+    def __arrow_c_stream__(self) -> object: ...
+
+
+TableLike = Table | str | os.PathLike[str] | Mapping[Any, Any] | np.ndarray | _Frame | _ArrowStream
+
+
 def is_table(value: Any) -> bool:
     """Whether it is a table and could be nothing else. A dict or a path might be."""
     return isinstance(value, Table) or type(value).__name__ in ("DataFrame", "LazyFrame", "Table")
 
 
 def table(
-    where: Any,
+    where: TableLike,
     name: str | int | None = None,
     *,
     text: str | Iterable[str] = (),
-    decimal: str | None = None,
+    decimal: Literal[".", ","] | None = None,
     header: int | None = None,
 ) -> Table:
     """Open a table of samples. Functions that take a table also take its frame or its path.

@@ -8,22 +8,24 @@ from typing import Any
 
 from gpuload.common.progress import progress
 from gpuload.loader.loader import Loader
+from gpuload.reading.routes import RouteName
 from gpuload.runtime import device as devices
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.device import DeviceLike
+from gpuload.sources.images.discover import ImagesLike
 from gpuload.tools.stores import Patch, random_patches
 
 _TICKS = 50  # of the progress bar
 
 
 def bench(
-    store: Any,
+    store: ImagesLike,
     patch: Patch,
     *,
     batch_size: int = 8,
     seconds: float = 5.0,
     device: DeviceLike = None,
-    route: str = "auto",
+    route: RouteName = "auto",
     channels: Sequence[str | int] | None = None,
     level: int | str | None = None,
     axes: str | None = None,

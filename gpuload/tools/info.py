@@ -10,13 +10,14 @@ from gpuload import random
 from gpuload.reading.read import explain_route
 from gpuload.runtime.device import DeviceLike
 from gpuload.sources.core import tree
+from gpuload.sources.images.discover import ImagesLike
 from gpuload.tools.stores import Patch, open_images, random_patches
 
 _PLANNED = 64  # patches, each alone
 
 
 def info(
-    store: Any,
+    store: ImagesLike,
     patch: Patch | None = None,
     *,
     device: DeviceLike = None,

@@ -13,6 +13,7 @@ from gpuload.common.moments import Moments
 from gpuload.common.progress import progress
 from gpuload.sources.images import scan
 from gpuload.sources.images.collection import Images, images
+from gpuload.sources.images.discover import ImagesLike
 from gpuload.sources.images.image import Image
 from gpuload.sources.images.stored_stats import FILE_VERSION, SCOPES, default_file, within
 from gpuload.storage import paths
@@ -120,7 +121,7 @@ def _image_entry(found: Images, number: int, summaries: dict[Key, Summary]) -> d
 
 
 def stats(
-    store: Any,
+    store: ImagesLike,
     output: str | os.PathLike[str] | None = None,
     *,
     overwrite: bool = False,

@@ -9,13 +9,13 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
 from gpuload.common.fingerprint import digest
-from gpuload.common.options import check_choice
-from gpuload.formats.array import Array
+from gpuload.common.options import DTypeLike, check_choice
+from gpuload.formats.array import Array, Missing
 from gpuload.formats.open import target_of
 from gpuload.formats.registry import FOLDER
 from gpuload.formats.space import check_unit
@@ -24,7 +24,7 @@ from gpuload.formats.zarr import ome
 from gpuload.runtime import threads
 from gpuload.sources.core.details import describe_array, evenly_spaced
 from gpuload.sources.images import cohort, dtypes, stored_stats
-from gpuload.sources.images.discover import ImageRef, find_images
+from gpuload.sources.images.discover import ImageRef, ImagesLike, find_images
 from gpuload.sources.images.image import Image, axis_names
 from gpuload.sources.images.opening import Options, level_count, open_image
 from gpuload.sources.images.paths import ImagePaths
@@ -303,19 +303,19 @@ def _shown_channels(image: Image) -> list[Any]:
 
 
 def images(
-    where: Any,
+    where: ImagesLike,
     channels: str | int | Sequence[str | int] | None = None,
     label: str | None = None,
     level: int | str | None = None,
     axes: str | Sequence[str] | None = None,
     *,
-    table: Any = None,
+    table: tables.TableLike | None = None,
     spacing: Mapping[str, float | str] | None = None,
-    unit: str = "um",
-    statistics: str | None = None,
+    unit: Literal["um", "nm", "mm"] = "um",
+    statistics: stored_stats.Scope | None = None,
     statistics_file: str | os.PathLike[str] | None = None,
-    dtype: Any = None,
-    missing: str | None = None,
+    dtype: DTypeLike | None = None,
+    missing: Missing | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Images:
     """A lazy collection of images. Only the first is opened now, so that mistakes show at once.

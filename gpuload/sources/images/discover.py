@@ -1,18 +1,20 @@
 """List the images that a path, a pattern or a list stands for, opening as few as possible."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpuload.errors import ReadError
 from gpuload.formats.array import Array
-from gpuload.formats.open import open_array, target_of
+from gpuload.formats.open import ArrayLike, open_array, target_of
 from gpuload.formats.zarr import ome
 from gpuload.storage import pairing, paths, patterns
 from gpuload.storage.location import Location
 
 # Of a longer list only the first is looked at, to tell whether it lists plates or single images.
 _LIST_EXAMINED = 32
+
+ImagesLike = ArrayLike | Sequence[ArrayLike]  # a dict of them is among the mappings
 
 
 class ImageRef(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.formats.array import Array
+from gpuload.formats.array import Array, Missing
 from gpuload.formats.open import Target, open_array, target_of
 from gpuload.formats.space import UNKNOWN, Space
 from gpuload.formats.zarr import ome
@@ -34,7 +34,7 @@ class Options(NamedTuple):
     label: str | None
     level: int | str | None
     axes: tuple[str, ...] | None
-    missing: str | None
+    missing: Missing | None
     storage: Mapping[str, Any] | None
     statistics: str | None
     side_file: stored_stats.SideFile | None

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from gpuload.storage import paths
 from gpuload.storage.location import LocalPath, Location
 
 FILE_VERSION = 1
+Scope = Literal["dataset", "image", "fov", "timepoint"]
 SCOPES = {
     "dataset": "dataset_statistics",
     "image": "fov_statistics",

@@ -17,6 +17,7 @@ from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
 from gpuload.tables import opening
 from gpuload.tables.column import Column
+from gpuload.tables.opening import TableLike
 from gpuload.tables.table import Table
 
 Border = Literal["drop", "shift", "pad", "error"]
@@ -285,7 +286,7 @@ def _placement(where: Any, options: _Options) -> Placement:
 
 
 def centers(
-    table: Any,
+    table: TableLike,
     *,
     border: Border | None = None,
     image: str | Sequence[str] | None = None,
@@ -316,7 +317,7 @@ def centers(
 
 
 def corners(
-    table: Any,
+    table: TableLike,
     *,
     border: Border | None = None,
     image: str | Sequence[str] | None = None,

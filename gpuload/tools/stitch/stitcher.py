@@ -4,12 +4,19 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
-from gpuload.common.options import as_dtype, as_names, check_choice, check_int, parse_bytes
+from gpuload.common.options import (
+    DTypeLike,
+    as_dtype,
+    as_names,
+    check_choice,
+    check_int,
+    parse_bytes,
+)
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.source import Source
 from gpuload.sources.patches.aligned import AlignedImages
@@ -21,6 +28,8 @@ from gpuload.tools.stitch.ome_image import OmeOutput
 from gpuload.tools.stitch.ome_label import LabelOutput
 from gpuload.tools.stitch.outputs import Output, ZarrOutput
 from gpuload.tools.stitch.writer import Download, Writer
+
+Blend = Literal["gaussian", "mean"]
 
 
 class Stitcher:
@@ -59,7 +68,7 @@ class Stitcher:
         arrays = self._output.arrays
         return arrays[None] if None in arrays else {n: arrays[n] for n in self.names if n in arrays}
 
-    def add(self, batch: Mapping[str, Any], predictions: Any) -> None:
+    def add(self, batch: Mapping[str, Any], predictions: torch.Tensor | np.ndarray) -> None:
         """Blend in a batch's predictions: (B, C, *size) or (B, *size), on any device.
 
         They may also be coarser by a whole factor, scores (B,) or (B, C), or a volume's centre
@@ -139,8 +148,8 @@ def stitch(
     channels: Sequence[str] | None = None,
     label: str | None = None,
     passes: int = 1,
-    blend: str = "gaussian",
-    dtype: Any = None,
+    blend: Blend = "gaussian",
+    dtype: DTypeLike | None = None,
     memory: int | str = "1GB",
     overwrite: bool = False,
 ) -> Stitcher:
@@ -170,7 +179,7 @@ def stitch(
             "stitch needs tiles with fixed places: gl.patches(..., at=gl.grid()), or a part of "
             "those"
         )
-    check_choice("blend", blend, ("gaussian", "mean"))
+    check_choice("blend", blend, get_args(Blend))
     dtype, passes = as_dtype(dtype), check_int("passes", passes)
     budget = parse_bytes(memory, "memory")
     names = None if channels is None else as_names(channels)
