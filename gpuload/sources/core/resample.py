@@ -1,18 +1,18 @@
 """Bring patches from their stored voxel size to the one that was asked for, on their device.
 
 Images are smoothed and interpolated as `T.resize` does it. Masks take the nearest voxel.
+This module places the grids. The kernel is in `transforms/functional/separable.py`.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from gpuload.common.dtypes import as_signed
+from gpuload.transforms.functional import separable
 
 Upload = Callable[[np.ndarray], Tensor]
 _TIE = 1e-4  # a position halfway between two voxels goes to the later, whatever the rounding
@@ -76,7 +76,9 @@ def resample(
     for axis in _order(ratios):
         positions = grids.first[:, axis, None] + np.arange(size[axis]) * ratios[axis]
         if nearest:
-            result = _take(result, axis, upload(np.floor(positions + 0.5).astype(np.int64)))
+            result = separable.take(
+                result, axis, upload(np.floor(positions + 0.5).astype(np.int64))
+            )
         else:
             result = _interpolate(result, axis, positions, ratios[axis], upload)
     if nearest:
@@ -96,59 +98,14 @@ def _order(ratios: np.ndarray) -> list[int]:
     return [axis for axis in np.argsort(ranks)[::-1].tolist() if ratios[axis] != 1]
 
 
-def _along(values: Tensor, axis: int, ndim: int) -> Tensor:
-    """(B, n), shaped to broadcast along one spatial axis of (B, C, ...)."""
-    return values.view(len(values), 1, *[-1 if a == axis else 1 for a in range(ndim - 2)])
-
-
-def _take(values: Tensor, axis: int, indices: Tensor) -> Tensor:
-    """The voxels at `indices`, (B, n), along one spatial axis."""
-    shape = _resized(values, axis, indices.shape[1])
-    if axis == values.ndim - 3:
-        return values.gather(-1, _along(indices, axis, values.ndim).expand(shape))
-    rows, numbers = _as_rows(values, axis, indices[..., None])
-    return rows.index_select(0, numbers.flatten()).view(shape)
-
-
-def _resized(values: Tensor, axis: int, length: int) -> list[int]:
-    return [length if a == axis else n for a, n in enumerate(values.shape, -2)]
-
-
-def _as_rows(values: Tensor, axis: int, indices: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows of all that follows `axis`, which are faster to copy than voxels, and their numbers.
-
-    `indices` are (B, n, taps). The numbers are (B, all that precedes `axis`, n, taps).
-    """
-    rows = values.reshape(math.prod(values.shape[: axis + 3]), -1)
-    starts = torch.arange(0, len(rows), values.shape[axis + 2], device=values.device)
-    return rows, starts.view(len(values), -1, 1, 1) + indices[:, None]
-
-
 def _interpolate(
     values: Tensor, axis: int, positions: np.ndarray, ratio: float, upload: Upload
 ) -> Tensor:
-    """The Gaussian and the linear interpolation make one short kernel for each output voxel."""
-    radius = int(_radii(np.array(ratio), nearest=False))
-    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / max((ratio - 1) / 2, 1e-3)) ** 2)
-    bell = np.pad(bell / bell.sum(), 1)[:, None, None]
-    floor = np.floor(positions)
-    weights = bell[1:] * (1 - positions + floor) + bell[:-1] * (positions - floor)
-    taps = floor + np.arange(-radius, radius + 2)[:, None, None]
-    taps = np.where(weights > 0, taps, floor)  # a voxel with no weight must not pass on its NaN
-    return _blend(values, axis, upload(taps.astype(np.int64)), upload(weights.astype(np.float32)))
-
-
-def _blend(values: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum over taps. `indices` and `weights` are (taps, B, n)."""
-    if axis < values.ndim - 3:
-        rows, numbers = _as_rows(values, axis, indices.permute(1, 2, 0))
-        factors = weights.permute(1, 2, 0)[:, None].expand_as(numbers).flatten(0, 2)
-        sums = embedding_bag(numbers.flatten(0, 2), rows, mode="sum", per_sample_weights=factors)
-        return sums.view(_resized(values, axis, indices.shape[2]))
-    result = _take(values, axis, indices[0]).mul_(_along(weights[0], axis, values.ndim))
-    for index, weight in zip(indices[1:], weights[1:], strict=True):
-        result.addcmul_(_take(values, axis, index), _along(weight, axis, values.ndim))
-    return result
+    """The taps are few, so the CPU computes them."""
+    sigma = torch.from_numpy(np.array([max((ratio - 1) / 2, 0)]))
+    size, radius = values.shape[axis + 2], int(_radii(np.array(ratio), nearest=False))
+    taps = separable.smoothing_taps(torch.from_numpy(positions), size, sigma, radius)
+    return separable.sum_rows(values, axis, *[upload(table.numpy()) for table in taps])
 
 
 def _fill_outside(values: Tensor, grids: Grids, dtype: np.dtype, upload: Upload) -> Tensor:
@@ -157,6 +114,8 @@ def _fill_outside(values: Tensor, grids: Grids, dtype: np.dtype, upload: Upload)
         voxels = np.arange(length)
         outside = (voxels < grids.low[:, axis, None]) | (voxels >= grids.high[:, axis, None])
         if outside.any():
-            fill = _along(as_signed(upload(grids.fill.astype(dtype)[:, None])), axis, values.ndim)
-            result = torch.where(_along(upload(outside), axis, values.ndim), fill, result)
+            fill = separable.along(
+                as_signed(upload(grids.fill.astype(dtype)[:, None])), axis, values
+            )
+            result = torch.where(separable.along(upload(outside), axis, values), fill, result)
     return result.view(values.dtype)

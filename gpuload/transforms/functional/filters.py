@@ -48,18 +48,20 @@ def blur(image: Tensor, sigma: Axes, radius: int | Sequence[int] | None = None) 
                 "round(4 * sigma), for the largest sigma that can occur"
             )
         if reach:
-            result = _convolve(result, axis + 2, _gaussian(sigmas, reach))
+            result = _convolve(result, axis + 2, gaussian(sigmas, reach))
     return result
 
 
-def _gaussian(sigma: Tensor, radius: int) -> Tensor:
+def gaussian(sigma: Tensor, radius: int) -> Tensor:
+    """The weights of each sample's kernel: (B, 2 * radius + 1)."""
     distance = torch.arange(-radius, radius + 1, device=sigma.device).abs()
     weights = torch.exp(-0.5 * (distance / sigma.clamp(min=1e-3)[:, None]).square())
     weights = torch.where(distance <= TRUNCATE * sigma[:, None] + 0.5, weights, 0.0)
     return materialize(weights / weights.sum(1, keepdim=True))
 
 
-def _mirrored(indices: Tensor, size: int) -> Tensor:
+def mirrored(indices: Tensor, size: int) -> Tensor:
+    """Reflect indices about the outer edges of an axis."""
     wrapped = indices % (2 * size)
     return torch.minimum(wrapped, 2 * size - 1 - wrapped)
 
@@ -67,7 +69,7 @@ def _mirrored(indices: Tensor, size: int) -> Tensor:
 def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
     size = image.shape[axis]
     radius = weights.shape[1] // 2
-    indices = _mirrored(torch.arange(-radius, size + radius, device=image.device), size)
+    indices = mirrored(torch.arange(-radius, size + radius, device=image.device), size)
     padded = materialize(image.index_select(axis, materialize(indices)))
     terms = []
     for tap in range(weights.shape[1]):
@@ -75,38 +77,6 @@ def _convolve(image: Tensor, axis: int, weights: Tensor) -> Tensor:
         # A voxel with no weight must not pass on its NaN.
         terms.append(torch.where(weight > 0, weight * padded.narrow(axis, tap, size), 0.0))
     return sum(terms[1:], terms[0])
-
-
-def blur_and_resample(
-    image: Tensor, sigma: Tensor, radii: Sequence[int], coords: Sequence[Tensor]
-) -> Tensor:
-    """`blur`, and then `resample` with border padding, computed only where the result needs it.
-
-    Each of `coords` must vary along its own axis alone. `sigma` and `radii` give every axis.
-    """
-    result = image
-    for axis, (position, radius) in enumerate(zip(coords, radii, strict=True)):
-        taps: list[list[Tap]] = [[(i, None)] for i in grid(result.shape[2:], image.device)]
-        size = image.shape[axis + 2]
-        if radius:
-            taps[axis] = _blurred_taps(position, size, _gaussian(sigma[:, axis], radius))
-        else:
-            taps[axis] = linear_taps(position, size)
-        result = weighted_sum(result, taps)
-        result = materialize(result) if radius else result
-    return result
-
-
-def _blurred_taps(position: Tensor, size: int, bell: Tensor) -> list[Tap]:
-    """One kernel for each position, which is both the Gaussian and the linear interpolation."""
-    (low, _), (_, fraction) = linear_taps(position.float(), size)
-    assert fraction is not None
-    radius, ndim = bell.shape[1] // 2, position.ndim + 1
-    bell = append_axes(torch.nn.functional.pad(bell, (1, 1)), ndim)
-    weights = materialize(bell[:, 1:] * (1 - fraction[:, None]) + bell[:, :-1] * fraction[:, None])
-    offsets = torch.arange(-radius, radius + 2, dtype=torch.int32, device=low.device)
-    indices = materialize(_mirrored(low[:, None] + append_axes(offsets, ndim - 1), size))
-    return list(zip(indices.unbind(1), weights.unbind(1), strict=True))
 
 
 def sharpen(

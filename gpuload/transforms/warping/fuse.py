@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpuload.transforms import functional as F
-from gpuload.transforms.functional import filters, resampling
+from gpuload.transforms.functional import resampling, separable
 from gpuload.transforms.steps import entries
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.step import Roles
@@ -99,7 +99,7 @@ class _Warp:
         coords, edges = self.coords(name, frame)
         factors, bounds = shrinking(image, self.moves, self.shapes)
         if max(bounds) > 1 and self._goes_by_axis(coords):
-            result = filters.blur_and_resample(image, *_smoothing(factors, bounds), coords)
+            result = separable.resample_by_axis(image, coords, *_smoothing(factors, bounds))
         else:
             result = F.resample(_antialias(image, factors, bounds), coords, "border")
         for edge in edges:
