@@ -113,7 +113,7 @@ RANDOM = {
     "random_gamma": (T.random_gamma, {"gamma": (0.5, 0.9)}, {"gamma": 1.1}),
     "random_gamma in range": (T.random_gamma, {"keep_range": True}, {"gamma": 0.5}),
     "random_gain": (T.random_gain, {"gain": (2, 3), "per_channel": True}, {"gain": 0.5}),
-    "random_offset": (T.random_offset, {"channels": 1}, {"offset": 5}),
+    "random_offset": (T.random_offset, {"offset": (-1, 1), "channels": 1}, {"offset": 5}),
     "random_contrast": (T.random_contrast, {}, {"contrast": 2}),
     "random_invert": (T.random_invert, {}, {"maximum": 255}),
     "random_invert above": (T.random_invert, {"threshold": 99}, {"threshold": 9}),

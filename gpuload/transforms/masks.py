@@ -11,6 +11,7 @@ from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import entries, options
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.options import Lengths, Names
+from gpuload.transforms.steps.scales import Scales
 from gpuload.transforms.steps.step import Draws, Roles, Step
 
 
@@ -19,6 +20,9 @@ class _MaskStep(Step):
     def change(self, name: str, mask: Tensor, original: Tensor) -> Batch:
         """The entries to write. `mask` is the entry `original`, with a channel axis."""
         raise NotImplementedError
+
+    def scales_after(self, scales: Scales, roles: Roles) -> Scales:
+        return scales
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         names = self.targets(batch, roles.masks)

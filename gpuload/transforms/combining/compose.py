@@ -197,12 +197,14 @@ class _Views(Step):
                 joined = ragged.side_by_side([given] * count, resolved, keys.shape[0])
                 given, keys = _repeated(given, keys, joined, count)
             log: Log | None = None if draws.log is None else {}
-            result = run_stages(stages, given, roles, keys, draws.numbers, log)
+            outer = {name: prefix + name if name in own else name for name in given}
+            scales = {n: draws.scales[outer[n]] for n in given if outer[n] in draws.scales}
+            result = run_stages(stages, given, roles, keys, draws.numbers, log, scales)
             result = entries.with_untouched_images_float(result, given, resolved.images or ())
             for name, value in result.items():
                 if name in resolved.listed() or value is not given.get(name):
                     made[prefix + name] = value
-                    replaced.add(prefix + name if name in own else name)
+                    replaced.add(outer.get(name, name))
             made |= {prefix + name: result[name] for name in joined if name in result}
             for name, value in flat_log(stages, log or {}).items():
                 draws.record(f"{view}/{name.partition('.')[2]}", value)

@@ -14,6 +14,7 @@ from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import entries, options
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.options import Names
+from gpuload.transforms.steps.scales import Scales
 from gpuload.transforms.steps.step import Draws, Roles, Step
 
 
@@ -22,6 +23,9 @@ class _Projection(Step):
     modes: tuple[Projection, ...]
     center_where: str | None
     keepdim: bool
+
+    def scales_after(self, scales: Scales, roles: Roles) -> Scales:
+        return scales
 
     def run(self, batch: Batch, roles: Roles, draws: Draws) -> Batch:
         images, masks, valid = [names or () for names in (roles.images, roles.masks, roles.valid)]

@@ -10,7 +10,7 @@ import math
 from torch import Tensor
 
 from gpuload.transforms import functional as F
-from gpuload.transforms.intensity.base import Target, intensity_step
+from gpuload.transforms.intensity.base import Target, Units, intensity_step
 from gpuload.transforms.running.factory import Parameters, Spec, factory
 from gpuload.transforms.steps import options
 from gpuload.transforms.steps.options import Channels, Interval, Names, Range
@@ -34,6 +34,11 @@ def _hue(value: Range) -> Interval:
 
 def _white(value: float | None) -> Parameters:
     return {"white": math.inf if value is None else options.positives("white", value)[0]}
+
+
+def _units(white: float | None) -> Units:
+    is_for_unit_range = white is not None and white <= 1
+    return Units("kept", "white" if is_for_unit_range else None, clips_at_zero=True)
 
 
 def _rgb(target: Target, draws: Draws) -> Tensor:
@@ -67,7 +72,7 @@ def random_color_jitter(
     """torchvision's `ColorJitter`, always in this order. `hue` is a fraction of 360°, up to 0.5."""
     importlib.import_module("kornia.color")  # here, and not in the middle of a compilation
     factors = _factors(brightness=brightness, contrast=contrast, saturation=saturation)
-    return intensity_step(_jitter, {**factors, "hue": _hue(hue), **_white(white)})
+    return intensity_step(_jitter, {**factors, "hue": _hue(hue), **_white(white)}, _units(white))
 
 
 def _hsv(target: Target, draws: Draws) -> Tensor:
@@ -89,7 +94,7 @@ def random_hsv(
     """Rotate the hue, and multiply HSV's saturation and value."""
     importlib.import_module("kornia.color")
     factors = _factors(saturation=saturation, value=value)
-    return intensity_step(_hsv, {"hue": _hue(hue), **factors, **_white(white)})
+    return intensity_step(_hsv, {"hue": _hue(hue), **factors, **_white(white)}, _units(white))
 
 
 def _stains(target: Target, draws: Draws) -> Tensor:
@@ -112,4 +117,5 @@ def random_stain_jitter(
     Density is `-ln(x / white)`, so `white` is required.
     """
     ranges = _factors(scale=scale) | {"shift": options.interval("shift", shift, symmetric=True)}
-    return intensity_step(_stains, {**ranges, "white": options.positives("white", white)[-1]})
+    white = options.positives("white", white)[-1]
+    return intensity_step(_stains, {**ranges, "white": white}, _units(white))

@@ -11,7 +11,7 @@ from torch import Tensor
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional.filters import TRUNCATE
-from gpuload.transforms.intensity.base import Target, intensity_step
+from gpuload.transforms.intensity.base import KEEPS_SCALE, Target, intensity_step
 from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import options
 from gpuload.transforms.steps.options import Channels, Interval, Names, Range, Ranges
@@ -42,7 +42,7 @@ def random_blur(
 ) -> Spec:
     """Gaussian blur, as `scipy.ndimage.gaussian_filter`. `sigma` is in voxels."""
     sigmas = options.intervals("sigma", sigma, least=0)
-    return intensity_step(_blur, sigmas, radius=_radius(sigmas))
+    return intensity_step(_blur, sigmas, KEEPS_SCALE, radius=_radius(sigmas))
 
 
 def _sharpen(target: Target, draws: Draws, radius: int | tuple[int, ...]) -> Tensor:
@@ -62,7 +62,7 @@ def random_sharpen(
     """Unsharp masking: `x + amount * (x - blur(x, sigma))`."""
     sigmas = options.intervals("sigma", sigma, least=0)
     ranges = {**sigmas, "amount": options.interval("amount", amount)}
-    return intensity_step(_sharpen, ranges, radius=_radius(sigmas))
+    return intensity_step(_sharpen, ranges, KEEPS_SCALE, radius=_radius(sigmas))
 
 
 def _low_resolution(target: Target, draws: Draws) -> Tensor:
@@ -77,7 +77,7 @@ def random_low_resolution(
     scale: Ranges = (0.5, 1.0), *, p: float = 1.0, channels: Channels = None, on: Names = None
 ) -> Spec:
     """Shrink to `scale` times the size by nearest neighbour, and enlarge again linearly."""
-    return intensity_step(_low_resolution, options.fraction_intervals("scale", scale))
+    return intensity_step(_low_resolution, options.fraction_intervals("scale", scale), KEEPS_SCALE)
 
 
 def _channel_shift(target: Target, draws: Draws, per_channel: bool) -> Tensor:
@@ -112,4 +112,4 @@ def random_channel_shift(
     ranges = options.intervals("shift", shift, symmetric=True)
     if not all(end.is_integer() for ends in ranges.values() for end in ends):
         raise ValueError(f"shift={shift!r} must be an integer number of voxels")
-    return intensity_step(_channel_shift, ranges, per_channel=bool(per_channel))
+    return intensity_step(_channel_shift, ranges, KEEPS_SCALE, per_channel=bool(per_channel))

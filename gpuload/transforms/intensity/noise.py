@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional.intensity import add_noise
-from gpuload.transforms.intensity.base import Target, intensity_step
+from gpuload.transforms.intensity.base import KEEPS_SCALE, Target, amount_units, intensity_step
 from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import options
 from gpuload.transforms.steps.options import Channels, Names, Range
@@ -25,7 +25,8 @@ def random_noise(
     std: Range = (0.0, 0.1), *, p: float = 1.0, channels: Channels = None, on: Names = None
 ) -> Spec:
     """Add Gaussian noise. One number is that exact standard deviation."""
-    return intensity_step(_additive, {"std": options.interval("std", std, least=0)})
+    ends = options.interval("std", std, least=0)
+    return intensity_step(_additive, {"std": ends}, amount_units("std", ends))
 
 
 def _multiplicative(target: Target, draws: Draws) -> Tensor:
@@ -37,7 +38,8 @@ def random_multiplicative_noise(
     std: Range = (0.0, 0.1), *, p: float = 1.0, channels: Channels = None, on: Names = None
 ) -> Spec:
     """Multiply each voxel by a Gaussian value with mean 1."""
-    return intensity_step(_multiplicative, {"std": options.interval("std", std, least=0)})
+    ends = options.interval("std", std, least=0)
+    return intensity_step(_multiplicative, {"std": ends}, KEEPS_SCALE)
 
 
 def _poisson(target: Target, draws: Draws) -> Tensor:
@@ -58,4 +60,4 @@ def random_poisson_noise(
             [0, 1], give tens to thousands.
     """
     ends = options.interval("photons", photons, positive=True)
-    return intensity_step(_poisson, {"photons": ends})
+    return intensity_step(_poisson, {"photons": ends}, KEEPS_SCALE)

@@ -1,12 +1,13 @@
 """Steps that bring values to a common scale. Where the width is 0 they only subtract."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional.normalization import to_unit_range
-from gpuload.transforms.intensity.base import Target, intensity_step, take_channels
+from gpuload.transforms.intensity.base import Target, Units, intensity_step, take_channels
 from gpuload.transforms.running.factory import Spec, factory
 from gpuload.transforms.steps import entries, options
 from gpuload.transforms.steps.options import Channels, Names
@@ -82,7 +83,8 @@ def standardize(
 ) -> Spec:
     """Subtract the mean and divide by the population deviation, as in `percentile_normalize`."""
     where = options.name("where", where)
-    return intensity_step(_standardize, {}, where=where, per_channel=bool(per_channel))
+    units = Units("standardized")
+    return intensity_step(_standardize, {}, units, where=where, per_channel=bool(per_channel))
 
 
 def _with_statistics(
@@ -97,7 +99,10 @@ def _with_statistics(
     }
     if [] in parameters.values():
         raise ValueError(f"each of {statistics} needs at least one number")
-    return intensity_step(function, parameters, **names, **settings)
+    centers, widths = parameters.get("center", [math.inf]), parameters.get("width", [math.inf])
+    is_for_unit_range = max(map(abs, centers)) <= 1 and max(map(abs, widths)) < 1
+    units = Units(for_unit_range="width" if is_for_unit_range else None)
+    return intensity_step(function, parameters, units, **names, **settings)
 
 
 def _statistic(target: Target, draws: Draws, option: str, name: str | None) -> Tensor:

@@ -11,8 +11,14 @@ from torch import Tensor
 from gpuload.common.inductor import materialize
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional.tensors import append_axes
-from gpuload.transforms.intensity.base import Target, intensity_step
-from gpuload.transforms.running.factory import Spec, factory
+from gpuload.transforms.intensity.base import (
+    KEEPS_SCALE,
+    Target,
+    Units,
+    amount_units,
+    intensity_step,
+)
+from gpuload.transforms.running.factory import Parameters, Spec, factory
 from gpuload.transforms.steps import options
 from gpuload.transforms.steps.options import Channels, Interval, Names, Range, Ranges
 from gpuload.transforms.steps.step import Draws
@@ -27,11 +33,13 @@ def _run_kernel(
     return kernel(target.image, draws.draw(name, shape), **settings)
 
 
-def _kernel_step(kernel: Kernel, ends: Interval, per_channel: bool, **settings: bool) -> Spec:
+def _kernel_step(
+    kernel: Kernel, ends: Interval, units: Units, per_channel: bool, **settings: bool
+) -> Spec:
     """The step for a kernel that has one parameter, which is named after it."""
     name = kernel.__name__
     shared = {"kernel": kernel, "name": name, "per_channel": bool(per_channel)}
-    return intensity_step(_run_kernel, {name: ends}, **shared, **settings)
+    return intensity_step(_run_kernel, {name: ends}, units, **shared, **settings)
 
 
 @factory
@@ -51,7 +59,8 @@ def random_gamma(
             in VisCy and MONAI. The image may then have any scale.
     """
     ends = options.interval("gamma", gamma, positive=True)
-    return _kernel_step(F.gamma, ends, per_channel, keep_range=bool(keep_range))
+    units = KEEPS_SCALE if keep_range else Units()
+    return _kernel_step(F.gamma, ends, units, per_channel, keep_range=bool(keep_range))
 
 
 @factory
@@ -64,7 +73,7 @@ def random_gain(
     on: Names = None,
 ) -> Spec:
     """Multiply by `gain`."""
-    return _kernel_step(F.gain, options.interval("gain", gain), per_channel)
+    return _kernel_step(F.gain, options.interval("gain", gain), Units(), per_channel)
 
 
 @factory
@@ -77,7 +86,8 @@ def random_offset(
     on: Names = None,
 ) -> Spec:
     """Add `offset`."""
-    return _kernel_step(F.offset, options.interval("offset", offset), per_channel)
+    ends = options.interval("offset", offset)
+    return _kernel_step(F.offset, ends, amount_units("offset", ends), per_channel)
 
 
 @factory
@@ -90,7 +100,8 @@ def random_contrast(
     on: Names = None,
 ) -> Spec:
     """Multiply the distance from each channel's mean by `contrast`."""
-    return _kernel_step(F.contrast, options.interval("contrast", contrast, least=0), per_channel)
+    ends = options.interval("contrast", contrast, least=0)
+    return _kernel_step(F.contrast, ends, KEEPS_SCALE, per_channel)
 
 
 def _invert(target: Target, draws: Draws) -> Tensor:
@@ -117,10 +128,11 @@ def random_invert(
         threshold: Leave the values below this as they are. That is called solarizing.
     """
     parameters = {"maximum": options.number("maximum", maximum)}
+    units = Units("kept", "maximum" if maximum == 1 else None)
     if threshold is None:
-        return intensity_step(_invert, parameters)
+        return intensity_step(_invert, parameters, units)
     parameters["threshold"] = options.number("threshold", threshold)
-    return intensity_step(_solarize, parameters)
+    return intensity_step(_solarize, parameters, units)
 
 
 def _histogram_shift(target: Target, draws: Draws, points: int) -> Tensor:
@@ -148,7 +160,7 @@ def random_histogram_shift(
     """
     (points,) = options.integers("points", points, 3)
     parameters = {"strength": options.fraction("strength", strength)}
-    return intensity_step(_histogram_shift, parameters, points=points)
+    return intensity_step(_histogram_shift, parameters, KEEPS_SCALE, points=points)
 
 
 def _cutout(target: Target, draws: Draws, count: int) -> Tensor:
@@ -185,7 +197,8 @@ def random_cutout(
     """
     (count,) = options.integers("count", count, 1)
     ranges = options.fraction_intervals("fraction", fraction)
-    return intensity_step(_cutout, {**ranges, "fill": options.real("fill", fill)}, count=count)
+    parameters: Parameters = {**ranges, "fill": options.real("fill", fill)}
+    return intensity_step(_cutout, parameters, KEEPS_SCALE, count=count)
 
 
 def _channel_dropout(target: Target, draws: Draws, keep_one: bool) -> Tensor:
@@ -213,4 +226,4 @@ def random_channel_dropout(
         keep_one: Keep one channel, where all of the image's channels would be dropped.
     """
     parameters = {"rate": options.fraction("rate", rate), "fill": options.real("fill", fill)}
-    return intensity_step(_channel_dropout, parameters, keep_one=bool(keep_one))
+    return intensity_step(_channel_dropout, parameters, KEEPS_SCALE, keep_one=bool(keep_one))

@@ -12,6 +12,7 @@ from gpuload.common.inductor import materialize
 from gpuload.transforms.functional.tensors import select_samples
 from gpuload.transforms.steps import ragged
 from gpuload.transforms.steps.entries import Batch
+from gpuload.transforms.steps.scales import Scales, stored_scales
 from gpuload.transforms.steps.step import FIRST_RANGE, FIRST_UNIFORM, Draws, Roles, Step
 from gpuload.transforms.warping.fuse import apply_moves
 from gpuload.transforms.warping.geometric import Geometric
@@ -54,10 +55,12 @@ def run_stages(
     keys: Tensor,
     numbers: Tensor,
     log: Log | None,
+    scales: Scales | None = None,
 ) -> Batch:
     """Apply the stages in order. `log`, if given, is filled with what each draws."""
     tables = _random_tables(stages, keys, numbers)
     moving = _moving_entries(stages, inherited)
+    scales = {**(scales or {}), **stored_scales(batch)}
     gates: list[tuple[Stage, Draws]] = []
     moves: list[Move] = []  # geometric steps that wait to be applied together
     for i, stage in enumerate(stages):
@@ -69,7 +72,7 @@ def run_stages(
         own_keys, bits, values = [table[:, i] for table in tables]
         records = None if log is None else log.setdefault(stage.path, {})
         own_numbers = numbers[stage.first : stage.last]
-        draws = Draws(step, batch, own_numbers, own_keys, bits, values, records)
+        draws = Draws(step, batch, own_numbers, own_keys, bits, values, records, scales)
         if isinstance(step, Gate):
             gates.append((stage, draws))
             continue
@@ -79,6 +82,7 @@ def run_stages(
         else:
             result = step.run(batch, roles, draws)
             batch = result if enabled is None else merge_chosen(step, enabled, result, batch, roles)
+            scales = step.scales_after(scales, roles)
     return apply_moves(batch, moves, moving) if moves else batch
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from gpuload import random
 from gpuload.common.inductor import materialize
 from gpuload.transforms.steps.entries import Batch, entry
+from gpuload.transforms.steps.scales import Scales
 
 Shape = tuple[int, ...]
 # The columns of a step's random table. Changing them would change every seeded batch.
@@ -57,6 +58,10 @@ class Step:
     def run(self, batch: Batch, roles: Roles, draws: "Draws") -> Batch:
         """Return a new dict. The tensors of `batch` are never changed."""
         raise NotImplementedError
+
+    def scales_after(self, scales: Scales, roles: Roles) -> Scales:
+        """What is still known of the images' values. Geometric steps are not asked."""
+        return {}
 
     def targets(self, batch: Batch, default: Sequence[str] | None) -> tuple[str, ...]:
         """The names in `on`, or else in `default`. Each must be a tensor of the batch."""
@@ -102,6 +107,7 @@ class Draws(NamedTuple):
     bits: Tensor  # (B, columns): the step's random table
     values: Tensor  # (B, columns): those bits as decisions, uniform values and draws from ranges
     log: dict[str, Tensor] | None  # where `T.drawn` collects what is recorded
+    scales: Scales  # of `batch`
 
     def record(self, name: str, value: Tensor) -> Tensor:
         if self.log is not None:
