@@ -146,19 +146,7 @@ def checked_keys(keys: Keys | None, lead: Tensor, transform: Any) -> Tensor:
             "T.invert needs the keys of the draw that it undoes. Make keys = gl.random.keys(B), "
             "and pass them to both: T.invert(f)(f(batch, keys), keys)"
         )
-    keys = random.as_keys(keys, lead.shape[0])
-    if not isinstance(keys, Tensor) or keys.dtype != torch.int64:
-        kind = keys.dtype if isinstance(keys, Tensor) else type(keys).__name__
-        raise TypeError(
-            f"keys must be an int64 tensor or a torch.Generator, not {kind}: use "
-            "gl.random.keys(B, seed)"
-        )
-    if keys.shape != lead.shape[:1]:
-        raise ValueError(
-            f"keys has shape {tuple(keys.shape)}, but the batch is {tuple(lead.shape)}: give one "
-            "key for each sample"
-        )
-    return keys.to(lead.device, non_blocking=lead.device.type != "cpu")
+    return random.keys_for(lead, keys)
 
 
 def uncompiled(transform: Any) -> Any:
