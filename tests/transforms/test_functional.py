@@ -165,6 +165,13 @@ def test_blur_finds_its_own_radius(sigma):
     assert_close(F.blur(VOLUMES, sigma), expected, atol=1e-3, rtol=0)
 
 
+def test_gamma_can_keep_each_channels_range():
+    expected = each_image(
+        lambda x: ((x - x.min()) / np.ptp(x)) ** 0.6 * np.ptp(x) + x.min(), PLANES - 99
+    )
+    assert_close(F.gamma(PLANES - 99, 0.6, keep_range=True), expected, atol=1e-3, rtol=0)
+
+
 def test_noise_is_gaussian_and_follows_only_its_generator():
     image, generator, state = torch.ones(2, 1, 50, 60), seeded(1), torch.get_rng_state()
     first, second = (F.noise(image, 0.5, generator) for _ in range(2))

@@ -1,5 +1,8 @@
 """Resized crops, repeated views, targets on other grids, vectors, tuples and `T.apply`."""
 
+import re
+from pathlib import Path
+
 import kornia
 import numpy as np
 import pytest
@@ -207,3 +210,19 @@ def test_apply_moves_masks_without_mixing_labels():
         T.invert(pipeline)
     shift = T.apply(kornia.geometry.translate, draw={"translation": [(2, 2), (0, 0)]}, moves=True)
     assert_close(shift(IMAGE, KEYS)[..., 2:], IMAGE[..., :-2])
+
+
+def test_the_gamma_of_the_manuals_dynaclr_chain_is_viscys():
+    viscy = pytest.importorskip("viscy_transforms")
+    page = (Path(__file__).parents[2] / "docs/from-viscy.md").read_text()
+    step = eval(re.search(r"T\.random_gamma\(.*\)", page)[0])
+    patches = torch.randn(16, 1, 4, 9, 11, generator=torch.Generator().manual_seed(0))
+    keys = gl.random.keys(16, 0)
+    drawn = T.drawn(step, patches, keys)
+    gammas = torch.where(drawn["random_gamma/applied"], drawn["random_gamma/gamma"], 1)
+    assert gammas.min() < 0.9 < 1.1 < gammas.max()
+    expected = [
+        viscy.BatchedRandAdjustContrast(gamma, prob=1)(patch)
+        for patch, gamma in zip(patches.split(1), gammas.tolist(), strict=True)
+    ]
+    assert_close(step(patches, keys), torch.cat(expected), atol=1e-4, rtol=0)
