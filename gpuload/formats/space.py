@@ -1,11 +1,12 @@
 """`Space`: where an image's voxels lie, as its file states it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 _PREFIXES = {"pico": "p", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "kilo": "k"}
 _MICROMETRES = {"pm": 1e-6, "nm": 1e-3, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6, "km": 1e9}
 _MICROMETRES |= {"angstrom": 1e-4, "å": 1e-4, "micron": 1, "inch": 25_400, "in": 25_400}
+Unit = Literal["um", "nm", "mm"]
 
 
 def micrometres_in(unit: str | None) -> float | None:

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from gpuload.common.options import parse_bytes
 from gpuload.common.segments import c_strides
 from gpuload.formats.array import Array, Missing
-from gpuload.formats.open import open_array
+from gpuload.formats.open import ArrayLike, open_array
 from gpuload.reading.cache import Cache, shared_cache
 from gpuload.reading.host import whole
 from gpuload.reading.plan.windows import Pad, Windows, padding
@@ -25,8 +25,8 @@ from gpuload.runtime.device import Cuda, DeviceLike
 
 
 def read(
-    array: Any,
-    origins: ArrayLike,
+    array: ArrayLike | Sequence[ArrayLike],
+    origins: npt.ArrayLike,
     shape: Sequence[int],
     device: DeviceLike = None,
     pad: Pad = None,
@@ -91,7 +91,10 @@ def read(
 
 
 def explain_route(
-    array: Any, device: DeviceLike = None, *, device_memory: int | str = DEVICE_MEMORY
+    array: ArrayLike | Sequence[ArrayLike],
+    device: DeviceLike = None,
+    *,
+    device_memory: int | str = DEVICE_MEMORY,
 ) -> Route:
     """The route that `route="auto"` takes for these arrays, and the reason for it."""
     return Reader(devices.resolve(device), "auto", device_memory).choose(_open_all(array)[0])

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuload.common.padding import PAD_MODES, pad_mode
+from gpuload.common.padding import PAD_MODES, PadMode, pad_mode
 from gpuload.common.segments import Columns
 from gpuload.formats.array import Array
 
-Pad = complex | str | None
+Pad = complex | PadMode | None
 
 
 @dataclass

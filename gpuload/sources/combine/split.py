@@ -2,23 +2,39 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import numpy as np
+import numpy.typing as npt
 
 from gpuload.common.options import as_names, check_weights
 from gpuload.sampling.permutation import deal
 from gpuload.sources.combine.wrapper import Subset, part
 from gpuload.sources.core import tree
-from gpuload.sources.core.adapters import as_source
+from gpuload.sources.core.adapters import SourceLike, as_source
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
+from gpuload.sources.core.source import Source
 from gpuload.sources.images import match_names
 from gpuload.sources.images.cohort import check_complete
 from gpuload.sources.images.collection import Images
 from gpuload.tables.column import Column, joint_groups
+from gpuload.tables.table import Table
+
+if TYPE_CHECKING:  # it imports zarr
+    from gpuload.sources.time_windows.source import TimeWindows
+
+By = str | Sequence[str] | None
+# A collection, a table and time windows give parts of their own kind.
+Kind = TypeVar("Kind", Images, Table, "TimeWindows", Source)
 
 
-def subset(source: Any, indices: Any) -> Any:
+@overload
+def subset(source: Table, indices: npt.ArrayLike) -> Table: ...
+@overload
+def subset(source: Source, indices: npt.ArrayLike) -> Source: ...
+@overload
+def subset(source: SourceLike, indices: npt.ArrayLike) -> Source | Table: ...
+def subset(source: SourceLike, indices: npt.ArrayLike) -> Source | Table:
     """Some samples of a source, or some rows of a table.
 
     Args:
@@ -39,8 +55,14 @@ def subset(source: Any, indices: Any) -> Any:
     return Subset(inner, chosen) if inner._table is None else inner._table.take(chosen)
 
 
+@overload
+def split(source: Kind, shares: Sequence[float], by: By = None, *, seed: int = 0) -> list[Kind]: ...
+@overload
 def split(
-    source: Any, shares: Sequence[float], by: str | Sequence[str] | None = None, *, seed: int = 0
+    source: SourceLike, shares: Sequence[float], by: By = None, *, seed: int = 0
+) -> list[Source | Table]: ...
+def split(
+    source: SourceLike, shares: Sequence[float], by: By = None, *, seed: int = 0
 ) -> list[Any]:
     """Disjoint parts of a source, a table or a collection of images.
 

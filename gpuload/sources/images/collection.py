@@ -8,8 +8,8 @@ import operator
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, overload
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gpuload.common.options import DTypeLike, check_choice
 from gpuload.formats.array import Array, Missing
 from gpuload.formats.open import target_of
 from gpuload.formats.registry import FOLDER
-from gpuload.formats.space import check_unit
+from gpuload.formats.space import Unit, check_unit
 from gpuload.formats.tiff_series import other_series_warning
 from gpuload.formats.zarr import ome
 from gpuload.runtime import threads
@@ -184,6 +184,9 @@ class Images:
         found = threads.map_lookups(self.__getitem__, numbers)
         return [(describe_array(each.array), each.axes, each.channels) for each in found]
 
+    def __iter__(self) -> Iterator[Image]:
+        return map(self.__getitem__, range(len(self)))
+
     def __len__(self) -> int:
         return len(self._refs)
 
@@ -311,7 +314,7 @@ def images(
     *,
     table: tables.TableLike | None = None,
     spacing: Mapping[str, float | str] | None = None,
-    unit: Literal["um", "nm", "mm"] = "um",
+    unit: Unit = "um",
     statistics: stored_stats.Scope | None = None,
     statistics_file: str | os.PathLike[str] | None = None,
     dtype: DTypeLike | None = None,

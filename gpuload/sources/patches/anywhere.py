@@ -12,7 +12,7 @@ from gpuload.runtime.lru import Lru
 from gpuload.runtime.turns import Turn
 from gpuload.sources.core.details import Details
 from gpuload.sources.patches.aligned import AlignedImages
-from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest
+from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest, MaskLike
 from gpuload.sources.patches.placement import PatchCorners, Placement, Places
 from gpuload.tables.column import Column
 
@@ -247,7 +247,7 @@ def anywhere(
     fixed: bool = False,
     *,
     seed: int = 0,
-    mask: Any = None,
+    mask: MaskLike | None = None,
     min_share: float = 0.0,
     test: ForegroundTest | None = None,
 ) -> Placement:
@@ -266,7 +266,7 @@ def anywhere(
 
 
 def foreground(
-    field: Any,
+    field: MaskLike,
     n: int,
     share: float = 1 / 3,
     *,

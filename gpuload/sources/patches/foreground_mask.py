@@ -10,9 +10,11 @@ from gpuload.runtime.lru import Lru
 from gpuload.runtime.turns import Turn
 from gpuload.sources.images import overlay, scan
 from gpuload.sources.images.collection import Images, images
+from gpuload.sources.images.discover import ImagesLike
 from gpuload.sources.images.image import Image
 from gpuload.sources.patches.aligned import AlignedImages
 
+MaskLike = Images | ImagesLike  # a string may also name a field
 ForegroundTest = Callable[[np.ndarray], np.ndarray]
 _ASPECT_TOLERANCE = 0.05
 _MAX_WHOLE_VALUES = 1 << 27  # of a mask that is given to `test` at once

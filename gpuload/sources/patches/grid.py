@@ -12,7 +12,7 @@ from gpuload.common.progress import progress
 from gpuload.common.segments import starts
 from gpuload.runtime.turns import Turn
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
-from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest
+from gpuload.sources.patches.foreground_mask import ForegroundMask, ForegroundTest, MaskLike
 from gpuload.sources.patches.placement import PatchCorners, Placement, Places
 
 Border = Literal["shift", "pad", "drop"]
@@ -132,7 +132,7 @@ def grid(
     overlap: float | Sequence[float] | Mapping[str, float] = 0,
     *,
     border: Border = "shift",
-    mask: Any = None,
+    mask: MaskLike | None = None,
     min_share: float = 0.0,
     test: ForegroundTest | None = None,
 ) -> Placement:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuload.formats.space import Unit
 from gpuload.reading.plan.windows import Pad
 from gpuload.reading.reader import Reader
 from gpuload.runtime.turns import ALONE
@@ -17,6 +18,7 @@ from gpuload.sources.core.details import Details, hash_columns
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.images.cohort import check_complete
 from gpuload.sources.images.collection import Images, images
+from gpuload.sources.images.discover import ImagesLike
 from gpuload.sources.patches import arguments
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
@@ -202,15 +204,15 @@ def _table_entries(aligned: AlignedImages, places: Places) -> dict[str, Column]:
 
 
 def patches(
-    fields: Mapping[str, Any] | Images,
+    fields: Mapping[str, Images | ImagesLike] | Images | ImagesLike,
     size: Mapping[str, int] | Sequence[int],
     at: Placement,
     *,
-    within: Mapping[str, Any] | None = None,
+    within: Mapping[str, int | tuple[int, int | None] | slice | range] | None = None,
     pad: Pad | Mapping[str, Pad] = None,
-    read_size: Sequence[int] | Mapping[str, Any] | None = None,
+    read_size: Sequence[int] | Mapping[str, int | Sequence[int] | Mapping[str, int]] | None = None,
     spacing: float | Sequence[float] | Mapping[str, float] | None = None,
-    unit: str = "um",
+    unit: Unit = "um",
     masks: str | Sequence[str] | None = None,
 ) -> Patches:
     """Patches that lie at the same place in every field.

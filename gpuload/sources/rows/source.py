@@ -4,17 +4,17 @@ import contextlib
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from gpuload.common.fingerprint import digest
-from gpuload.common.options import as_dtype, as_names, format_bytes, parse_bytes
+from gpuload.common.options import DTypeLike, as_dtype, as_names, format_bytes, parse_bytes
 from gpuload.common.segments import starts
 from gpuload.formats.array import Array
-from gpuload.formats.open import datasets_in, open_array
+from gpuload.formats.open import ArrayLike, datasets_in, open_array
 from gpuload.reading.reader import Reader
 from gpuload.reading.routes import Route
 from gpuload.runtime import threads
@@ -247,12 +247,12 @@ def _row_counts(fields: dict[str, Field]) -> np.ndarray:
 
 
 def rows(
-    fields: Mapping[str, Any],
+    fields: Mapping[str, ArrayLike | Sequence[ArrayLike]],
     preload: int | str | bool = "1GB",
     ragged: str | Iterable[str] = (),
     *,
     per_file: str | Iterable[str] | None = None,
-    dtype: Mapping[str, Any] | None = None,
+    dtype: Mapping[str, DTypeLike] | None = None,
 ) -> Rows:
     """Rows along the first axis of arrays, stacked. A batch is a copy, and has `file_index`.
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from gpuload import random
@@ -15,6 +16,7 @@ from gpuload.common.moments import Moments
 from gpuload.common.options import as_names, check_int
 from gpuload.common.progress import progress
 from gpuload.formats.array import Array
+from gpuload.formats.open import ArrayLike
 from gpuload.reading.reader import Reader
 from gpuload.sources.core import tree
 from gpuload.sources.core.batch import Entries
@@ -258,12 +260,12 @@ def _patch_size(
 
 
 def time_windows(
-    store: Any,
+    store: ArrayLike,
     variables: str | Sequence[str] | Mapping[str, Sequence[str]],
     offsets: Mapping[str, int | Sequence[int]],
     *,
-    select: Mapping[str, Any] | None = None,
-    between: Any = None,
+    select: Mapping[str, npt.ArrayLike] | None = None,
+    between: tuple[Any, Any] | slice | None = None,
     size: Mapping[str, int] | None = None,
     wrap: str | None = None,
     time: str = "time",
