@@ -110,15 +110,16 @@ class Compiled:
             return self.uncompiled(batch, keys)
 
     def _find_graph(self, tensors: Tensors, lengths: list[int], device: torch.device) -> Graph:
-        inputs = tuple([_describe_input(name, tensor, lengths) for name, tensor in tensors.items()])
+        described = tuple([_describe(name, tensor, lengths) for name, tensor in tensors.items()])
         # A subclass of Tensor can redefine any operation, and only Dynamo follows that.
         no_subclass = all([type(tensor) is Tensor for tensor in tensors.values()])
         may_be_direct = no_subclass and self._backend == "inductor" and not dynamo.is_overridden()
         may_be_direct = may_be_direct and len(lengths) == 1  # only the batch size may vary in it
         settings = torch_settings(device)
-        lookup = Identity(self.uncompiled), inputs, may_be_direct, settings
+        lookup = Identity(self.uncompiled), described, may_be_direct, settings
         graph = self._graphs.get(lookup)
         if graph is None or graph.failed:
+            inputs = tuple(map(Input._make, described))
             graph = direct.graph_for(self.uncompiled, inputs, device) if may_be_direct else None
             if graph is None or graph.failed:
                 graph = dynamo.graph_for(self.uncompiled, inputs, self._backend)
@@ -149,10 +150,11 @@ def _varying_lengths(tensors: Tensors, size: int) -> list[int]:
     return lengths
 
 
-def _describe_input(name: Hashable, tensor: Tensor, lengths: list[int]) -> Input:
+def _describe(name: Hashable, tensor: Tensor, lengths: list[int]) -> tuple[Any, ...]:
+    """The fields of an `Input`. Every call needs them, and a plain tuple is quicker to make."""
     shape = tuple(tensor.shape)
     per_sample = shape[0] in lengths if shape else False
-    return Input(name, per_sample, shape[1:] if per_sample else shape, tensor.dtype, tensor.device)
+    return name, per_sample, shape[1:] if per_sample else shape, tensor.dtype, tensor.device
 
 
 def _doubled(tensor: Tensor) -> Tensor:
