@@ -106,8 +106,8 @@ def test_fused_warps_keep_their_own_fills(fill, mask_fill):
 
 def test_the_kernels_refuse_an_unknown_padding():
     for kernel in (T.functional.resample, T.functional.resample_nearest):
-        with pytest.raises(ValueError, match="zeros"):
-            kernel(torch.ones(1, 1, 2, 2), torch.zeros(1, 2, 2, 2), "zeros")
+        with pytest.raises(ValueError, match="wrap"):
+            kernel(torch.ones(1, 1, 2, 2), torch.zeros(1, 2, 2, 2), "wrap")
 
 
 def test_the_valid_mask_is_carried_through_separate_warps():
