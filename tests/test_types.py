@@ -27,10 +27,8 @@ def test_only_the_mistakes_are_flagged(tmp_path):
     imports = ["import gpuload as gl", "from gpuload import transforms as T"]
     (tmp_path / "wrong.py").write_text("\n".join([*imports, *MISTAKES]))
     blocks = [code for language, code in code_blocks(ROOT / "README.md") if language == "python"]
-    for number, code in enumerate(blocks):
-        if "DataLoader" in code:  # torch's own types refuse a tensor as a dataset
-            continue
-        (tmp_path / f"right{number}.py").write_text("\n".join([*imports, "import torch", code]))
+    # torch's own types refuse a tensor as the dataset of a DataLoader.
+    (tmp_path / "right.py").write_text("".join(b for b in blocks if "DataLoader" not in b))
     # From the project's folder, so that it finds the cache of `make lint`.
     command = [sys.executable, "-m", "mypy", *tmp_path.glob("*.py")]
     said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout

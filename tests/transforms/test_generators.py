@@ -16,7 +16,6 @@ CALLS = {
     "tuple": lambda image, keys: TURN((image, 1), keys),
     "repeat": T.repeat(TURN, 2),
     "views": T.views(a=TURN, b=T.repeat(TURN, 2)),
-    "invert": T.invert(TURN),
     "drawn": lambda image, keys: T.drawn(TURN, image, keys),
 }
 
@@ -42,5 +41,9 @@ def test_generators_and_keys_share_one_graph():
     assert len(backend.graphs) == 1
 
 
-def test_a_generator_in_the_same_state_undoes_a_draw():
-    assert torch.equal(T.invert(TURN)(TURN(IMAGE, seeded()), seeded()), IMAGE)
+def test_a_draw_is_undone_with_keys_and_not_with_the_generator_that_made_it():
+    generator = seeded()
+    turned = TURN(IMAGE, generator)
+    with pytest.raises(TypeError, match="keys"):
+        T.invert(TURN)(turned, generator)
+    assert torch.equal(T.invert(TURN)(turned, gl.random.keys(len(IMAGE), seeded())), IMAGE)

@@ -77,8 +77,11 @@ def test_the_inverse_of_fixed_geometry_needs_no_keys():
 
 
 def test_colours_are_not_clipped_after_standardize():
+    clips = T.compose(
+        T.standardize(), T.random_flip(), T.one_of(T.random_hsv(0.1), T.random_blur())
+    )
     with pytest.raises(ValueError, match="colour step first"):
-        T.compose(T.standardize(), T.random_flip(), T.one_of(T.random_hsv(0.1), T.random_blur()))
+        clips(IMAGE)
     fair = T.compose(T.standardize(), T.normalize_range(-3, 3), T.random_hsv(0.1), T.standardize())
     assert fair(IMAGE).min() < -1
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpuload import random
 from gpuload.transforms.combining.repeat import Repeated
 from gpuload.transforms.running.factory import Parameters, Spec, factory, recorded, single
-from gpuload.transforms.running.run import DEFAULT_ROLES, Gate, Log, Stage, flat_log, run_stages
+from gpuload.transforms.running.run import Gate, Log, Stage, flat_log, run_stages
 from gpuload.transforms.running.transform import (
     AnyStep,
     Identity,
@@ -25,11 +25,7 @@ from gpuload.transforms.steps import entries, options, ragged
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.options import Names
 from gpuload.transforms.steps.step import Draws, Roles, Step
-from gpuload.transforms.warping.geometric import Geometric, Inverse
-
-_COLOR_STEPS = ("random_color_jitter", "random_hsv", "random_stain_jitter")
-_NEUTRAL = ("blur", "contrast", "cutout", "low_resolution", "noise", "sharpen")
-_KEEP_NEGATIVES = ("project_z", *[f"random_{name}" for name in _NEUTRAL])
+from gpuload.transforms.warping.geometric import Inverse
 
 
 @dataclass(frozen=True)
@@ -137,26 +133,7 @@ def compose(
     )
     shown = {role: list(names) for role, names in roles._asdict().items() if names is not None}
     gate = {} if p is None else {"p": options.fraction("p", p)}
-    transform = _group("compose", steps, roles, gate, **shown | {"valid": valid, "p": p})
-    _refuse_clipping(transform.stages)
-    return transform
-
-
-def _refuse_clipping(stages: Sequence[Stage]) -> None:
-    """Colour steps clip at 0, so they cannot follow `standardize`."""
-    centred: dict[str, int] = {}  # each standardized image, and the member that made it so
-    for step, path, roles, _, _ in stages:
-        if isinstance(step, Gate | Geometric) or step.name in _KEEP_NEGATIVES:
-            continue
-        for name in step.on or roles.within(DEFAULT_ROLES).images or ():
-            # Within one member they may be alternatives, as in `one_of`.
-            if centred.pop(name, path[0]) != path[0] and step.name in _COLOR_STEPS:
-                raise ValueError(
-                    f"{step.name} clips {name!r} at 0, so after standardize half of its values "
-                    "would be lost: put the colour step first"
-                )
-            if step.name == "standardize" and getattr(step, "channels", None) is None:
-                centred[name] = path[0]
+    return _group("compose", steps, roles, gate, **shown | {"valid": valid, "p": p})
 
 
 @recorded

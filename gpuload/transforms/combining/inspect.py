@@ -91,7 +91,7 @@ def invert(
     """The transform that, given the same keys, moves things back. Only geometric steps are undone.
 
     What was cropped or rotated out of view comes back as 0, and `valid` marks the rest.
-    In place of the keys, it takes a generator in the state that the original's had before its call.
+    The inverse of a random step takes no generator, since that has moved on since the draw.
 
     Args:
         size: The spatial shape of the original input. It is needed if any step changes the shape.

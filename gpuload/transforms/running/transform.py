@@ -141,10 +141,11 @@ def leading_tensor(batch: Any, transform: Any) -> Tensor:
 
 def checked_keys(keys: Keys | None, lead: Tensor, transform: Any) -> Tensor:
     """The caller's keys or fresh ones, on the batch's device."""
-    if keys is None and getattr(uncompiled(transform), "needs_keys", False):
+    if not isinstance(keys, Tensor) and getattr(uncompiled(transform), "needs_keys", False):
         raise TypeError(
-            "T.invert needs the keys of the draw that it undoes. Make keys = gl.random.keys(B), "
-            "and pass them to both: T.invert(f)(f(batch, keys), keys)"
+            "T.invert needs the keys of the draw that it undoes, and a generator has moved on. "
+            "Make keys = gl.random.keys(B, seed_or_generator), and pass them to both: "
+            "T.invert(f)(f(batch, keys), keys)"
         )
     return random.keys_for(lead, keys)
 
