@@ -12,6 +12,7 @@ import collections
 import contextlib
 import ctypes
 import itertools
+import mmap
 import threading
 import weakref
 from typing import NamedTuple
@@ -24,7 +25,9 @@ from tests.simulated.allocator import Allocator
 POISON = 0xA5
 ALIGNMENT, SEGMENT_ALIGNMENT = 512, 4096  # as torch's allocator gives
 _ACCESSES_KEPT = 200  # of one allocation, among those that the host has waited for
+_POISONED_AT_ONCE = 1 << 16  # bytes; the rest is poisoned when its stream gets there
 _libc = ctypes.CDLL(None)
+_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 _libc.free.argtypes = (ctypes.c_void_p,)
 
 
@@ -72,10 +75,19 @@ class Allocation:
         self.accesses = []
         self.kept_for = set()
         weakref.finalize(self, _libc.free, self.address).atexit = False
-        self.poison()
+        ctypes.memset(self.address, POISON, min(nbytes, _POISONED_AT_ONCE))
 
     def poison(self):
-        ctypes.memset(self.address, POISON, self.nbytes)
+        if not self.parts:  # each part of the workspace is poisoned when it is made
+            ctypes.memset(self.address, POISON, self.nbytes)
+
+    def spoil(self):
+        """Freed memory keeps its address, so that a late use is seen. A workspace's pages go."""
+        self.poison()
+        start = self.address + -self.address % mmap.PAGESIZE
+        pages = (self.address + self.nbytes - start) // mmap.PAGESIZE
+        if self.parts and pages > 0:
+            _libc.madvise(start, pages * mmap.PAGESIZE, mmap.MADV_DONTNEED)
 
 
 class _Thread(threading.local):
@@ -239,7 +251,7 @@ class Machine:
             self.allocator.give_back(*allocation.place)
             users = [Moment(s, s.clock.copy()) for s in allocation.kept_for - {allocation.stream}]
             if not users:  # otherwise torch holds the block back until those streams have passed
-                moment = self._append(allocation.stream, "free", lambda _, a=allocation: a.poison())
+                moment = self._append(allocation.stream, "free", lambda _, a=allocation: a.spoil())
             else:
                 clock = allocation.stream.clock | self.host_clock
                 for user in users:
