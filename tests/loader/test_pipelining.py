@@ -78,7 +78,7 @@ def test_a_batch_costs_its_slowest_stage(run, route, hardware, batches, memory, 
 
 
 def test_without_overlap_it_would_cost_far_more(run, monkeypatch):
-    monkeypatch.setattr(Patches, "reads_storage", False)
+    monkeypatch.setattr(Patches, "_reads_storage", False)
     each, busy, _ = run("staged", H200, CHUNKS, memory=ONE_WAVE)
     assert each == pytest.approx(sum(busy.values()), rel=0.02)
     assert each > 1.5 * max(busy.values())
