@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpuload import random, transforms
+from gpuload import random
 from gpuload.errors import FallbackWarning, ReadError, RouteError, StallWarning
 from gpuload.formats.array import Array
 from gpuload.formats.open import open_array
@@ -28,6 +28,7 @@ from gpuload.tables.opening import table
 from gpuload.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from gpuload import transforms
     from gpuload.sources.rows.source import rows
     from gpuload.sources.time_windows.source import time_windows
     from gpuload.tools.bench import bench
@@ -95,6 +96,8 @@ _DEFERRED = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "transforms":
+        return importlib.import_module("gpuload.transforms")
     if name not in _DEFERRED:
         raise AttributeError(f"module 'gpuload' has no attribute {name!r}")
     return getattr(importlib.import_module(f"gpuload.{_DEFERRED[name]}"), name)

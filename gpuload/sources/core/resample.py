@@ -1,7 +1,8 @@
 """Bring patches from their stored voxel size to the one that was asked for, on their device.
 
 Images are smoothed and interpolated as `T.resize` does it. Masks take the nearest voxel.
-This module places the grids. The kernel is in `transforms/functional/separable.py`.
+This module places the grids. The kernel is in `transforms/functional/separable.py`,
+which is imported at first use so that `import gpuload` stays quick.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
-from gpuload.transforms.functional import separable
 
 Upload = Callable[[np.ndarray], Tensor]
 _TIE = 1e-4  # a position halfway between two voxels goes to the later, whatever the rounding
@@ -71,6 +71,8 @@ def resample(
     windows: Tensor, grids: Grids, size: Sequence[int], dtype: np.dtype, upload: Upload
 ) -> Tensor:
     """(B, C, *size) of `dtype`, from windows that are all of one kind."""
+    from gpuload.transforms.functional import separable
+
     ratios, nearest = grids.ratios[0], bool(grids.nearest[0])
     result = as_signed(windows) if nearest else windows.float()
     for axis in _order(ratios):
@@ -102,6 +104,8 @@ def _interpolate(
     values: Tensor, axis: int, positions: np.ndarray, ratio: float, upload: Upload
 ) -> Tensor:
     """The taps are few, so the CPU computes them."""
+    from gpuload.transforms.functional import separable
+
     sigma = torch.from_numpy(np.array([max((ratio - 1) / 2, 0)]))
     size, radius = values.shape[axis + 2], int(_radii(np.array(ratio), nearest=False))
     taps = separable.smoothing_taps(torch.from_numpy(positions), size, sigma, radius)
@@ -109,6 +113,8 @@ def _interpolate(
 
 
 def _fill_outside(values: Tensor, grids: Grids, dtype: np.dtype, upload: Upload) -> Tensor:
+    from gpuload.transforms.functional import separable
+
     result = as_signed(values)
     for axis, length in enumerate(values.shape[2:]):
         voxels = np.arange(length)
