@@ -1,6 +1,8 @@
 """`.npy` files and the members of `.npz` archives, read by byte range."""
 
 import io
+import os
+import threading
 
 import numpy as np
 
@@ -11,6 +13,13 @@ from gpuload.storage.files import Extent
 from gpuload.storage.location import Location
 
 _HEADER_BYTES = 10_012  # NumPy's own limit
+
+# NumPy parses a header with `ast`, which in Python 3.11 can fail if two threads use it at once.
+_PARSING = threading.Lock()
+if hasattr(os, "register_at_fork"):  # a child must not begin with the lock taken
+    os.register_at_fork(
+        before=_PARSING.acquire, after_in_parent=_PARSING.release, after_in_child=_PARSING.release
+    )
 
 
 def open_npy(location: Location, key: str = "") -> SingleFileArray:
@@ -26,7 +35,8 @@ def parse_npy(extent: Extent, key: None) -> Contents:
         if major not in (1, 2, 3):
             raise ValueError(f"its format version, {major}, is unknown")
         parse = getattr(np.lib.format, f"read_array_header_{min(major, 2)}_0")
-        shape, fortran, dtype = parse(header)
+        with _PARSING:
+            shape, fortran, dtype = parse(header)
     except Exception as error:  # the header is a Python literal, which can fail in many ways
         raise ReadError(f"{extent.name} is not a valid .npy file: {error}") from error
     check_dtype(extent.name, dtype)
