@@ -39,7 +39,7 @@ class _Feed:
         self.stream = gpu and gpu.side_stream
         self.queue = queue
         self.stopped = threading.Event()
-        self._pid = os.getpid()
+        self.pid = os.getpid()
 
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return self.gpu.use(self.stream) if self.gpu else contextlib.nullcontext()
@@ -86,7 +86,7 @@ class _Feed:
             return _Result(batch, ready=gpu and gpu.record()), nbytes
 
     def stop(self, workers: list[threading.Thread]) -> None:
-        if os.getpid() == self._pid:  # a forked child has none of the threads
+        if os.getpid() == self.pid:  # a forked child has none of the threads
             self.stopped.set()
             self.queue.close()
             threads.join_briefly(workers)
@@ -132,6 +132,10 @@ class PrefetchIterator(Iterator[Any]):
         feed = self._feed
         if not self._stop.alive:
             raise StopIteration
+        if os.getpid() != feed.pid:
+            raise RuntimeError(
+                "this pass began before a fork, and its threads are in the parent: start a new loop"
+            )
         try:
             if feed.gpu is not None:
                 self._keep_pace(feed.gpu)

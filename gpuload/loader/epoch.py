@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from gpuload.loader.keys import takes_keys
 from gpuload.loader.stages import Loaded, Stages, Transform, profiled
 from gpuload.prefetcher import PrefetchIterator
 from gpuload.runtime import threads
+from gpuload.runtime.fork import after_fork, before_fork
 from gpuload.runtime.turns import Limits, Turn
 from gpuload.sampling.batching import BatchSpec, Cursor
 from gpuload.sampling.state import Sampler
@@ -24,20 +26,24 @@ class HeadStart:
     """The next epoch's first batch, which loads while the last ones of this epoch are in use.
 
     Its thread ends once the batch is loaded, so nothing runs between epochs.
+    If `checked`, the batch is used only if the files that it came from have not changed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, checked: bool) -> None:
+        self._checked = checked
         self._lock = threading.Lock()
         self._held: tuple[BatchSpec, PrefetchIterator] | None = None
+        _HEAD_STARTS.add(self)
 
     def begin(self, spec: BatchSpec, stages: Stages) -> None:
         self.close()
+        load = stages.load_with_version if self._checked else stages.load
         with self._lock:
             threads.check_stop()  # an epoch that was closed must leave nothing behind
-            self._held = spec, stages.prefetch([spec], stages.load, _ONE_BATCH, ordered=False)
+            self._held = spec, stages.prefetch([spec], load, _ONE_BATCH, ordered=False)
 
-    def take(self, wanted: BatchSpec) -> Loaded | None:
-        """The batch, if it is this one and has loaded. Any other is dropped, and so is an error."""
+    def take(self, wanted: BatchSpec, stages: Stages) -> Loaded | None:
+        """The batch, if it is this one and is up to date. Any other is dropped, as is an error."""
         if (held := self._pop()) is None:
             return None
         spec, loading = held
@@ -45,7 +51,9 @@ class HeadStart:
             if not all(map(np.array_equal, wanted, spec)):  # type: ignore[arg-type]
                 loading.close()
             threads.wait_for(*loading.threads)  # a source may not be safe for two threads at once
-            return next(loading, None)
+            loaded: Loaded = next(loading)
+            if not self._checked or loaded.version == stages.version(spec):
+                return loaded
         return None
 
     def when_idle(self, spec: BatchSpec) -> Iterator[BatchSpec]:
@@ -62,6 +70,23 @@ class HeadStart:
         with self._lock:
             held, self._held = self._held, None
         return held
+
+
+_HEAD_STARTS: weakref.WeakSet[HeadStart] = weakref.WeakSet()
+
+
+@before_fork
+def _let_head_starts_finish() -> None:
+    """A child would inherit any lock that their threads hold."""
+    for each in list(_HEAD_STARTS):
+        if (held := each._held) is not None:
+            threads.join_briefly(held[1].threads)
+
+
+@after_fork
+def _forget_head_starts() -> None:
+    for each in _HEAD_STARTS:
+        each._lock, each._held = threading.Lock(), None
 
 
 class _Producer:
@@ -81,7 +106,7 @@ class _Producer:
             turn.wait_for_earlier()
             self._head_start.begin(next(self._later), self._stages)
             raise StopIteration
-        ready = self._head_start.take(spec) if spec is self._first else None
+        ready = self._head_start.take(spec, self._stages) if spec is self._first else None
         return ready or self._stages.load(spec, turn)
 
 

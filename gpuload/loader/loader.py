@@ -56,8 +56,10 @@ class Loader:
         rank, world_size: From `torch.distributed` unless given.
         sampler: From `gl.sampler`, for weights, balance, groups, or a fixed number of steps.
         depth, memory, timeout: As in `gl.prefetch`.
-        head_start: Load the next epoch's first batch before this epoch ends. The default is yes,
-            unless the dataset has a `set_epoch`. Turn it off if the data changes between epochs.
+        head_start: Load the next epoch's first batch before this epoch ends. By default that is
+            done for patches of files, and the batch is read again if they have changed. True
+            promises that nothing changes between epochs: it serves any source, and keeps the
+            worker processes of `gl.map`.
         route, device_memory: As in `gl.read`.
         cache: A `gl.Cache`, or a budget such as "8GB" for one of its own in host memory.
         collate_fn: Makes a batch of a dataset's samples. The default is torch's.
@@ -106,9 +108,11 @@ class Loader:
         self._cache = cache if cache is None or isinstance(cache, Cache) else Cache(cache)
         self._device = devices.Deferred(device)
         self._make_reader()
-        changing = any(s._follows_epoch for s in tree.walk(self._source))
-        self._wants_head_start = not changing if head_start is None else head_start
-        self._head_start = HeadStart()
+        self._never_changes = bool(head_start)
+        has_versions = tree.has_versions(self._source)
+        self._wants_head_start = has_versions if head_start is None else head_start
+        self._head_start = HeadStart(checked=not self._never_changes)
+        self._lengths = [(each, len(each)) for each in tree.walk(self._source)]
         self._running = weakref.WeakSet[EpochIterator | PrefetchIterator]()
         self._shuffle = bool(shuffle)
         self._drop_last = bool(drop_last)
@@ -229,8 +233,6 @@ class Loader:
                 "ranks has a sample at every step",
                 stacklevel=2,
             )
-        if not self._wants_head_start:
-            close_workers(self._source)  # they would keep the data as it was at their fork
         self._start_sources()
         epoch = EpochIterator(
             sampler,
@@ -264,6 +266,14 @@ class Loader:
             report.loop_seconds += report.compile_seconds - compile_before
 
     def _start_sources(self) -> None:
+        for source, length in self._lengths:
+            if not self._never_changes:
+                source._refresh()
+            if len(source) != length:
+                raise ValueError(
+                    f"the source had {length:,} samples when the loader was made, and now has "
+                    f"{len(source):,}: make a new loader, and call its set_epoch"
+                )
         start_workers(self._source)
         self._attach_device()  # after any workers have been forked
 

@@ -37,6 +37,7 @@ class Loaded(NamedTuple):
     keys: Any
     samples: int
     after: Cursor
+    version: int | None = None  # of its files before they were read, for a checked head start
 
 
 class Stages:
@@ -76,6 +77,15 @@ class Stages:
         seconds = turn.clock() - began  # before the sum is read, since other threads add to it too
         self.report.load_seconds += seconds
         return Loaded(batch, spec.transform_keys, len(spec.indices), spec.after)
+
+    def version(self, spec: BatchSpec) -> int | None:
+        return tree.version(self._source, spec.indices, spec.source_keys)
+
+    def load_with_version(self, spec: BatchSpec, turn: Turn) -> Loaded:
+        """It loads nothing if a later change could go unnoticed."""
+        if (version := self.version(spec)) is None:
+            raise StopIteration
+        return self.load(spec, turn)._replace(version=version)
 
     def _transform(self, transform: Transform, loaded: Loaded) -> Loaded:
         began = time.perf_counter()

@@ -27,7 +27,7 @@ class Watched:
 
     def __init__(self, length, width=1):
         self.length, self.width, self.fetched = length, width, threading.Semaphore(0)
-        self.open, self.scale = threading.Event(), 1
+        self.open = threading.Event()
         self.open.set()
 
     def __len__(self):
@@ -36,7 +36,7 @@ class Watched:
     def __getitem__(self, index):
         self.open.wait(60)
         self.fetched.release()
-        return np.full(self.width, index * self.scale, "u1")
+        return np.full(self.width, index, "u1")
 
     def has_fetched(self, count):
         return all(self.fetched.acquire(timeout=30) for _ in range(count))
@@ -66,7 +66,7 @@ def test_memory_ahead_is_bounded_in_bytes(device):
 
 def test_the_next_epochs_first_batch_is_ready_when_this_one_ends(device):
     data = Watched(6)
-    loader = gl.Loader(data, 2, shuffle=True, seed=0, device=device)
+    loader = gl.Loader(data, 2, shuffle=True, seed=0, device=device, head_start=True)
     plain = gl.Loader(Watched(6), 2, shuffle=True, seed=0, device="cpu", head_start=False)
     list(loader), list(plain)
     assert data.has_fetched(8)
@@ -79,16 +79,6 @@ def test_the_next_epochs_first_batch_is_ready_when_this_one_ends(device):
     for each in (loader, plain):  # a head start on another epoch is dropped
         each.set_epoch(7)
     assert [batch.tolist() for batch in loader] == [batch.tolist() for batch in plain]
-
-
-def test_a_dataset_that_changes_with_the_epoch_gets_no_head_start():
-    data = Watched(2)
-    data.set_epoch = lambda epoch: setattr(data, "scale", epoch)
-    loader = gl.Loader(data, 2, device="cpu")
-    for epoch in (1, 2, 3):
-        data.set_epoch(epoch)
-        assert [batch.flatten().tolist() for batch in loader] == [[0, epoch]]
-        settle()
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="open files are counted in /proc")

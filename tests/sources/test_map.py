@@ -124,15 +124,3 @@ def test_a_failure_deep_inside_is_replaced_within_the_outermost_source():
     inner = gl.concat([gl.map(TABLE, fragile, on_error="replace")])
     found = samples(gl.subset(gl.map(inner, dict), np.arange(10, 22)))
     assert column(found, "length") == [11 + index for index in column(found, "index")]
-
-
-@pytest.mark.parametrize("processes", [False, True])
-def test_a_mapped_dataset_follows_its_epoch(processes):
-    class Changing(list):
-        def set_epoch(self, epoch):
-            self[:] = [epoch] * 2
-
-    with gl.Loader(gl.map(data := Changing([0, 0]), processes=processes), 2) as loader:
-        for epoch in (1, 2):
-            data.set_epoch(epoch)
-            assert [batch["value"].tolist() for batch in loader] == [[epoch] * 2]

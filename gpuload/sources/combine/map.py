@@ -76,6 +76,10 @@ class Map(Wrapper):
     def identity(self) -> dict[str, Any]:
         return {"kind": "map", "of": self._inner.identity()}
 
+    def _refresh(self) -> None:
+        if isinstance(self._call, Workers):
+            self._call.close()  # they have the function and the data as they were at the fork
+
     def _numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
         return iter(())  # the function makes the entries
 

@@ -151,15 +151,6 @@ class DatasetSource(BuiltinSource):
         return {"items": lambda: _hash_dataset(self.dataset)}
 
     @property
-    def _follows_epoch(self) -> bool:  # type: ignore[override]
-        """Whether the dataset has a `set_epoch`, also from inside torch's wrappers."""
-        datasets = [self.dataset]
-        for each in datasets:
-            if isinstance(each, Subset | ConcatDataset):
-                datasets += getattr(each, "datasets", None) or [getattr(each, "dataset", None)]
-        return any(hasattr(each, "set_epoch") for each in datasets)
-
-    @property
     def _title(self) -> str:
         return f"a {type(self.dataset).__name__}"
 
@@ -171,7 +162,6 @@ class UserSource(BuiltinSource):
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._follows_epoch = hasattr(source, "set_epoch")
 
     def __len__(self) -> int:
         return len(self.source)

@@ -61,7 +61,7 @@ class BuiltinSource(Source):
     # These describe the source itself. `tree.walk` reaches its members.
     _reads_storage = False  # it pays to load several batches at once
     _runs_user_code = False
-    _follows_epoch = False  # it has a `set_epoch`, so the next epoch cannot be loaded early
+    _reads_only_patches = False  # all that can change in a sample is in `_patches_to_read`
     _shares_data = False  # a sample reads other samples' data
     _table: Table | None = None  # if the samples are simply its rows
     _collections: Mapping[str, Any] = MappingProxyType({})  # that it cuts patches from, by field
@@ -84,6 +84,12 @@ class BuiltinSource(Source):
     def _load(self, indices: np.ndarray, keys: np.ndarray, reader: Reader) -> Any:
         """The finished batch. The loader uploads what is not on `reader`'s device yet."""
         return batch.finish(self._gather_and_replace(indices, keys, reader), reader)
+
+    def _refresh(self) -> None:
+        """Drop what it keeps of data that may have changed. A loader calls this before each pass.
+
+        Another loader's threads may be using the source meanwhile.
+        """
 
     def _stratified(self, names: tuple[str, ...]) -> "BuiltinSource":
         """A source whose samples each keep their value of these columns, for a sampler."""

@@ -25,7 +25,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def __len__(self) -> int:
-        """The number of samples. It must not change while a loader uses the source."""
+        """The number of samples. If it changes, make a new loader."""
 
     @abc.abstractmethod
     def gather(self, indices: np.ndarray, keys: Tensor) -> Mapping[str, Any]:

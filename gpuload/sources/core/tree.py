@@ -9,7 +9,7 @@ from gpuload.reading.reader import Reader
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.details import SAMPLES_PROBED, evenly_spaced, hash_details, hash_values
 from gpuload.sources.core.streams import Stream
-from gpuload.sources.core.unread import ReadCost, cost_of, read_all
+from gpuload.sources.core.unread import ReadCost, cost_of, read_all, version_of
 
 
 def walk(source: BuiltinSource) -> Iterator[BuiltinSource]:
@@ -31,6 +31,19 @@ def hashed_details(source: BuiltinSource) -> dict[str, str]:
 def read_cost(source: BuiltinSource, indices: np.ndarray, keys: np.ndarray) -> ReadCost:
     """What loading these samples would decode and deliver. Nothing is decoded."""
     return cost_of(source._patches_to_read(indices, keys))
+
+
+def has_versions(source: BuiltinSource) -> bool:
+    """Whether `version` covers all that can change in its samples."""
+    if source._members:
+        return not source._runs_user_code and all(map(has_versions, source._members))
+    return source._reads_only_patches
+
+
+def version(source: BuiltinSource, indices: np.ndarray, keys: np.ndarray) -> int | None:
+    """A number that differs once the files under these samples have changed. None if unknown."""
+    versions = tuple(map(version_of, source._patches_to_read(indices, keys)))
+    return None if None in versions else hash(versions)
 
 
 def probe_voxels(source: BuiltinSource) -> list[str]:

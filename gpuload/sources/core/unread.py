@@ -16,6 +16,8 @@ from torch import Tensor
 from gpuload.common.dtypes import as_signed
 from gpuload.common.segments import c_strides, changes, expand, starts
 from gpuload.formats.array import Array
+from gpuload.reading.plan.locate import UNSTORED
+from gpuload.reading.plan.pieces import split_windows
 from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.reader import Reader
@@ -188,6 +190,21 @@ def cost_of(entries: Sequence[UnreadPatches]) -> ReadCost:
     groups = [[stored[i] for i in group] for group in _plan_groups(stored, [0] * len(stored))]
     decoded = sum(make_plan(*_to_windows(group)).decoded_nbytes() for group in groups)
     return ReadCost(decoded, sum(entry.numel * entry.dtype.itemsize for entry in entries))
+
+
+def version_of(patches: UnreadPatches) -> int | None:
+    """A hash of where these patches lie, and of their files' versions. Nothing is decoded.
+
+    None if a change could go unnoticed, as in memory, or in a file that was just written.
+    """
+    parts: list[Hashable] = [patches.corners.tobytes(), *[each.name for each, _ in patches.inputs]]
+    for _, stored in patches.as_stored():
+        at = split_windows(*_to_windows([stored]), sparing=True).locations
+        written = at.file >= 0
+        if (at.file == UNSTORED).any() or not at.files.settled[at.file[written]].all():
+            return None
+        parts += [written.tobytes(), *at.files.cache_keys(at.file[written], at.offset[written])]
+    return hash(tuple(parts))
 
 
 def _array_id(array: Array) -> Hashable:

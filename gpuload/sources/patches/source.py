@@ -30,6 +30,7 @@ class Patches(BuiltinSource):
     """See `gl.patches`."""
 
     _reads_storage = True
+    _reads_only_patches = True
 
     def __init__(
         self,

@@ -40,6 +40,7 @@ class TimeWindows(BuiltinSource):
 
     _shares_data = True
     _reads_storage = True
+    _reads_only_patches = True
 
     def __init__(
         self,
