@@ -22,10 +22,10 @@ for well, group in write_wells("plate.zarr", ["A/1", "A/2", "B/1"]):
     stored = {name: {"timepoint_statistics": by_time} for name in CHANNELS}
     image = write_image(group, "0", data, CHANNELS, normalization=stored)
     write_image(image.create_group("labels", attributes=ome(labels=["nuclei"])), "nuclei", nuclei)
-    cells = [f"{i},{t},{30 + 9 * i},{60 - 7 * i + t},{i % 2}" for i in range(4) for t in range(3)]
+    cells = [f"{i},{t},4,{30 + 9 * i},{60 - 7 * i + t},{i % 2}" for i in range(4) for t in range(3)]
     folder = Path(f"tracks/{well}/0")
     folder.mkdir(parents=True)
-    (folder / "tracks.csv").write_text("\n".join(["track_id,t,y,x,infected", *cells]))
+    (folder / "tracks.csv").write_text("\n".join(["track_id,t,z,y,x,infected", *cells]))
 
 # Two slides, stored as (x, y, RGB), and a table of patches.
 Path("slides").mkdir()

@@ -1,5 +1,6 @@
-"""The one rule for which names suggest a mask. Labels that are stored as floats need it."""
+"""What the names of a batch's entries tell."""
 
+RELATIVE_SPACING = "_relative_spacing"  # after a field's name: its voxel size, over the first's
 _WORDS = ("mask", "label", "seg", "segmentation")
 
 

@@ -1,6 +1,6 @@
 """`Space`: where an image's voxels lie, as its file states it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 _PREFIXES = {"pico": "p", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "kilo": "k"}
@@ -56,6 +56,15 @@ class Space(NamedTuple):
         """Those of the values whose axes have a unit of length."""
         factors = {axis: micrometres_in(self.units.get(axis)) for axis in values}
         return {axis: values[axis] * factor for axis, factor in factors.items() if factor}
+
+    def check_micrometres(self, axes: Iterable[str], name: str) -> None:
+        """For a `spacing=` with no `unit=`, which a user may mean in the file's own unit."""
+        for axis in axes:
+            if micrometres_in(unit := self.units.get(axis)) not in (None, 1):
+                raise ValueError(
+                    f"{name} gives its voxel size in {unit}, so spacing= needs unit=: "
+                    "pass unit='mm', 'um' or 'nm'"
+                )
 
     def with_sizes(self, micrometres: Mapping[str, float]) -> "Space":
         """With these voxel sizes. The image starts as many voxels from the origin as before."""

@@ -329,7 +329,7 @@ def volumes(at, **options):
 
 
 def cells():
-    at = gl.centers("tracks/{image}/*.csv", border="drop")
+    at = gl.centers("tracks/{image}/*.csv", border="drop", coordinates={"z": None})
     return gl.patches(plate(statistics="timepoint"), {"z": 2, "y": 4, "x": 6}, at)
 
 
@@ -426,6 +426,7 @@ add(
             gl.centers(
                 {"image": ["A/1/0", "B/1/0"], "y": [1, 9], "x": [7, 30], "dye": ["GFP", "Phase"]},
                 channel="dye",
+                coordinates={"t": None, "z": None},
             ),
             pad=5,
         ),

@@ -114,7 +114,7 @@ def test_png(tmp_path, mode):
     expected = np.asarray(Image.open(tmp_path / "a.png")).copy()
     np.testing.assert_array_equal(np.asarray(gl.images(tmp_path / "a.png")[0]), expected)
     if mode == "P":
-        with pytest.warns(UserWarning, match="indices and not colours"):
+        with pytest.raises(ValueError, match="indices and not colours"):
             gl.patches(tmp_path / "a.png", (2, 2), gl.grid())
 
 

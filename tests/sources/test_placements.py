@@ -109,15 +109,34 @@ def test_centres_and_each_rule_for_borders(border, pad, origins, device):
         assert_same_bytes(sample["image"], padded[sample["t"], :, 2:5, *where])
 
 
-def test_border_cells_are_not_dropped_unannounced():
-    with pytest.warns(UserWarning, match="2 of 4 rows are left out"):
-        source = gl.patches(DATA, (5, 8), gl.centers(CELLS))
+def test_no_row_is_dropped_unless_border_says_so():
+    with pytest.raises(ValueError, match=r"2 of 4 rows cross a border.*row 2.*border='drop'"):
+        gl.patches(DATA, (6, 5, 8), gl.centers(CELLS))
+    assert len(gl.patches(DATA, (6, 5, 8), gl.centers(CELLS), pad=0)) == 4
+    within = {"x": (6, None)}  # the patch at x=9 would reach real data outside it
+    with pytest.raises(ValueError, match="1 of 4 rows cross a border"):
+        gl.patches(DATA, (6, 5, 8), gl.centers(CELLS), pad=0, within=within)
+    told = gl.patches(DATA, (6, 5, 8), gl.centers(CELLS, border="pad"), pad=0, within=within)
+    assert [sample["row"] for sample in samples(told)] == [0, 1, 3]
+
+
+@pytest.mark.parametrize("place", [gl.centers, gl.corners])
+def test_an_axis_with_no_column_is_refused_in_any_image(place):
+    table = {"image_index": [0, 1], "y": [4, 4], "x": [4, 4]}
+    images = gl.images([DATA[:1, :, :1], DATA[:1]])
+    with pytest.raises(ValueError, match=r"no column 'z'.* 6 long.*coordinates=\{'z': None\}"):
+        samples(gl.patches(images, (4, 4), place(table)))
+    assert column(samples(gl.patches(images, (4, 4), place(table), within={"z": 0})), "z") == [0, 0]
+
+
+def test_an_axis_is_drawn_where_coordinates_says_so():
+    source = gl.patches(DATA, (5, 8), gl.centers(CELLS, border="drop", coordinates={"z": None}))
     drawn_z = {int(z) for seed in range(20) for z in column(samples(source, seed=seed), "z")}
     assert drawn_z == set(range(6))
     with pytest.raises(ValueError, match="coordinates="):
         gl.patches(DATA, (1, 1), gl.centers({"frame": [1], "y": [1], "x": [1]}))
     with pytest.raises(IndexError, match="row 0"):
-        gl.patches(DATA, (1, 1), gl.centers({"t": [3], "y": [1], "x": [1]}))
+        gl.patches(DATA, (1, 1), gl.centers({"t": [3], "z": [0], "y": [1], "x": [1]}))
 
 
 @pytest.mark.parametrize("overlap", [0, 2, 0.5, {"z": 2}, (0, 3, 1)])

@@ -1,5 +1,6 @@
 """Patches at a physical spacing, against SciPy; and `read_size`."""
 
+import nibabel
 import numpy as np
 import pytest
 import tifffile
@@ -85,13 +86,27 @@ def test_unknown_sizes_and_doubtful_masks_are_not_guessed():
     assert gl.images(LABELS)[0].spacing == gl.images(LABELS)[0].offset == {}
     with pytest.raises(ValueError, match=r"voxel size .* unknown"):
         gl.patches(LABELS, (4, 4), gl.grid(), spacing=1)
-    fields = {"image": cohort()["image"], "nuclei": cohort()["mask"]}
-    with pytest.warns(UserWarning, match=r"masks=\['nuclei'\]"):
-        gl.patches(fields, (4, 4), gl.grid(), spacing=1)
-    assert (
-        gl.patches(fields, (4, 4), gl.grid(), spacing=1, masks="nuclei")[0]["nuclei"].dtype
-        == torch.uint16
-    )
+    image, mask = cohort().values()
+    floats = gl.images([LABELS.astype("f4")] * 3)
+    for name, fields in [
+        ("nuclei", {"image": image, "nuclei": mask}),
+        ("gt", {"ct": image, "gt": floats}),
+        ("nuclei", {"nuclei": mask, "image": image}),
+        ("label_free", {"label_free": image}),
+    ]:
+        with pytest.raises(ValueError, match=rf"masks=\['{name}'\]. If not, pass masks=\[\]"):
+            gl.patches(fields, (4, 4), gl.grid(), spacing=1)
+    told = gl.patches({"image": image, "gt": floats}, (9, 9), gl.grid(), spacing=1, masks="gt")
+    assert set(told[0]["gt"].unique().tolist()) == {0, 1000, 2000, 3000}
+    twice = gl.patches({"noisy": image, "clean": image}, (4, 4), gl.grid(), spacing=1)[0]
+    assert twice["noisy"].equal(twice["clean"])
+
+
+def test_a_spacing_needs_its_unit_unless_the_file_is_in_micrometres(tmp_path):
+    nibabel.Nifti1Image(NOISE, np.eye(4)).to_filename(scan := tmp_path / "scan.nii")
+    with pytest.raises(ValueError, match="voxel size in mm, so spacing= needs unit="):
+        gl.patches(scan, (1, 1, 1), gl.grid(), spacing=3)
+    assert len(gl.patches(scan, (1, 1, 1), gl.grid(), spacing=3, unit="mm")) == NOISE.size // 27
 
 
 def test_a_coarser_mask_with_a_voxel_size_follows():
@@ -151,3 +166,17 @@ def test_read_size_by_field():
     fields = {"input": volume, "target": volume}
     sample = gl.patches(fields, (5, 8, 8), gl.anywhere(1), read_size={"target": {"z": 1}})[0]
     assert sample["target"].equal(sample["input"][:, 2:3])
+
+
+@pytest.mark.parametrize("outer", [(64, 64), (50, 44)])
+def test_a_warp_keeps_a_central_target_on_its_image(outer):
+    volume = gl.images(np.indices((99, 99), "f4"), axes="cyx")
+    at = gl.corners({"y": [30] * 6, "x": [35] * 6})
+    fields = {"image": volume, "target": volume}
+    source = gl.patches(fields, (32, 32), at, read_size={"image": outer}, pad=0)
+    steps = T.random_affine(30, translate=4, scale=(1, 1.2)), T.random_elastic(), T.random_flip()
+    warp = T.compose(*steps, images=["image", "target"])
+    batch = gl.Loader(source, 6, warp, device="cpu", seed=0).peek()
+    middle = [T.center_crop(12)(batch[name]) for name in fields]
+    np.testing.assert_allclose(*middle, atol=1e-3)
+    assert middle[0].std(0).min() > 0.1

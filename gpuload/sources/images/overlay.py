@@ -1,7 +1,6 @@
 """Lay one image over another: a label that is translated, or that has length 1 in t or z."""
 
 import math
-import warnings
 
 from gpuload.formats.space import Space
 from gpuload.sources.images.image import Image, Overlay
@@ -110,11 +109,9 @@ def _is_translation_left_out(image: Image, lead: Image) -> bool:
     for bare, placed in ((image, lead), (lead, image)):
         if _is_at_origin(bare) and (bare.is_label or not placed.is_label):
             if bare.space.translation or not bare.is_label:
-                warnings.warn(
-                    "one field has a translation, and another of the same shape lies at the "
-                    "origin. They are taken to cover the same place. If they do not, correct the "
-                    f"translation. {_AS_THEY_ARE}",
-                    stacklevel=1,
+                raise ValueError(
+                    f"{placed.array.name} has a translation, but {bare.array.name} has its shape "
+                    f"and lies at the origin: give it the right translation. {_AS_THEY_ARE}"
                 )
             return True
     return False
@@ -135,8 +132,7 @@ def _check_same_extent(image: Image, space: Space, lead: Image, axes: list[str])
         extents = image.lengths[axis] * space.scale[axis], lead.lengths[axis] * _step(lead, axis)
         stated = all(axis in e.space.units and _step(e, axis) % 1 for e in (image, lead))
         if stated and not math.isclose(*extents, rel_tol=_EXTENT_TOLERANCE, abs_tol=2 * voxel):
-            warnings.warn(
-                f"by their scales, two fields have different extents along {axis!r}. They are "
-                f"taken to cover the same place. If they do not, resample one. {_AS_THEY_ARE}",
-                stacklevel=1,
+            raise ValueError(
+                f"by their scales, {image.array.name} and {lead.array.name} have different "
+                f"extents along {axis!r}: resample one. {_AS_THEY_ARE}"
             )

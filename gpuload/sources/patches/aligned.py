@@ -51,6 +51,7 @@ class AlignedImages:
     within: dict[str, tuple[int, int | None]]
     padded: bool  # whether a patch may leave its image
     spacing: dict[str, float] | None = None  # in micrometres. All lengths are then at that spacing
+    unit: str | None = None  # in which the user gave it
 
     def __post_init__(self) -> None:
         self.lead_name, self.lead = next(iter(self.fields.items()))
@@ -166,6 +167,8 @@ class AlignedImages:
         self, number: int, images: dict[str, Image], sizes: dict[str, float]
     ) -> dict[str, Image]:
         lead = images[self.lead_name]
+        if self.unit is None:
+            lead.space.check_micrometres(sizes, lead.array.name)
         grid = spacing.target_grid(lead, sizes)
         return {
             name: spacing.at_best_level(

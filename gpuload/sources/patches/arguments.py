@@ -2,9 +2,10 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from gpuload.common.names import is_mask_name
 from gpuload.common.options import as_names, check_int
@@ -53,9 +54,9 @@ def parse_pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:
     return pads
 
 
-def parse_spacing(spacing: Any, unit: str, size: dict[str, int]) -> dict[str, float]:
+def parse_spacing(spacing: Any, unit: str | None, size: dict[str, int]) -> dict[str, float]:
     """In micrometres. One number is for every axis of space, and a tuple for the last axes."""
-    factor = check_unit(unit)
+    factor = check_unit(unit or "um")
     if spacing is None:
         return {}
     if isinstance(spacing, numbers.Real):
@@ -90,14 +91,6 @@ def parse_read_sizes(
                 f"read_size={each!r} is larger than size={size}, so it leaves the image near a "
                 "border: pass pad=, such as 0 or 'reflect'"
             )
-    for lengths_by_field in zip(*[result.get(name, size.values()) for name in pads], strict=True):
-        if any(1 < a < b and b % a == 0 for a in lengths_by_field for b in lengths_by_field):
-            warnings.warn(
-                f"with read_size={given!r}, one field is a whole multiple of another. A geometric "
-                "transform would take that for another resolution: read them at one size, and "
-                "crop one afterwards with T.center_crop(on=)",
-                stacklevel=3,
-            )
     return result
 
 
@@ -105,23 +98,28 @@ def parse_masks(given: Any, fields: dict[str, Images], resampled: bool) -> froze
     """The fields that hold labels, and so must not be interpolated."""
     if unknown := set(as_names(given)) - fields.keys():
         raise ValueError(f"masks names {unknown.pop()!r}, but the fields are {list(fields)}")
-    known = {n for n, f in fields.items() if f[0].is_label or f.dtype.kind == "b"}
+    masks = {n for n, f in fields.items() if f[0].is_label or f.dtype.kind == "b"}
     if given is not None:
-        return frozenset(known | set(as_names(given)))
-    known |= {name for name in fields if is_mask_name(name)}
-    for position, (name, field) in enumerate(fields.items()):
-        if name in known:
-            continue
-        if resampled and position and field.dtype.kind in "iu":
-            warnings.warn(
-                f"{name!r} holds integers, and spacing= interpolates it as an image. If they are "
-                f"labels, pass masks=[{name!r}]; if not, pass masks={sorted(known)}",
-                stacklevel=3,
+        return frozenset(masks | set(as_names(given)))
+    masks |= fields.keys() & {"mask", "label"}
+    main = "image" if "image" in fields else next(iter(fields))
+    if fields[main][0].array.attrs.get("palette") is True and not is_mask_name(main):
+        raise ValueError(
+            f"{fields[main][0].array.name} has a palette, so {main!r} holds indices and not "
+            f"colours: save it as RGB, or pass masks=[{main!r}] if they are labels"
+        )
+    for name, field in fields.items() if resampled else ():
+        is_image = _same_data(field, fields[main]) and not is_mask_name(name)
+        if not (is_image or name in masks):
+            raise ValueError(
+                f"spacing= would resample {name!r}, which may be an image or a mask. If it holds "
+                f"labels, pass masks={sorted({*masks, name})}. If not, pass masks={sorted(masks)}"
             )
-        elif not position and field[0].array.attrs.get("palette") is True:
-            warnings.warn(
-                f"{field[0].array.name} has a palette, so {name!r} holds indices and not colours: "
-                f"save it as RGB, or pass masks=[{name!r}] if they are labels",
-                stacklevel=3,
-            )
-    return frozenset(known)
+    return frozenset(masks)
+
+
+def _same_data(field: Images, other: Images) -> bool:
+    """Whether two fields show the same channels of the same files."""
+    ours, theirs = field[0], other[0]
+    same_first = (ours.array.name, ours.channels) == (theirs.array.name, theirs.channels)
+    return same_first and np.array_equal(field.identities(), other.identities())

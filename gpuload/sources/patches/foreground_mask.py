@@ -1,6 +1,5 @@
 """A mask that tells foreground from background, at the images' resolution or a coarser one."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -132,11 +131,10 @@ class ForegroundMask:
         result = self._is_foreground(values)
         self._probe(values, result)
         if self._is_voxelwise is False:
-            warnings.warn(
-                "the result of test= depends on all the values that it gets, but a mask is too "
-                "large to be tested whole, so its parts are judged differently: pass a coarser "
-                "mask, such as gl.images(slides, level=-1), or use a fixed threshold",
-                stacklevel=1,
+            raise ValueError(
+                "the result of test= depends on all the values that it gets, but "
+                f"{patch[0].array.name} is too large to be tested whole: pass a coarser mask=, "
+                "such as gl.images(slides, level=-1), or use a fixed threshold"
             )
         return self._without_unscanned(patch, result)
 

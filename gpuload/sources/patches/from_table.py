@@ -1,7 +1,6 @@
 """`gl.centers` and `gl.corners`: a patch for each row of a table."""
 
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -21,7 +20,6 @@ from gpuload.tables.opening import TableLike
 from gpuload.tables.table import Table
 
 Border = Literal["drop", "shift", "pad", "error"]
-_TIME_LIKE_NAMES = ("frame", "time", "timepoint", "time_index", "t_index")
 _ROWS_AT_ONCE = 1 << 19
 _MAX_COORDINATE = 2**53  # up to here, float64 holds every integer
 
@@ -37,7 +35,7 @@ class _Options(NamedTuple):
 
 
 class TablePlaces(Places):
-    """The table gives the coordinates on some axes. Those on the others are drawn at random."""
+    """The table gives the coordinates on some axes. The others are drawn, if the user says so."""
 
     _whole_table: Table | None = None  # before any row was left out
     _image_columns: Sequence[str] = ()
@@ -55,12 +53,14 @@ class TablePlaces(Places):
         self._total = len(table)
         names = _coordinate_columns(aligned, table, options.coordinates)
         self._given = np.array([aligned.axes.index(axis) for axis in names])  # those axes
+        told = {*names, *options.coordinates}
+        self._untold = [i for i, axis in enumerate(aligned.axes) if axis not in told]
         images = aligned.lead.image_paths
         self._image_columns = match_names.image_columns(table, images, options.image)
         self._image = match_names.image_numbers(table, images, self._image_columns)
         coordinates = [self._coordinate(a, name, options.downsample) for a, name in names.items()]
         self._corner = np.column_stack(coordinates)  # (rows, given axes)
-        self._select_rows(warn=options.border is None)
+        self._select_rows(may_drop=options.border is not None)
         table = self._table
         self._channel = None if options.channel is None else table.column(options.channel)
         if self._channel is not None and (empty := np.flatnonzero(self._channel.absent())).size:
@@ -106,8 +106,8 @@ class TablePlaces(Places):
         dtype = np.int32 if np.abs(rounded).max() < 2**31 - length else np.int64
         return (rounded - (length // 2 if self._centred else 0)).astype(dtype)
 
-    def _is_within(self) -> np.ndarray:
-        """Whether each row's point lies in the ranges of `within`."""
+    def _is_within(self, *, whole_patch: bool) -> np.ndarray:
+        """Whether each row's point, or its whole patch, lies in the ranges of `within`."""
         aligned = self.aligned
         result = np.ones(len(self), bool)
         for corner, axis in zip(self._corner.T, self._given_axes, strict=True):
@@ -115,22 +115,21 @@ class TablePlaces(Places):
                 low, high = aligned.within[axis]
                 length = aligned.size.get(axis, 1)
                 first = last = corner + length // 2 if self._centred else corner
-                if self._border == "pad":  # the whole patch must, since beyond lies real data
+                if whole_patch:
                     first, last = corner, corner + length - 1
                 result &= ((first >= low) | (low == 0)) & (last < (high or _MAX_COORDINATE))
         return result
 
-    def _select_rows(self, *, warn: bool) -> None:
+    def _select_rows(self, *, may_drop: bool) -> None:
         """Apply `within` and `border="drop"`. Other borders check only the rows that are cheap."""
         aligned = self.aligned
-        keep = self._is_within()
-        dropped = 0
+        wanted = self._is_within(whole_patch=False)
+        # Beyond `within` lies real data, which padding must not replace.
+        keep = wanted & self._is_within(whole_patch=self._border == "pad")
         for low in range(0, len(self), _ROWS_AT_ONCE):
             rows = low + np.flatnonzero(keep[low : low + _ROWS_AT_ONCE])
             if self._border == "drop":
-                crossing = rows[self._check_borders(rows)]
-                keep[crossing] = False
-                dropped += len(crossing)
+                keep[rows[self._check_borders(rows)]] = False
             else:
                 will_raise = (self._corner[rows] < 0).any(axis=1) & (self._border == "error")
                 self._check_borders(rows[aligned.is_open(self._image[rows]) | will_raise])
@@ -139,11 +138,12 @@ class TablePlaces(Places):
                 f"none of {len(self):,} rows has room for a patch of {aligned.size} within "
                 f"{aligned.within or 'its image'}: check the coordinates, or pass border= or pad="
             )
-        if dropped and warn:
-            warnings.warn(
-                f"{dropped:,} of {len(self):,} rows are left out, since their patches cross a "
-                "border. Pass border='drop' to accept that, or 'shift' or 'pad' to keep them",
-                stacklevel=5,
+        if not may_drop and (crossing := np.flatnonzero(wanted & ~keep)).size:
+            padding = "" if aligned.padded else ". To pad them, pass pad= to gl.patches"
+            raise ValueError(
+                f"the patches of {len(crossing):,} of {len(self):,} rows cross a border, the first "
+                f"at {self._table.describe(crossing[0])}: pass border='drop' to leave them out, "
+                f"or border='shift' to move them inward{padding}"
             )
         if not keep.all():
             self._table = self._table.take(np.flatnonzero(keep))
@@ -162,13 +162,27 @@ class TablePlaces(Places):
         fills_image = aligned.lengths(self._image[rows])[:, given] == aligned.extent[given]
         return np.where(fills_image & is_depth, 0, self._corner[rows])
 
+    def _check_untold_axes(self, image: np.ndarray, room: np.ndarray) -> None:
+        """An axis with no column must leave a patch only one place."""
+        aligned = self.aligned
+        for at in self._untold:
+            if (free := np.flatnonzero(room[:, at] > aligned.extent[at])).size:
+                axis, name = aligned.axes[at], aligned.lead.names[image[free[0]]]
+                raise ValueError(
+                    f"the table has no column {axis!r}, and {name} is {room[free[0], at]} long "
+                    f"there: pass coordinates={{{axis!r}: column}} with one of "
+                    f"{list(self._table.names)}, or coordinates={{{axis!r}: None}} to draw it"
+                )
+
     def _check_borders(self, rows: np.ndarray) -> np.ndarray:
         """Whether each patch crosses a border. It raises for one that `border` cannot handle."""
         aligned, given = self.aligned, self._given
         image = self._image[rows]
         corner = self._given_corners(rows)
         end = corner + aligned.extent[given]
-        low, high = (each[:, given] for each in aligned.bounds(image))
+        low, high = aligned.bounds(image)
+        self._check_untold_axes(image, high - low)
+        low, high = low[:, given], high[:, given]
         lengths = aligned.lengths(image)
         crosses = (corner < low) | (end > high)
         misses = (corner >= lengths[:, given]) | (end <= 0)  # it lies wholly outside the image
@@ -246,14 +260,7 @@ def _default_column(aligned: AlignedImages, table: Table, axis: str) -> str | No
     low, high = aligned.within.get(axis, (0, None))
     if high is not None and high - low == aligned.size.get(axis):
         return None  # `within` leaves one place
-    name = table.find(axis) or (axis if axis in ("y", "x") else None)
-    similar = next(filter(None, map(table.find, _TIME_LIKE_NAMES)), None)
-    if name is None and axis == "t" and similar and high != low + 1:
-        raise ValueError(
-            f"the table has no column 't', but {similar!r}: pass coordinates={{'t': {similar!r}}}, "
-            "or {'t': None} to draw timepoints at random"
-        )
-    return name
+    return table.find(axis) or (axis if axis in ("y", "x") else None)
 
 
 def _batch_columns(
@@ -297,19 +304,20 @@ def centers(
 ) -> Placement:
     """A patch around each row's point. The point, rounded, is the patch's voxel `size // 2`.
 
-    Columns that are named like the axes give the point. An axis with no column is drawn at random.
-    The batch gains the other columns, and `row`: the row's number before any filter.
+    Columns that are named like the axes give the point. The batch gains the other columns, and
+    `row`: the row's number before any filter.
 
     Args:
         table: Anything that `gl.table` takes.
         border: What to do if a patch crosses a border: "drop" the row, "shift" the patch inward,
-            "pad" it, or raise an "error". The default is "pad" if `gl.patches` has `pad=`, and
-            otherwise "drop" with a warning. Only "drop" opens the images before they are needed.
+            "pad" it, or raise an "error". The default is "pad" if `gl.patches` has `pad=`.
+            Otherwise all patches must fit. That, and "drop", open the images at once.
         image: The column that names each row's image, by the end of its path, with or without the
             extension. Several columns are joined with "/". By default the usual names are tried.
         channel: A column that names the one channel which each row takes of the first field.
         columns: The columns for the batch, if not all. A dict maps entries' names to columns.
-        coordinates: The column for an axis, where it has another name. None draws that axis.
+        coordinates: The column for an axis, where it has another name. None draws that axis at
+            random. Every axis on which a patch has several places needs one or the other.
         downsample: Divides y and x, for a table that was made at a finer level.
     """
     options = _Options(True, border, image, channel, columns, coordinates or {}, downsample)

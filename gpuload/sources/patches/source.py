@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuload.common.names import RELATIVE_SPACING
 from gpuload.formats.space import Unit
 from gpuload.reading.plan.windows import Pad
 from gpuload.reading.reader import Reader
@@ -49,6 +50,7 @@ class Patches(BuiltinSource):
         self._size = aligned.size
         self._pads = pads
         self._other_axes = aligned.axes[len(self._size) :]
+        self._relative_spacings = _relative_spacings(aligned, read_sizes)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -92,6 +94,8 @@ class Patches(BuiltinSource):
         entries: Entries = {}
         for name in self._collections:
             entries |= self._field_entries(name, at)
+        for name, spacing in self._relative_spacings.items():
+            entries[name + RELATIVE_SPACING] = np.tile(spacing, (len(indices), 1))
         entries["origin"] = at.corner[:, : len(self._size)].copy()
         entries["image_index"] = at.image.astype(np.int64)
         for i, axis in enumerate(self._other_axes, len(self._size)):
@@ -190,6 +194,19 @@ class Patches(BuiltinSource):
         return Partition(units, lambda kept: self._at(places.restricted_to(kept)))
 
 
+def _relative_spacings(
+    aligned: AlignedImages, read_sizes: dict[str, tuple[int, ...]]
+) -> dict[str, np.ndarray]:
+    """What tells a warp that the fields only share their centre. Empty if they share their extent.
+
+    A single plane beside a volume does not count, since a warp keeps it apart anyway.
+    """
+    sizes = np.array([read_sizes.get(name, [*aligned.size.values()]) for name in aligned.fields])
+    if all(len(set(lengths) - {1}) <= 1 for lengths in sizes.T.tolist()):
+        return {}
+    return dict.fromkeys(aligned.fields, np.ones(len(aligned.size), np.float32))
+
+
 def _table_entries(aligned: AlignedImages, places: Places) -> dict[str, Column]:
     """The columns of the images' tables whose names the batch does not use already."""
     taken = {*RESERVED, *aligned.fields, *aligned.axes[len(aligned.size) :]}
@@ -213,7 +230,7 @@ def patches(
     pad: Pad | Mapping[str, Pad] = None,
     read_size: Sequence[int] | Mapping[str, int | Sequence[int] | Mapping[str, int]] | None = None,
     spacing: float | Sequence[float] | Mapping[str, float] | None = None,
-    unit: Unit = "um",
+    unit: Unit | None = None,
     masks: str | Sequence[str] | None = None,
 ) -> Patches:
     """Patches that lie at the same place in every field.
@@ -233,9 +250,9 @@ def patches(
             and a `T.center_crop` to follow. A dict by field gives each its own.
         spacing: Resample every image to this voxel size, such as `{"y": 0.5, "x": 0.5}`. Each is
             read at its best level. Images become float32, unless they have a `dtype=`.
-        unit: Of `spacing`: "um", "nm" or "mm".
-        masks: The fields that `spacing` resamples by nearest neighbour. By default they are those
-            with names such as "mask" or "label". OME-Zarr labels always are.
+        unit: Of `spacing`: "um", "nm" or "mm". It is needed unless the files are in micrometres.
+        masks: The fields that `spacing` resamples by nearest neighbour. OME-Zarr labels always
+            are. It is needed unless there is one image, beside a field named "mask" or "label".
     """
     given = dict(fields) if isinstance(fields, Mapping) else {"image": fields}
     if not given:
@@ -254,7 +271,7 @@ def patches(
     read_sizes = arguments.parse_read_sizes(read_size, lengths, pads)
     sizes = arguments.parse_spacing(spacing, unit, lengths)
     nearest = arguments.parse_masks(masks, collections, bool(sizes))
-    aligned = AlignedImages(collections, lengths, ranges, pad is not None, sizes or None)
+    aligned = AlignedImages(collections, lengths, ranges, pad is not None, sizes or None, unit)
     if taken := collections.keys() & {*RESERVED, *aligned.axes[len(lengths) :]}:
         raise ValueError(f"a field cannot be named {taken.pop()!r}: the batch uses that name")
     for name, field in collections.items():

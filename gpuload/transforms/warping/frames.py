@@ -1,10 +1,12 @@
-"""Entries that cover the first image's extent at another resolution, or with no Z."""
+"""Entries on another grid than the first image's. They share its centre, and mostly its extent."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gpuload.common.names import RELATIVE_SPACING
+from gpuload.transforms.functional.tensors import append_axes
 from gpuload.transforms.steps import entries
 from gpuload.transforms.steps.entries import Batch
 from gpuload.transforms.steps.step import Shape
@@ -16,19 +18,38 @@ class Frame(NamedTuple):
 
     factors: tuple[float, ...]  # its voxels for each of the image's
     planar: bool = False  # it is one plane, beside a volume
+    spacing: Tensor | None = None  # its voxel size over the image's, (B, axes), if extents differ
 
     def scaled(self, shape: Shape) -> Any:
         """A shape of the image in this frame. A length need not be whole."""
         lengths = [n * factor for n, factor in zip(shape, self.factors, strict=True)]
         return tuple([round(n) if abs(n - round(n)) < 1e-6 else n for n in lengths])
 
-    def to_image(self, coords: Coords) -> Coords:
+    def to_image(self, coords: Coords, shape: Shape) -> Coords:
+        """`shape` is the image's."""
+        if self.spacing is not None:
+            return _about_centres(coords, self.scaled(shape), shape, self.spacing)
         pairs = zip(coords, self.factors, strict=True)
         return [c if factor == 1 else (c + 0.5) / factor - 0.5 for c, factor in pairs]
 
-    def from_image(self, coords: Coords) -> Coords:
+    def from_image(self, coords: Coords, shape: Shape) -> Coords:
+        if self.spacing is not None:
+            return _about_centres(coords, shape, self.scaled(shape), 1 / self.spacing)
         pairs = zip(coords, self.factors, strict=True)
         return [c if factor == 1 else (c + 0.5) * factor - 0.5 for c, factor in pairs]
+
+
+def _about_centres(coords: Coords, old: Shape, new: Shape, scale: Tensor) -> Coords:
+    return [
+        (c - (old[axis] - 1) / 2) * append_axes(scale[:, axis], c.ndim) + (new[axis] - 1) / 2
+        for axis, c in enumerate(coords)
+    ]
+
+
+def spacing_of(batch: Batch, name: str, first: str) -> Tensor | None:
+    """An entry's voxel size over that of `first`, if the batch gives both."""
+    own, theirs = [batch.get(f"{each}{RELATIVE_SPACING}") for each in (name, first)]
+    return None if name == first or own is None or theirs is None else own / theirs
 
 
 def own_frame(image: Tensor) -> Frame:
@@ -36,7 +57,7 @@ def own_frame(image: Tensor) -> Frame:
 
 
 def framed_entry(
-    batch: Batch, name: str, image: Tensor, step: str, *, is_mask: bool
+    batch: Batch, name: str, image: Tensor, step: str, spacing: Tensor | None, *, is_mask: bool
 ) -> tuple[Tensor, Frame]:
     """An entry with as many axes as `image`, and its frame. A plane gets a Z of length 1."""
     entry = result = entries.entry(batch, name, step)
@@ -46,13 +67,14 @@ def framed_entry(
         result = entry.reshape(entry.shape[0], *[1] * (image.ndim - entry.ndim), *entry.shape[1:])
     planar = result.ndim == 5 and result.shape[2] == 1 and image.shape[2] > 1
     ours, theirs = result.shape[3 if planar else 2 :], image.shape[3 if planar else 2 :]
-    if result.ndim != image.ndim or result.shape[0] != image.shape[0] or not scales(ours, theirs):
+    fits = result.ndim == image.ndim and result.shape[0] == image.shape[0]
+    if not fits or (spacing is None and not scales(ours, theirs)):
         raise ValueError(
             f"{step} needs {name!r} to match the image, but their shapes are {tuple(entry.shape)} "
             f"and {tuple(image.shape)}. It may lack Z, or be finer or coarser by a whole factor"
         )
     factors = [1 if a == b else a / b for a, b in zip(ours, theirs, strict=True)]
-    return result, Frame((1, *factors) if planar else tuple(factors), planar)
+    return result, Frame((1, *factors) if planar else tuple(factors), planar, spacing)
 
 
 def scales(ours: Sequence[int], theirs: Sequence[int]) -> bool:

@@ -31,7 +31,8 @@ def apply_moves(batch: Batch, moves: Sequence[Move], apart: Sequence[str]) -> Ba
     named = roles.listed() if first.on is None else first.on
     valid = [name for name in roles.valid or () if name in named]
     names = [name for name in named if name not in valid]
-    reference = reference_of(batch, [n for n in names if n not in positions], roles, first.name)
+    grids = [name for name in names if name not in positions]
+    reference = reference_of(batch, grids, roles, first.name)
     if first.on is None:
         checks.refuse_left_behind(batch, named, apart, roles, reference, first.name)
     warp = _Warp(moves, reference)
@@ -47,8 +48,9 @@ def apply_moves(batch: Batch, moves: Sequence[Move], apart: Sequence[str]) -> Ba
             )
         if name not in masks:
             entries.image_entry(batch, name, first.name)
+        spacing = frames.spacing_of(batch, name, _reference_name(grids, roles))
         value, frame = frames.framed_entry(
-            batch, name, reference, first.name, is_mask=name in masks
+            batch, name, reference, first.name, spacing, is_mask=name in masks
         )
         if name in masks:
             moved = warp.mask(value, name, frame)
@@ -74,12 +76,13 @@ class _Warp:
 
     def coords(self, name: str, frame: Frame) -> tuple[Coords, list[Edge]]:
         for known, coords, edges in self._known:
-            if known.factors == frame.factors and known.planar == frame.planar:
+            same_extent = known.spacing is None and frame.spacing is None
+            if same_extent and known.factors == frame.factors and known.planar == frame.planar:
                 return coords, edges
         step = self.moves[0].step.name
         if any([length % 1 for length in frame.scaled(self.shapes[-1])]):
             raise ValueError(
-                f"{name!r} is coarser than the image, so after {step} it would have the shape "
+                f"{name!r} has another shape than the image, so after {step} it would have "
                 f"{frame.scaled(self.shapes[-1])}: make {self.shapes[-1]} a multiple of its voxels"
             )
         coords, edges = input_coords(self.moves, self.shapes, frame, self._device)
@@ -162,12 +165,18 @@ def _roles_in(batch: Batch, roles: Roles) -> Roles:
 
 def reference_of(batch: Batch, names: Sequence[str], roles: Roles, step: str) -> Tensor:
     """A tensor (B, C, *spatial) with the spatial shape of the entries that move."""
-    for name in names:
-        if name not in (roles.masks or ()):
-            return entries.image_entry(batch, name, step)
     if not names:
         raise ValueError(f"{step} needs an image or a mask to move")
-    return entries.mask_entry(batch, names[0], roles.images or (), step)
+    name = _reference_name(names, roles)
+    if name in (roles.masks or ()):
+        return entries.mask_entry(batch, name, roles.images or (), step)
+    return entries.image_entry(batch, name, step)
+
+
+def _reference_name(names: Sequence[str], roles: Roles) -> str:
+    """The first image, or else the first mask."""
+    images = [name for name in names if name not in (roles.masks or ())]
+    return (images or names)[0]
 
 
 def _pad_mask(mask: Tensor, name: str, edges: Sequence[Edge]) -> Tensor:

@@ -102,7 +102,9 @@ def input_coords(
             coords = [torch.where(differ, p, c) for p, c in zip(padded, coords, strict=True)]
         elif deferred is not None and padding is not None:
             coords = pad(coords, shapes[i + 1], deferred)
-        coords = frame.from_image(move.map(frame.to_image(coords), image_shapes[i], forward=False))
+        coords = frame.to_image(coords, image_shapes[i + 1])
+        coords = move.map(coords, image_shapes[i], forward=False)
+        coords = frame.from_image(coords, image_shapes[i])
         if padding is not None and padding.revealing:
             deferred = move
         elif padding is not None:

@@ -23,7 +23,7 @@ def turn(
             f"the vectors {name!r} have {count} channels, but need one for each axis, in array "
             "order, such as (dy, dx): give other channels an entry of their own"
         )
-    start = frame.to_image(F.grid(frame.scaled(shapes[-1]), vectors.device))
+    start = frame.to_image(F.grid(frame.scaled(shapes[-1]), vectors.device), shapes[-1])
     start = [start[0][:, :1], *start[1:]] if frame.planar else start
     columns = [each[-count:] for each in _steps_back(start, moves, shapes)[-count:]]
     # The Jacobian takes the result to `vectors`. Cramer's rule gives its direction.
