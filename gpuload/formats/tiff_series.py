@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 import re
 import threading
 import warnings
@@ -150,11 +149,3 @@ def _stated_sizes(file: Any, page: Any) -> dict[str, tuple[Any, Any]]:
         sizes[axis] = ratio[1] / ratio[0] if isinstance(ratio, tuple) and ratio[0] else None
     units = {axis: str(notes.get(f"{axis}unit", unit)).replace("\\u00B5", "u") for axis in sizes}
     return {axis: (size, units[axis]) for axis, size in sizes.items()}
-
-
-def other_series_warning(name: str, numbers: list[int]) -> str:
-    return (
-        f"{name} holds {len(numbers)} images, the series {numbers[:8]}, and only series "
-        f"{numbers[0]} is read. Choose one with level='{numbers[0]}/0', or list several, as in "
-        f"'{os.path.basename(name)}/{numbers[1]}/0'"
-    )

@@ -2,12 +2,10 @@
 
 import os
 import re
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 _TOKEN = re.compile(r"\d+|\D")  # a number is never cut
-_PAIRS_SHOWN = 3
 
 
 class Listing(NamedTuple):
@@ -26,7 +24,7 @@ def pair(lead: Listing, other: Listing, what: str) -> Sequence[int]:
     """For each file of `lead`, the position of its partner in `other`.
 
     The matches of patterns pair by name, since "1" and "10" sort differently before "." and "_".
-    Lists pair in order. A warning shows the pairs wherever the names cast doubt on that order.
+    Lists pair in order, unless their names suggest another.
     """
     if not (lead.is_keyed and other.is_keyed):
         _check_counts(lead, other, what)
@@ -41,11 +39,14 @@ def pair(lead: Listing, other: Listing, what: str) -> Sequence[int]:
         return [positions[name] for name in ours]
     if set(lead.keys) & set(other.keys):
         raise _unpaired(lead, other, what, _first_unpaired(lead, lead.keys, other, other.keys))
-    if len(ours) != len(theirs):
-        example = _first_unpaired(lead, ours, other, theirs) if set(ours) & set(theirs) else ""
-        raise _unpaired(lead, other, what, example)
-    _warn(lead, other, range(len(ours)), f"their {what} have different names", "give lists")
-    return range(len(ours))
+    if set(ours) & set(theirs):
+        raise _unpaired(lead, other, what, _first_unpaired(lead, ours, other, theirs))
+    _check_counts(lead, other, what)
+    raise ValueError(
+        f"the names of the {what} of {lead.field!r} and {other.field!r}, such as "
+        f"{lead.keys[0]!r} and {other.keys[0]!r}, do not say which belong together: give lists, "
+        "which pair in order"
+    )
 
 
 def _check_counts(lead: Listing, other: Listing, what: str) -> None:
@@ -59,10 +60,13 @@ def _check_listed_order(lead: Listing, other: Listing, what: str) -> None:
         return
     ours, theirs = _comparable(lead.paths, other.paths)
     common = set(ours) & set(theirs)
-    pairs = enumerate(zip(ours, theirs, strict=True))
-    if doubtful := [i for i, (a, b) in pairs if a != b and (a in common or b in common)]:
-        remedy = "give globs, which pair by name, or put the lists in the same order"
-        _warn(lead, other, doubtful, f"their {what} are listed", remedy)
+    for row, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+        if a != b and (a in common or b in common):
+            raise ValueError(
+                f"{lead.field!r} and {other.field!r} would pair {lead.paths[row]} with "
+                f"{other.paths[row]}, but the names of their {what} suggest another order: give "
+                "globs, which pair by name, or put the lists in the same order"
+            )
 
 
 def _first_unpaired(
@@ -83,18 +87,6 @@ def _unpaired(lead: Listing, other: Listing, what: str, example: str) -> ValueEr
         f"{lead.field!r} has {len(lead.keys)} {what} and {other.field!r} has {len(other.keys)}"
         f"{example}: each field needs one for each of the others. To pair other names in order, "
         "give lists"
-    )
-
-
-def _warn(lead: Listing, other: Listing, rows: Sequence[int], cause: str, remedy: str) -> None:
-    pairs = [
-        f"{lead.paths[i] or lead.keys[i]} with {other.paths[i] or other.keys[i]}"
-        for i in rows[:_PAIRS_SHOWN]
-    ]
-    warnings.warn(
-        f"{lead.field!r} and {other.field!r} pair in order, since {cause}: {'; '.join(pairs)}. "
-        f"Check these pairs. To be sure of them, {remedy}",
-        stacklevel=2,
     )
 
 

@@ -132,5 +132,5 @@ def test_staining_cycles_do_not_share_a_batch_unannounced(tmp_path):
     first = cycle("DAPI", "Lamin")
     with pytest.raises(ValueError, match="channels="):
         gl.images([first, cycle("Actin", "DAPI")])[1]
-    with pytest.warns(UserWarning, match="channels="):
+    with pytest.raises(ValueError, match="channels="):
         gl.images([first, cycle("DAPI", "CD3")])[1]

@@ -100,14 +100,14 @@ def test_each_file_of_an_acquisition_gives_its_own_position(tmp_path):
     assert_reads(tmp_path / "b.ome.tif", PLANES[0], "0/0")
 
 
-def test_further_series_are_not_dropped_silently(tmp_path, recwarn):
+def test_further_series_are_not_dropped_silently(tmp_path):
     with tifffile.TiffWriter(path := tmp_path / "a.ome.tif") as writer:
         writer.write(PLANES[0])
         writer.write(PLANES[0, :8, :8], metadata={"Name": "thumbnail"})
         writer.write(PLANES[1])
-    gl.images(path, level="2/0")
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"series \[0, 2\].*level="):
+    np.testing.assert_array_equal(gl.images(path, level="2/0")[0], PLANES[1])
+    np.testing.assert_array_equal(list(gl.images([f"{path}/0/0", f"{path}/2/0"])), PLANES[:2])
+    with pytest.raises(ValueError, match=r"series \[0, 2\].*level="):
         gl.images(path)
 
 

@@ -88,6 +88,42 @@ def test_each_image_needs_one_row(images, tmp_path, rows, message):
         gl.images(tmp_path / "*.image.npy", table=tmp_path / "cohort.csv")
 
 
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"grade": [2, 3, 1], "case": [1, 2, 3]}, "'grade' and 'case' could both.*image="),
+        ({"ID": [2, 3, 1], "case": [1, 2, 3]}, "'ID' and 'case' could both.*image="),
+        ({"rank": [3, 1, 2], "case": [1, 2, 33]}, "'rank' and 'case' could both.*image="),
+        ({"rank": [3, 1, 2], "slide": [1, 22, 33]}, "no row has '2_mask.*in slide.*image="),
+    ],
+)
+def test_the_column_that_names_the_images_is_not_guessed(images, tmp_path, table, message):
+    with pytest.raises(ValueError, match=message):
+        gl.images(tmp_path / "[123]_mask.npy", table=table)
+
+
+@pytest.mark.parametrize(
+    ("others", "image"),
+    [
+        ({"grade": [2, 3, 1]}, "case"),
+        ({"grade": [1, 1, 2], "ID": [7, 8, 9]}, None),
+        ({"scan": ["3_mask.npy", "1_mask.npy", "2_mask.npy"]}, None),
+        ({"slide": [3, 1, 2], "grade": [2, 3, 1]}, None),
+    ],
+)
+def test_a_column_that_is_named_or_has_no_rival_is_taken(images, tmp_path, others, image):
+    table = others | {"case": [3, 1, 2]}
+    found = gl.images(tmp_path / "[123]_mask.npy", table=table, image=image)
+    assert found.table["case"].tolist() == numbers(found) == [1, 2, 3]
+
+
+def test_image_needs_a_table_that_has_it(images):
+    with pytest.raises(TypeError, match="needs table="):
+        gl.images(images.paths, image="case")
+    with pytest.raises(ValueError, match="no column 'cases'"):
+        gl.images(images.paths, table=images.table, image="cases")
+
+
 def test_an_unknown_patient_is_not_split(images):
     table = {"file": images.paths, "patient": [None, *"abcdefghijk"]}
     with pytest.raises(ValueError, match="has no 'patient'"):

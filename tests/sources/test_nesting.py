@@ -63,14 +63,34 @@ def test_integers_that_would_be_rounded_are_refused(ids):
         whole_epoch(gl.map(ids, lambda each: {"id": each}))
 
 
-def test_other_stains_share_a_batch_only_if_they_were_chosen(tmp_path, recwarn):
+def test_other_stains_share_a_batch_only_if_they_were_chosen(tmp_path):
     def stained(*names, **options):
         metadata = {"axes": "CYX", "Channel": {"Name": list(names)}}
         path = tmp_path / f"{names[1]}.ome.tif"
         tifffile.imwrite(path, np.zeros((2, 8, 8), "u1"), metadata=metadata)
         return gl.patches(gl.images(path, **options), (4, 4), gl.anywhere(2))
 
-    gl.concat([stained("DAPI", "CD3", channels=[0, 1]), stained("DAPI", "CD8", channels=[0, 1])])
-    assert not recwarn
-    with pytest.warns(UserWarning, match=r"\['DAPI', 'CD3'\] in one source and \['DAPI', 'CD8'\]"):
+    chosen = [stained("DAPI", stain, channels=[0, 1]) for stain in ("CD3", "CD8")]
+    assert whole_epoch(gl.concat(chosen))["image"].shape == (4, 2, 4, 4)
+    with pytest.raises(ValueError, match=r"'CD3'\] in one source and .*'CD8'\].*channels="):
         gl.concat([stained("DAPI", "CD3"), stained("DAPI", "CD8")])
+
+
+def test_stains_are_compared_though_the_first_image_names_none(tmp_path):
+    paths = [np.zeros((8, 8), "u1")]
+    for stain in ("DAPI", "GFP"):
+        paths.append(tmp_path / f"{stain}.ome.tif")
+        tifffile.imwrite(paths[-1], paths[0], metadata={"Channel": {"Name": [stain]}})
+    with pytest.raises(ValueError, match=r"GFP.*DAPI.*channels="):
+        list(gl.images(paths))
+    assert len(list(gl.images(paths, channels=0))) == 3
+
+
+def test_a_tables_partners_come_from_the_anchors_image():
+    table = {"fov": list("aabb"), "track_id": [1] * 4, "t": [0, 1, 0, 1]}
+    rule = {"same": "track_id", "offset": {"t": 1}}
+    for options, partners in [({}, {1}), ({"across_images": True}, {1, 3})]:
+        views = gl.views(table, later=gl.related(**rule, **options))
+        assert set(whole_epoch(gl.subset(views, [0] * 40))["later_row"].tolist()) == partners
+    photos = {"path": list("abcd"), "kind": [0, 0, 1, 1]}
+    assert whole_epoch(gl.views(photos, kin=gl.related("kind")))["kin_path"] == list("badc")

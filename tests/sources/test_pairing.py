@@ -45,15 +45,30 @@ def test_files_pair_by_what_their_names_share(tmp_path, kind, names):
 
 
 @pytest.mark.parametrize("kind", ["patches", "rows"])
-def test_doubtful_pairs_are_shown_or_refused(tmp_path, kind):
+def test_doubtful_pairs_are_refused(tmp_path, kind):
     images = numbered(tmp_path / "a", "img{}.npy")
-    with pytest.warns(UserWarning, match=r"pair in order.*img1\.npy with .*21\.npy"):
+    with pytest.raises(ValueError, match=r"'img1\.npy' and '21\.npy'.*give lists"):
         paired(kind, images, numbered(tmp_path / "b", "{}.npy", range(21, 33)))
     with pytest.raises(ValueError, match="only 'image' has 'img12"):
         paired(kind, images, numbered(tmp_path / "c", "img{}_masks.npy", range(1, 12)))
     numbered(tmp_path / "d", "img{}_masks.npy")
-    with pytest.warns(UserWarning, match="are listed"):
+    with pytest.raises(ValueError, match="suggest another order"):
         paired(kind, sorted(tmp_path.glob("a/*")), sorted(tmp_path.glob("d/*")))
+    lists = [tmp_path / f"a/img{n}.npy" for n in (1, 2)], sorted(tmp_path.glob("b/*"))[:2]
+    assert paired(kind, *lists) == {(1, 21), (2, 22)}
+
+
+def test_numbers_do_not_choose_between_7_and_007(tmp_path):
+    images = gl.images(
+        [numbered(tmp_path / f"in{zeros}", zeros + "{}.npy", [7]) for zeros in ("", "00")]
+    )
+    table = {"image": [7], "y": [0], "x": [0]}
+    with pytest.raises(ValueError, match=r"'7' or '007'.*text='image'"):
+        gl.patches(images, (2, 2), gl.corners(table))
+    with pytest.raises(ValueError, match="text='image'"):
+        gl.images(images.paths, table=table)
+    found = samples(gl.patches(images, (2, 2), gl.corners(gl.table(table, text="image"))))
+    assert column(found, "image_index") == [0]
 
 
 def test_a_table_names_images_without_their_shared_ending(tmp_path):

@@ -2,7 +2,6 @@
 
 import collections
 import textwrap
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.source import Source
 from gpuload.sources.core.streams import Stream, stream_keys
 from gpuload.sources.core.unread import UnreadPatches
-from gpuload.tables.column import Column, joint_groups
+from gpuload.tables.column import Column
 
 _MEMBERS_SHOWN = 4
 
@@ -35,7 +34,6 @@ class Concat(BuiltinSource):
         self._members = members
         self._weights = weights
         self._checked: dict[int, dict[str, str]] = {}  # each member's entries, once it gave some
-        _check_channel_order(self)
         self._dtypes = _promoted_dtypes(self)
         self._lengths = np.array([len(member) for member in members])
         self._length = total = int(self._lengths.sum())
@@ -164,8 +162,8 @@ class Concat(BuiltinSource):
         for i, name in enumerate(names):
             columns.append(self._join_columns(name, [each.columns[i] for each in partitions]))
         if not by:
-            units = Column.join([_as_one_column(each.columns) for each in partitions])
-            columns = [units] if consecutive else [owner, units]
+            units = [each.columns[0].values for each in partitions]
+            columns = [Column(np.concatenate(units) if consecutive else _join_disjoint(units))]
 
         def build(kept: np.ndarray) -> Concat:
             masks = np.split(kept, np.cumsum(unit_counts)[:-1])
@@ -176,10 +174,6 @@ class Concat(BuiltinSource):
             return Concat(members, weights)
 
         return Partition(columns, build, consecutive)
-
-
-def _as_one_column(columns: list[Column]) -> Column:
-    return columns[0] if len(columns) == 1 else Column(joint_groups(columns, len(columns[0])))
 
 
 def _join_disjoint(numbers: Sequence[np.ndarray]) -> np.ndarray:
@@ -200,7 +194,7 @@ def _promoted_dtypes(joined: Concat) -> dict[str, np.dtype]:
     }
 
 
-def _warn_of_other_channels(joined: Concat) -> None:
+def _check_channels(joined: Concat) -> None:
     """Sources may differ in their channels' names, but only if the user chose the channels."""
     # For each entry and number of channels: each list of names, and whether a store gave it.
     found: dict[tuple[str, int], dict[tuple[str, ...], bool]] = collections.defaultdict(dict)
@@ -212,28 +206,11 @@ def _warn_of_other_channels(joined: Concat) -> None:
     for (name, _), lists in found.items():
         if len(lists) > 1 and any(lists.values()):
             first, second, *_ = map(list, lists)
-            warnings.warn(
-                f"{name!r} has the channels {first} in one source and {second} in another, and "
-                "they will share batches. If you mean that, choose each source's channels with "
-                "gl.images(channels=)",
-                stacklevel=3,
+            raise ValueError(
+                f"{name!r} has the channels {first} in one source and {second} in another: choose "
+                "each source's with gl.images(channels=), by name, or by number if they are meant "
+                "to share batches"
             )
-
-
-def _check_channel_order(joined: Concat) -> None:
-    """Refuse stores that hold the same channels in different orders."""
-    orders: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for source in tree.walk(joined):
-        for name, field in source._collections.items():
-            if not field.ordered_by_store:
-                continue
-            order = field[0].channel_names
-            first = orders.setdefault((name, *sorted(order)), order)
-            if first != order:
-                raise ValueError(
-                    f"{name!r} has the channels {list(first)} in one source and {list(order)} in "
-                    "another: give their order with gl.images(channels=)"
-                )
 
 
 def concat(sources: Iterable[SourceLike], weights: Sequence[float] | None = None) -> Concat:
@@ -250,5 +227,5 @@ def concat(sources: Iterable[SourceLike], weights: Sequence[float] | None = None
         raise ValueError("concat needs a list of one or more sources")
     scaled = None if weights is None else check_weights("weights", weights, len(members), "sources")
     joined = Concat(members, scaled)
-    _warn_of_other_channels(joined)
+    _check_channels(joined)
     return joined

@@ -9,6 +9,7 @@ import numpy as np
 from gpuload import random
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names
+from gpuload.sources.combine.groups import table_image_columns
 from gpuload.sources.core import tree
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.tables.column import Column, joint_groups
@@ -47,8 +48,8 @@ class Partners:
         length = len(source)
         same = [source.column(name) for name in relation.same]
         different = [source.column(name) for name in relation.different]
-        if not relation.across_images and any(each._collections for each in tree.walk(source)):
-            same.append(source.column("image_index"))
+        if not relation.across_images:
+            same += _image_columns(source)
         name, least, most = relation.offset or ("", 0.0, 0.0)
         times = source.column(name) if name else Column(np.zeros(length))
         if times.labels is not None:
@@ -77,6 +78,14 @@ class Partners:
         first = self._first_excluded[indices]
         mark = self._class[indices] * self._stride + position - first
         return self._order[position + self._marks.searchsorted(mark, "right") - first]
+
+
+def _image_columns(source: BuiltinSource) -> list[Column]:
+    """What tells the samples' images apart. Rows that each name their own have nothing to tell."""
+    if any(each._collections for each in tree.walk(source)):
+        return [source.column("image_index")]
+    columns = [source.column(name) for name in table_image_columns(source)]
+    return columns if joint_groups(columns, len(source)).max(initial=0) < len(source) - 1 else []
 
 
 def _candidate_ranges(

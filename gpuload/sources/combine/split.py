@@ -1,6 +1,5 @@
 """`gl.subset` and `gl.split`."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -9,12 +8,12 @@ import numpy.typing as npt
 
 from gpuload.common.options import as_names, check_weights
 from gpuload.sampling.permutation import deal
+from gpuload.sources.combine import groups
 from gpuload.sources.combine.wrapper import Subset, part
 from gpuload.sources.core import tree
 from gpuload.sources.core.adapters import SourceLike, as_source
 from gpuload.sources.core.builtin import BuiltinSource, Partition, Population
 from gpuload.sources.core.source import Source
-from gpuload.sources.images import match_names
 from gpuload.sources.images.cohort import check_complete
 from gpuload.sources.images.collection import Images
 from gpuload.tables.column import Column, joint_groups
@@ -68,34 +67,41 @@ def split(
 
     Call it as `train, test = split(source, [0.8, 0.2])`.
 
-    An image's part depends only on its collection and the seed, however the image is sampled.
-    Time windows are split into consecutive periods, and no window lies across two.
+    An image's part depends only on its collection and the seed, however the image is sampled or
+    the files are listed. Time windows are split into consecutive periods, and no window lies
+    across two.
 
     Args:
         shares: The fraction of the groups that each part gets. Each gets at least one group.
-        by: Columns whose equal values form a group that stays together. For patches, and for a
-            table that names images, the default is the image. A field of view or a slide is then
+        by: Columns whose equal values form a group that stays together. For patches, and for
+            tables that name images, the default is the image. A field of view or a slide is then
             never on both sides. Images can also be split by "well", by "plate", or by the columns
-            of their `table=`. For other sources the default is "index": each sample alone.
+            of their `table=`. If that table has further columns, there is no default. For other
+            sources the default is "index": each sample alone, with any copies of it.
     """
     fractions = check_weights("shares", shares, np.size(shares), "parts")
     if isinstance(source, Images):
-        return _split_images(source, fractions, as_names(by) or ("image",), seed)
+        return _split_images(source, fractions, as_names(by), seed)
     inner = as_source(source)
-    names = _group_columns(inner, by)
-    partition = inner._partition(() if names == ("index",) else names)
-    by_sample = names == ("index",) or partition.consecutive
-    populations = [] if by_sample else _populations(inner, names)
+    fields = [field for each in tree.walk(inner) for field in each._collections.values()]
+    names = _group_columns(inner, fields, as_names(by))
+    partition = inner._partition(names)
     what = f"values of {list(names or ['index'])}"
-    part_of_unit, images = _deal(partition, populations, fractions, seed, what)
-    if np.setdiff1d(np.flatnonzero(fractions), part_of_unit).size:
-        warnings.warn(
-            f"a part would have no samples, so only the {what} that have some are split. Another "
-            "source of the same images may then split differently: use another seed, or give "
-            "only the images that have samples",
-            stacklevel=2,
+    populations, listed = [], []
+    if names and not partition.consecutive:
+        for name, column in zip(names, partition.columns, strict=True):
+            if name != "image" or not fields:
+                groups.check_names(name, column)
+        populations, listed = _populations(inner, names)
+    elif not partition.consecutive:
+        samples = groups.with_copies_joined(inner, partition.columns[0])
+        partition = partition._replace(columns=[samples])
+    part_of_unit, images = _deal(partition, populations, listed, fractions, seed, what)
+    if (empty := np.setdiff1d(np.flatnonzero(fractions), part_of_unit)).size:
+        raise ValueError(
+            f"part {empty[0]} would be empty, since the {what} that it gets have no samples: pass "
+            "another seed=, or give only the images and rows that have samples"
         )
-        part_of_unit, images = _deal(partition, [], fractions, seed, what)
     parts = [part(inner, partition, part_of_unit == number) for number in range(len(fractions))]
     for number, each in enumerate(parts):
         each._dealt_images = frozenset(image for image in images if images[image] == number)
@@ -105,45 +111,91 @@ def split(
 def _split_images(
     images: Images, fractions: np.ndarray, names: tuple[str, ...], seed: int
 ) -> list[Images]:
+    if not names:
+        groups.check_no_cohort([images])
+    names = tuple("image" if name in ("index", "image_index") else name for name in names)
+    names = names or ("image",)
     columns = []
     for name in names:
-        column = images.column("image" if name in ("index", "image_index") else name)
-        if column is None:
+        if (column := images.column(name)) is None:
             known = ["image", *(images.table.names if images.table else ())]
             raise ValueError(
                 f"these images have no {name!r}, only {known}: 'well' and 'plate' are for plates, "
                 "and other names need gl.images(table=)"
             )
         columns.append(check_complete(column, name, images.names))
-    parts, _ = _deal(Partition(columns), [], fractions, seed, f"values of {list(names)}")
+        if name != "image":
+            groups.check_names(name, column)
+    listed = [_in_path_order(Population(columns, images.identities()), images)]
+    parts, _ = _deal(Partition(columns), [], listed, fractions, seed, f"values of {list(names)}")
     return [images[parts == number] for number in range(len(fractions))]
 
 
-def _group_columns(source: BuiltinSource, by: str | Sequence[str] | None) -> tuple[str, ...]:
-    has_images = any(each._collections for each in tree.walk(source))
-    if by is not None:
-        return ("image",) if has_images and as_names(by) == ("image_index",) else as_names(by)
-    if has_images:
+def _group_columns(
+    source: BuiltinSource, fields: list[Images], by: tuple[str, ...]
+) -> tuple[str, ...]:
+    """No columns stand for single samples."""
+    if by == ("index",):
+        return ()
+    if fields and by == ("image_index",):
         return ("image",)
-    return () if source._table is None else tuple(match_names.usual_columns(source._table))
+    if by:  # in the order in which a concatenation gives them
+        return tuple(sorted(dict.fromkeys(by), key=lambda name: name != "source_index"))
+    groups.check_no_cohort(fields)
+    return ("image",) if fields else groups.table_image_columns(source)
 
 
-def _populations(source: BuiltinSource, names: tuple[str, ...]) -> list[Population]:
-    """Those of all sources within this one. A part of an earlier split has only its own images."""
-    own = source._population(names)
-    found = [own] if own else [p for each in source._members for p in _populations(each, names)]
+def _populations(
+    source: BuiltinSource, names: tuple[str, ...]
+) -> tuple[list[Population], list[Population]]:
+    """Those of all sources within this one, and those of all its collections of images.
+
+    In the first, a part of an earlier split has only its own images.
+    """
+    found, listed = [], []
+    if (own := source._population(names)) is None:
+        for member in sorted(source._members, key=_only_file):
+            of_member = _populations(member, names)
+            found += of_member[0]
+            listed += of_member[1]
+    elif own.images is None:
+        found = [own]
+    else:
+        found = listed = [_in_path_order(own, next(iter(source._collections.values())))]
     if (dealt := source._dealt_images) is None:
-        return found
+        return found, listed
     kept = []
     for columns, images in found:
         if images is not None and (rows := [i for i, each in enumerate(images) if each in dealt]):
             kept.append(Population([column[rows] for column in columns], images[rows]))
-    return kept
+    return kept, listed
+
+
+def _only_file(source: BuiltinSource) -> str:
+    """The path of a source of one image. A concatenation of such sources is a list of files."""
+    fields = (field for each in tree.walk(source) for field in each._collections.values())
+    lead = next(fields, None)
+    return (lead.paths[0] or "") if lead and len(lead) == 1 and not lead.places[0] else ""
+
+
+def _in_path_order(population: Population, images: Images) -> Population:
+    """As a glob lists them. The images of one plate, and arrays in memory, keep their order."""
+    assert population.images is not None
+    stores = [
+        (path or "").removesuffix(f"/{place}")
+        for path, place in zip(images.paths, images.places, strict=True)
+    ]
+    numbers = images.taken_from[1].tolist()
+    keys = dict(zip(images.identities(), zip(stores, numbers, strict=True), strict=True))
+    row_keys = [keys[image] for image in population.images]
+    rows = sorted(range(len(row_keys)), key=row_keys.__getitem__)
+    return Population([column[rows] for column in population.columns], population.images[rows])
 
 
 def _deal(
     partition: Partition,
     populations: list[Population],
+    listed: list[Population],
     fractions: np.ndarray,
     seed: int,
     what: str,
@@ -151,20 +203,24 @@ def _deal(
     """The part of each unit, and that of each image in the populations.
 
     Each population is dealt alone, so that its parts do not depend on the sources around it.
-    What is left is dealt together: groups in no population, or in one that is too small.
+    What is left is dealt together: groups in no population, or in one that is too small. They
+    are taken in the order of the images in `listed`, or else in that of their values.
     """
-    tables = [*[each.columns for each in populations], partition.columns]
-    joined = [Column.join(c) if populations else c[0] for c in zip(*tables, strict=True)]
-    groups = joint_groups(joined, len(joined[0]))
-    *groups_of, group_of_unit = np.split(groups, np.cumsum([len(t[0]) for t in tables])[:-1])
-    part_of_group = np.full(groups.max(initial=-1) + 1, -1)
+    tables = [*[each.columns for each in (*listed, *populations)], partition.columns]
+    starts = np.cumsum([0, *[len(columns[0]) for columns in tables]])
+    joined = [Column.join(c) if len(c) > 1 else c[0] for c in zip(*tables, strict=True)]
+    joined = [groups.in_sorted_order(column, starts[len(listed)]) for column in joined]
+    group_of_row = joint_groups(joined, starts[-1])
+    *groups_of, group_of_unit = np.split(group_of_row, starts[1:-1])[len(listed) :]
+    part_of_group = np.full(group_of_row.max(initial=-1) + 1, -1)
     needed = np.count_nonzero(fractions)
     for members in _merge_overlapping(map(_in_own_order, populations, groups_of)):
         if len(members) >= needed:
             part_of_group[members] = deal(len(members), fractions, seed, what)
-    left = part_of_group < 0
-    if left.sum() >= needed or left.all():
-        part_of_group[left] = deal(int(left.sum()), fractions, seed, what)
+    present = np.unique(group_of_row[starts[len(listed)] :])
+    left = present[part_of_group[present] < 0]
+    if len(left) >= needed or len(left) == len(present):
+        part_of_group[left] = deal(len(left), fractions, seed, what)
     else:
         part_of_group[left] = fractions.argmax()
     if partition.consecutive:
@@ -176,10 +232,13 @@ def _deal(
     return part_of_group[group_of_unit], images
 
 
-def _in_own_order(population: Population, groups: np.ndarray) -> list[int]:
+def _in_own_order(population: Population, group_of_row: np.ndarray) -> list[int]:
     """A population's distinct groups, in the order that they would have if it were split alone."""
-    own = joint_groups(population.columns, len(groups))
-    return groups[np.unique(own, return_index=True)[1]].tolist()
+    columns = population.columns
+    if population.images is None:
+        columns = [groups.in_sorted_order(column) for column in columns]
+    own = joint_groups(columns, len(group_of_row))
+    return group_of_row[np.unique(own, return_index=True)[1]].tolist()
 
 
 def _merge_overlapping(lists: Iterable[list[int]]) -> list[list[int]]:

@@ -39,7 +39,8 @@ class Views(Wrapper):
                 others = " as well as for the views before it" if partners.counts.any() else ""
                 raise ValueError(
                     f"none of {len(complete):,} samples has a partner for "
-                    f"{name}={self._relations[name]}{others}"
+                    f"{name}={self._relations[name]}{others}. If it may come from another image, "
+                    "pass across_images=True"
                 )
         return np.flatnonzero(complete)
 

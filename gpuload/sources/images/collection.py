@@ -7,19 +7,17 @@ import numbers
 import operator
 import os
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 
 from gpuload.common.fingerprint import digest
-from gpuload.common.options import DTypeLike, check_choice
-from gpuload.formats.array import Array, Missing
+from gpuload.common.options import DTypeLike, as_names, check_choice
+from gpuload.formats.array import Missing
 from gpuload.formats.open import target_of
 from gpuload.formats.registry import FOLDER
 from gpuload.formats.space import Unit, check_unit
-from gpuload.formats.tiff_series import other_series_warning
 from gpuload.formats.zarr import ome
 from gpuload.runtime import threads
 from gpuload.sources.core.details import describe_array, evenly_spaced
@@ -52,16 +50,18 @@ class Images:
     _naming_columns: Sequence[str] = ()
     _taken_from: "tuple[Images, np.ndarray] | None" = None  # a whole collection, and numbers in it
     _widened: np.dtype | None = None  # a dtype for all images so far, once they have differed
-    _channels_differ = _has_other_series = False  # each is warned of once
+    _first_named: Image | None = None  # the first to be opened that names its channels
 
-    def __init__(self, refs: list[ImageRef], options: Options, table: Table | None = None) -> None:
+    def __init__(
+        self, refs: list[ImageRef], options: Options, table: Table | None, image: Sequence[str]
+    ) -> None:
         self._options = options
         self._aligned = True  # whether all images must have the same channels
         self.statistics = options.statistics
         self.statistic_names: tuple[str, ...] = ()
         self._list(refs)
         if table is not None:
-            self.table, self._naming_columns = cohort.rows_for(self.image_paths, table)
+            self.table, self._naming_columns = cohort.rows_for(self.image_paths, table, image)
         self[0]  # so that mistakes show at once
 
     def _list(self, refs: list[ImageRef]) -> None:
@@ -224,7 +224,6 @@ class Images:
     def _open(self, ref: ImageRef) -> Image:
         options = self._options
         image, group = open_image(ref, options)
-        self._warn_of_other_series(image.array)
         if (scope := self.statistics) is None:
             return image
         values = stored_stats.in_store(group, image.array, scope)
@@ -269,27 +268,19 @@ class Images:
                     found.append(finest._replace(array=image.array, space=image.space))
         return found
 
-    def _warn_of_other_series(self, array: Array) -> None:
-        if array.attrs.keys() >= {"series", "levels"} and not self._has_other_series:
-            self._has_other_series = True
-            warnings.warn(other_series_warning(array.name, array.attrs["series"]), stacklevel=1)
-
     def _check_channels(self, image: Image, first: Image) -> None:
-        names, expected = image.channel_names, first.channel_names
-        other_count = len(image.channels) != len(first.channels)
-        renamed = {a for a, b in zip(names, expected, strict=False) if a and b and a != b}
-        if not (self._aligned and other_count) and not (self.ordered_by_store and renamed):
-            return
-        message = (
-            f"{image.array.name} has the channels {_shown_channels(image)}, but "
-            f"{first.array.name} has {_shown_channels(first)}: choose with channels=, by name, or "
-            "by number if the same stains have other names"
-        )
-        if other_count or renamed & set(expected):
-            raise ValueError(message)
-        if not self._channels_differ:
-            self._channels_differ = True
-            warnings.warn(message, stacklevel=1)
+        if any(image.channel_names) and not any(first.channel_names):
+            self._first_named = self._first_named or image
+        for other in filter(None, [first, self._first_named]):
+            names = zip(image.channel_names, other.channel_names, strict=False)
+            other_names = any(a and b and a != b for a, b in names)
+            other_count = len(image.channels) != len(other.channels)
+            if (self._aligned and other_count) or (self.ordered_by_store and other_names):
+                raise ValueError(
+                    f"{image.array.name} has the channels {_shown_channels(image)}, but "
+                    f"{other.array.name} has {_shown_channels(other)}: choose with channels=, by "
+                    "name, or by number if the same stains have other names"
+                )
 
     def _widen(self, image: Image, first: Image) -> None:
         if self._options.dtype is None and image.array.dtype != self.dtype:
@@ -313,6 +304,7 @@ def images(
     axes: str | Sequence[str] | None = None,
     *,
     table: tables.TableLike | None = None,
+    image: str | Sequence[str] | None = None,
     spacing: Mapping[str, float | str] | None = None,
     unit: Unit = "um",
     statistics: stored_stats.Scope | None = None,
@@ -334,6 +326,8 @@ def images(
         axes: Axis names for arrays that have none, such as "zyx". Letter case is ignored.
         table: Anything that `gl.table` takes, with a row for each image. A column names the image
             by the end of its path. The columns come with every sample.
+        image: That column, as in `gl.centers`. Several are joined with "/". By default it is the
+            one with a usual name, such as "slide", or else the only one that fits.
         spacing: The voxel size by axis, in place of what the files say. The name of a column gives
             each image its own, and an empty cell there leaves it to the file.
         unit: Of `spacing`: "um", "nm" or "mm".
@@ -351,6 +345,8 @@ def images(
         chosen = tuple(channels) if several else (channels,)  # type: ignore[arg-type]
         if not chosen or not all(isinstance(each, str | numbers.Integral) for each in chosen):
             raise TypeError(f"channels={channels!r} must be one or more names or numbers")
+    if image is not None and table is None:
+        raise TypeError(f"image={image!r} names a column, so it needs table=")
     if not (refs := find_images(where, storage_options)):
         raise ValueError(f"there are no images in {where!r}")
     scope = check_choice("statistics", statistics, (None, *stored_stats.SCOPES))
@@ -369,4 +365,4 @@ def images(
     options = Options(
         chosen, label, level, axes, missing, storage_options, scope, file, dtype, sizes, unit
     )
-    return Images(refs, options, None if table is None else tables.table(table))
+    return Images(refs, options, None if table is None else tables.table(table), as_names(image))

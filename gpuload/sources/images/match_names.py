@@ -1,9 +1,9 @@
 """Find the image that each row of a table names."""
 
+import decimal
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -39,7 +39,7 @@ def image_columns(table: Table, images: ImagePaths, given: str | Sequence[str] |
     found = usual_columns(table) if given is None else list(as_names(given))
     if given is None and found and found[0].casefold() == "id" and len(images) == 1:
         is_numeric = table.column(found[0]).labels is None
-        if is_numeric and (match(table, images, found)[0] < 0).all():
+        if is_numeric and (ImageNames(images).match(table, found)[0] < 0).all():
             return []  # beside one slide, a numeric ID may be anything
     if not found and len(images) > 1:
         raise ValueError(
@@ -62,7 +62,9 @@ def image_numbers(table: Table, images: ImagePaths, columns: Sequence[str]) -> n
                 f"numbered from 0 to {len(images) - 1}"
             )
         return given.astype(np.int32)
-    numbers, groups, texts = match(table, images, columns)
+    names = ImageNames(images)
+    numbers, groups, texts = names.match(table, columns)
+    names.check_spelling(table, columns[-1], texts)
     if (bad := np.flatnonzero(numbers < 0)).size:
         text = texts[groups[bad[0]]]
         row = table.describe(bad[0]) + table.others(bad)
@@ -82,54 +84,67 @@ def image_numbers(table: Table, images: ImagePaths, columns: Sequence[str]) -> n
     return numbers
 
 
-def match(
-    table: Table, images: ImagePaths, columns: Sequence[str]
-) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Each row's image, below 0 for none; each row's group; and what each group calls its image."""
-    parts = [table.text(name) for name in columns]
-    groups = joint_groups(parts, len(table))
-    first = np.unique(groups, return_index=True)[1]
-    spelled = zip(*[part.take(first) for part in parts], strict=True)
-    texts = ["" if None in each else "/".join(map(str, each)) for each in spelled]
-    exact: dict[str, int] = {}
-    caseless: dict[str, int] = {}
-    for number, (path, key) in enumerate(zip(images.paths, images.keys, strict=True)):
-        for alias in {*_aliases(path or ""), _normalize(key or "")} - {""}:
-            for known, name in ((exact, alias), (caseless, alias.casefold())):
-                known[name] = number if known.get(name, number) == number else _AMBIGUOUS
+class ImageNames:
+    """Every name by which a table may call the images of a collection."""
 
-    # As a last resort, "case_1" names "case_1_0000.tif" if all the files end alike.
-    stems = pairing.without_shared_ending([_normalize(path or "") for path in images.paths])
-    shortened: dict[str, int] = {}
-    for number, stem in enumerate(stems):
-        for alias in _endings(stem):
-            shortened[alias] = number if shortened.get(alias, number) == number else _AMBIGUOUS
+    def __init__(self, images: ImagePaths) -> None:
+        self._exact: dict[str, int] = {}
+        self._caseless: dict[str, int] = {}
+        for number, (path, key) in enumerate(zip(images.paths, images.keys, strict=True)):
+            for alias in {*_aliases(path or ""), _normalize(key or "")} - {""}:
+                _add(self._exact, alias, number)
+                _add(self._caseless, alias.casefold(), number)
 
-    def look_up(text: str) -> int:
+        # As a last resort, "case_1" names "case_1_0000.tif" if all the files end alike.
+        stems = pairing.without_shared_ending([_normalize(path or "") for path in images.paths])
+        self._shortened: dict[str, int] = {}
+        for number, stem in enumerate(stems):
+            for alias in _endings(stem):
+                _add(self._shortened, alias, number)
+
+    def match(
+        self, table: Table, columns: Sequence[str]
+    ) -> tuple[np.ndarray, np.ndarray, list[str]]:
+        """Each row's image, below 0 for none; each row's group; and each group's text."""
+        parts = [table.text(name) for name in columns]
+        groups = joint_groups(parts, len(table))
+        first = np.unique(groups, return_index=True)[1]
+        spelled = zip(*[part.take(first) for part in parts], strict=True)
+        texts = ["" if None in each else "/".join(map(str, each)) for each in spelled]
+        return np.array([*map(self._look_up, texts)], np.int32)[groups], groups, texts
+
+    def _look_up(self, text: str) -> int:
         forms = (text, text.removesuffix(".0"), os.path.abspath(os.path.expanduser(text)))
         for form in map(_normalize, forms if text else ()):
-            if (number := exact.get(form, caseless.get(form.casefold()))) is not None:
+            if (number := self._exact.get(form, self._caseless.get(form.casefold()))) is not None:
                 return number
-        return shortened.get(_normalize(text), _UNKNOWN) if text else _UNKNOWN
+        return self._shortened.get(_normalize(text), _UNKNOWN) if text else _UNKNOWN
 
-    if table.column(columns[-1]).labels is None:
-        _check_spelling(columns[-1], texts, exact)
-    return np.array([*map(look_up, texts)], np.int32)[groups], groups, texts
-
-
-def _check_spelling(column: str, texts: list[str], known: dict[str, int]) -> None:
-    """A column of numbers cannot tell the image 1.10 from 1.1, or 007 from 7."""
-    named = {float(text): text for text in texts if _NUMBER.fullmatch(text) and text in known}
-    spelled = set(texts)
-    for name in filter(_NUMBER.fullmatch, known):
-        text = named.get(float(name), name)
-        if name not in spelled and known[text] != known[name]:
-            warnings.warn(
-                f"the column {column!r} holds numbers, so {text} could name the image {text!r} or "
-                f"{name!r}. It is paired with {text!r}: store the names as text",
-                stacklevel=1,
-            )
+    def check_spelling(self, table: Table, column: str, texts: list[str]) -> None:
+        """A column of numbers cannot tell the image 1.10 from 1.1, or 007 from 7."""
+        if table.column(column).labels is not None:
             return
+        known = self._shortened | self._exact
+        spelled = {text.removesuffix(".0") for text in texts}
+        named = {_by_value(text): text for text in spelled & known.keys()}
+        for name in sorted(known.keys() - spelled):
+            text = named.get(_by_value(name), name)
+            if known[text] != known[name]:
+                raise ValueError(
+                    f"the column {column!r} holds numbers, so {text} could name the image {text!r} "
+                    f"or {name!r}: write the names as the files do, and pass "
+                    f"gl.table(text={column!r})"
+                )
+
+
+def _add(known: dict[str, int], name: str, number: int) -> None:
+    known[name] = number if known.get(name, number) == number else _AMBIGUOUS
+
+
+def _by_value(name: str) -> tuple[str, decimal.Decimal | str]:
+    """A name's folder, and its last part as a number if it is one."""
+    folder, _, last = name.rpartition("/")
+    return folder, decimal.Decimal(last) if _NUMBER.fullmatch(last) else last
 
 
 def _endings(path: str) -> list[str]:

@@ -115,6 +115,12 @@ def _open_bare(ref: ImageRef, target: Target | None, options: Options) -> _Store
             "OME-Zarr image, or the path of the array that you want"
         )
     array = target.open() if target else open_array(ref.where)
+    if array.attrs.keys() >= {"series", "levels"}:
+        series = array.attrs["series"]
+        raise ValueError(
+            f"{array.name} holds {len(series)} images, the series {series[:8]}: choose one with "
+            f"level='{series[0]}/0', or list several, as in '{ref.name}/{series[1]}/0'"
+        )
     names = tuple(array.attrs.get("channel_names", ())) if is_image else ()
     return _Stored(array, array.axes, names, array.space)
 

@@ -20,7 +20,7 @@ from gpuload.reading.routes import Route
 from gpuload.runtime import threads
 from gpuload.runtime.device import Cuda
 from gpuload.sources.core.batch import Entries, Ragged, ragged_layout
-from gpuload.sources.core.builtin import BuiltinSource
+from gpuload.sources.core.builtin import BuiltinSource, Partition
 from gpuload.sources.core.details import Details, describe_array, evenly_spaced, hash_values
 from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.rows.fields import Field, upload
@@ -37,7 +37,10 @@ _ON_GPU = Route("resident", "the rows are preloaded on the GPU")
 class Rows(BuiltinSource):
     """See `gl.rows`."""
 
-    def __init__(self, fields: dict[str, Field], counts: np.ndarray, budget: int) -> None:
+    def __init__(
+        self, fields: dict[str, Field], counts: np.ndarray, budget: int, listed: bool
+    ) -> None:
+        self._listed = listed  # the files are in the order of a list, and not of a glob
         self._fields = fields
         self._counts = counts  # the rows in each file
         self._starts = starts(counts)
@@ -151,6 +154,15 @@ class Rows(BuiltinSource):
             )
         values = scalar[name].preload(Reader(None)).reshape(-1)
         return Column(values[files] if scalar[name].per_file else values)
+
+    def _partition(self, by: tuple[str, ...]) -> Partition:
+        """Listed files count in the order of their paths, as those of a glob do."""
+        arrays = next(field.arrays for field in self._fields.values() if not field.per_file)
+        names = [array.name if self._listed and array.anchor else "" for array in arrays]
+        files = np.argsort(names, kind="stable").argsort().repeat(self._counts)
+        if not by:
+            return Partition([Column(files.argsort(kind="stable").argsort())])
+        return Partition([Column(files) if n == "file_index" else self.column(n) for n in by])
 
 
 def _find_arrays(where: Any) -> list[tuple[Any, str | None]]:
@@ -289,4 +301,5 @@ def rows(
         name: Field(name, each, name in shared, name in ragged, as_dtype(dtypes.get(name)))
         for name, each in arrays.items()
     }
-    return Rows(built, _row_counts(built), budget)
+    listed = any(isinstance(where, list | tuple) for where in fields.values())
+    return Rows(built, _row_counts(built), budget, listed)
