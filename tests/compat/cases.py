@@ -372,8 +372,8 @@ def use_source(source):
     return two_epochs(loader(source)) | {"length": len(source), "sample": source[1]}
 
 
-def use_and_split(source):
-    parts = gl.split(source, [0.6, 0.4], seed=1)
+def use_and_split(source, by=None):
+    parts = gl.split(source, [0.6, 0.4], by, seed=1)
     return use_source(source) | {"parts": [loader(part).peek() for part in parts]}
 
 
@@ -405,9 +405,15 @@ add(
         "rows_preloaded_ragged": molecules,
         "rows_mapped_ragged": lambda: molecules(preload=0),
         "time_windows": weather,
-        "map_table": lambda: gl.map("patches.csv", user_code.describe_row, ragged=["digits"]),
         "concat": lambda: gl.concat([corners(), corners(border="shift")]),
         "subset": lambda: gl.subset(corners(), [9, 2, 4, 5, 5, 12, 17]),
+    },
+)
+add(
+    "sources",
+    functools.partial(use_and_split, by="index"),  # the default is by image
+    {
+        "map_table": lambda: gl.map("patches.csv", user_code.describe_row, ragged=["digits"]),
     },
 )
 add(

@@ -87,7 +87,8 @@ def split(
     names = _group_columns(inner, fields, as_names(by))
     partition = inner._partition(names)
     what = f"values of {list(names or ['index'])}"
-    populations, listed = [], []
+    populations: list[Population] = []
+    listed: list[Population] = []
     if names and not partition.consecutive:
         for name, column in zip(names, partition.columns, strict=True):
             if name != "image" or not fields:
