@@ -10,6 +10,9 @@ from gpuload.tables.arrow import pa, pc
 from gpuload.tables.column import Column
 
 _MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
+# What a spreadsheet shows where a formula has failed, such as "#DIV/0!", "#WERT!" or "Err:502".
+_FORMULA_ERROR = r"#[\p{Lu}¡¿][\p{Lu}\d/_]+[!?]|#N/?[VDB]|Err:\d{3}"
+_ASCII_OR_FULL_WIDTH = r"[ -~−\x{ff01}-\x{ff5e}]*"
 _SPACES = r" \x{a0}\x{202f}'’"  # and apostrophes, which may stand between thousands
 _TRUTH_VALUE = r"(?i)true|false"
 _NEVER_A_NUMBER = rf"[+-]?0\d.*|.*[^-+−\d.,eE{_SPACES}iInNfF].*"  # "007", or a letter
@@ -28,6 +31,10 @@ class Cells(NamedTuple):
 
 class NotNumberError(ValueError):
     """Its arguments are a row, and what is wrong with the cell there."""
+
+
+class DoubtfulMarkError(NotNumberError):
+    """The cell is a number, but it could be either of two."""
 
 
 def convert(raw: Any) -> Column:
@@ -95,7 +102,8 @@ def as_written(cells: Cells) -> Column:
 def _infer(cells: Cells) -> Column:
     """Numbers or truth values if every cell is one; else text."""
     # A column of text mostly shows itself at once, which saves going through all of it.
-    if _is_text(_with_nulls(cells.text[:1000])):
+    head = _with_nulls(cells.text[:1000])
+    if _any(head, _NEVER_A_NUMBER) and not _is_truth_values(head):
         return as_written(cells)
     text = _with_nulls(cells.text)
     if _is_truth_values(text):
@@ -104,6 +112,8 @@ def _infer(cells: Cells) -> Column:
         return as_written(cells)
     try:
         return _from_arrow(parse_numbers(cells))
+    except DoubtfulMarkError:
+        raise
     except (ValueError, pa.ArrowException):
         return as_written(cells)
 
@@ -118,9 +128,14 @@ def _is_text(text: Any) -> bool:
 
 
 def _with_nulls(text: Any) -> Any:
-    """Trim the cells, and make null those that spell a missing value."""
+    """Trim the cells, narrow full-width digits, and make null what spells a missing value."""
     text = pc.utf8_trim_whitespace(text)
+    if not pc.all(pc.string_is_ascii(text)).as_py():
+        # NFKC of any other cell would make 102 of "10²".
+        narrowed = pc.utf8_normalize(text, "NFKC")
+        text = pc.if_else(_matches(text, _ASCII_OR_FULL_WIDTH), narrowed, text)
     missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
+    missing = pc.or_(missing, _matches(text, _FORMULA_ERROR))
     return pc.if_else(missing, pa.scalar(None, text.type), text)
 
 
@@ -159,6 +174,13 @@ def _fits(text: Any, mark: str) -> np.ndarray:
     return np.asarray(_matches(text, number).fill_null(True))
 
 
+def words_and_numbers(text: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each cell is a word, and whether it is a number. A missing value is neither."""
+    text = pc.replace_substring(_with_nulls(text), "−", "-")
+    fits = _fits(text, ".") | _fits(text, ",")
+    return ~fits, fits & np.asarray(text.is_valid())
+
+
 def _with_decimal_points(text: Any, cells: Cells) -> Any:
     """Rewrite numbers with a decimal point, and with no thousands marks.
 
@@ -175,7 +197,10 @@ def _with_decimal_points(text: Any, cells: Cells) -> Any:
     if (misfits := np.flatnonzero(~np.where(has_comma, fits_comma, fits_point))).size:
         raise NotNumberError(misfits[0], "is not a number like the others")
     if doubtful.any():
-        fault = "may hold a decimal mark or a thousands mark: pass gl.table(decimal='.' or ',')"
-        raise NotNumberError(doubtful.argmax(), fault)
+        fault = (
+            "may hold a decimal mark or a thousands mark: pass gl.table(decimal='.' or ','), or "
+            "name the column in text="
+        )
+        raise DoubtfulMarkError(doubtful.argmax(), fault)
     from_commas = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
     return pc.replace_substring_regex(pc.if_else(has_comma, from_commas, text), f"[,{_SPACES}]", "")

@@ -8,7 +8,7 @@ import statistics
 from typing import NamedTuple
 
 _DELIMITERS = "\t;|,"  # where two fit, the first is taken: a comma may be a decimal mark
-_HEAD_ROWS = 200
+HEAD_ROWS = 200
 _HEAD_LENGTH = 1 << 22
 _ADVICE = "Give the header's line with gl.table(path, header=). It needs a name for each cell"
 
@@ -16,6 +16,10 @@ _ADVICE = "Give the header's line with gl.table(path, header=). It needs a name 
 class Row(NamedTuple):
     line: int  # its last, from 1
     cells: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [cell.strip(' "').removeprefix("#").strip() for cell in self.cells]
 
     @property
     def filled(self) -> int:
@@ -39,11 +43,15 @@ def find_header(text: str, path: str, line: int | None) -> tuple[Row, str]:
     fitting = [each for each, rows in even.items() if len(rows[0].cells) > 1]
     delimiter = max(fitting, key=lambda each: len(even[each]), default=",")
     rows = even[delimiter]
-    while line is None and _starts_with_title(rows):
+    return rows[0] if line else below_titles(rows, splits[delimiter], path), delimiter
+
+
+def below_titles(rows: list[Row], of_any_width: list[Row], path: str) -> Row:
+    """The first of `rows` that is no title."""
+    while _starts_with_title(rows):
         rows = rows[1:]
-    if line is None:
-        _check_header(rows, [row for row in splits[delimiter] if row.line < rows[0].line], path)
-    return rows[0], delimiter
+    _check_header(rows, [row for row in of_any_width if row.line < rows[0].line], path)
+    return rows[0]
 
 
 def _first_rows(text: str, delimiter: str, first_line: int) -> list[Row]:
@@ -52,7 +60,7 @@ def _first_rows(text: str, delimiter: str, first_line: int) -> list[Row]:
     reader = csv.reader(lines, delimiter=delimiter)
     usual_limit = csv.field_size_limit(_HEAD_LENGTH + 1)  # a cell may hold a polygon
     try:
-        head = itertools.islice(reader, _HEAD_ROWS)
+        head = itertools.islice(reader, HEAD_ROWS)
         rows = [Row(reader.line_num + first_line - 1, cells) for cells in head]
     finally:
         csv.field_size_limit(usual_limit)

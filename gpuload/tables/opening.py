@@ -4,9 +4,9 @@ import collections
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,10 +14,11 @@ from gpuload.common.optional import require
 from gpuload.common.options import as_names, check_choice, check_int
 from gpuload.storage import paths, patterns
 from gpuload.storage.location import LocalPath
+from gpuload.tables import stray_rows, workbook
 from gpuload.tables.arrow import pa, pa_parquet
 from gpuload.tables.converting import Cells
 from gpuload.tables.delimited import Sheet, read_csv
-from gpuload.tables.table import Origin, Table
+from gpuload.tables.table import Origin, Table, plain_name
 
 _FETCHED_ROWS = 1 << 16
 
@@ -36,6 +37,19 @@ class _ArrowStream(Protocol):
 TableLike = Table | str | os.PathLike[str] | Mapping[Any, Any] | np.ndarray | _Frame | _ArrowStream
 
 
+class _Options(NamedTuple):
+    """The arguments of `gl.table` that say how to read a file."""
+
+    name: str | int | None
+    text: tuple[str, ...]
+    decimal: str | None
+    header: int | None
+    skip_rows: Sequence[int]
+
+    def is_text(self, column: str) -> bool:
+        return plain_name(column) in map(plain_name, map(str, self.text))
+
+
 def is_table(value: Any) -> bool:
     """Whether it is a table and could be nothing else. A dict or a path might be."""
     return isinstance(value, Table) or type(value).__name__ in ("DataFrame", "LazyFrame", "Table")
@@ -48,30 +62,48 @@ def table(
     text: str | Iterable[str] = (),
     decimal: Literal[".", ","] | None = None,
     header: int | None = None,
+    skip_rows: int | Iterable[int] | None = None,
 ) -> Table:
     """Open a table of samples. Functions that take a table also take its frame or its path.
 
     Args:
-        where: A pandas, polars or Arrow frame; a dict of columns; or the path of a CSV, Parquet or
-            SQLite file. A glob joins several files, and each placeholder of a template, such as
-            "tracks/{image}/*.csv", becomes a column.
-        name: The table to take from an SQLite file that has several.
+        where: A pandas, polars or Arrow frame; a dict of columns; or the path of a CSV, Excel,
+            Parquet or SQLite file. A glob joins several files, and each placeholder of a template,
+            such as "tracks/{image}/*.csv", becomes a column.
+        name: The sheet or table to take from a workbook or an SQLite file that has several.
         text: Columns to keep as text, though they look like numbers. "007" stays text anyway.
         decimal: "." or ",", for a CSV file in which "1,234" could be read in two ways.
-        header: The line of a CSV file, from 1, that names the columns. By default it is found.
+        header: The line of a CSV file or sheet, from 1, that names the columns. By default it is
+            found.
+        skip_rows: Rows to leave out of each CSV file or sheet: 0 is the first below the header, and
+            -1 the last. By default a row that looks like units or totals is an error.
     """
     check_choice("decimal", decimal, (None, ".", ","))
     header = None if header is None else check_int("header", header)
+    options = _Options(name, as_names(text), decimal, header, _positions(skip_rows))
+    if options.skip_rows and not isinstance(where, str | os.PathLike):
+        raise TypeError("skip_rows= is for CSV files and workbooks: use filter")
     if isinstance(where, Table):
         return where
     if isinstance(where, str | os.PathLike):
-        raw, origin = _from_files(where, name, decimal, header)
+        raw, origin = _from_files(where, options)
     else:
         raw = _from_memory(where)
         origin = Origin("the table")
     if not raw:
         raise ValueError(f"{origin.name} has no columns")
-    return Table(raw, origin, as_names(text))
+    result = Table(raw, origin, options.text)
+    if origin.lines is not None and skip_rows is None:
+        untyped = {n: v for n, v in raw.items() if isinstance(v, Cells) and not options.is_text(n)}
+        stray_rows.check_edges(result, untyped, origin.ends)
+    return result
+
+
+def _positions(skip_rows: Any) -> list[int]:
+    positions = np.ravel([] if skip_rows is None else skip_rows)
+    if positions.size and positions.dtype.kind not in "iu":
+        raise TypeError(f"skip_rows={skip_rows!r} must list positions, such as [0, -1]")
+    return positions.tolist()
 
 
 def _by_name(
@@ -99,15 +131,13 @@ def _from_memory(frame: Any) -> dict[str, Any]:
     if not hasattr(frame, "__arrow_c_stream__"):
         raise TypeError(
             f"a {type(frame).__name__} is not a table: give a data frame, a dict of columns, or "
-            "the path of a CSV, Parquet or SQLite file"
+            "the path of a CSV, Excel, Parquet or SQLite file"
         )
     columns = pa.table(frame)
     return _by_name(columns.column_names, columns.columns)
 
 
-def _from_files(
-    where: str | os.PathLike[str], name: str | int | None, decimal: str | None, header: int | None
-) -> tuple[dict[str, Any], Origin]:
+def _from_files(where: str | os.PathLike[str], options: _Options) -> tuple[dict[str, Any], Origin]:
     require("pyarrow", "read tables")
     if paths.is_url(where):
         raise ValueError("a table must be a local file: read a remote one into a data frame first")
@@ -115,10 +145,10 @@ def _from_files(
     matches = [patterns.Match(path, "", {})] if os.path.exists(path) else patterns.expand(where)
     if not matches:
         raise LocalPath(path).not_found()
-    parts, sheets = zip(*[_read_file(match, name, header) for match in matches], strict=True)
+    parts, sheets = zip(*[_read_file(match, options) for match in matches], strict=True)
     try:
         if any(sheets) and not all(sheets):
-            raise TypeError("only some are CSV")
+            raise TypeError("only some are CSV files or workbooks")
         joined = pa.concat_tables(parts, promote_options="permissive")
     except (TypeError, ValueError) as error:
         raise ValueError(f"the files of {path} do not make one table: {error}") from None
@@ -128,17 +158,21 @@ def _from_files(
         return raw, origin
     numbers = [-1 if sheet.delimiter == ";" else n for n, sheet in enumerate(sheets)]
     files = np.repeat(np.array(numbers, np.int32), [*map(len, parts)])
-    raw |= {n: Cells(raw[n], files, decimal) for n in raw if n not in matches[0].named}
-    return raw, origin._replace(lines=np.concatenate([sheet.lines for sheet in sheets]))
+    raw |= {n: Cells(raw[n], files, options.decimal) for n in raw if n not in matches[0].named}
+    lines = np.concatenate([sheet.lines for sheet in sheets])
+    text_columns = tuple(n for n in raw if all(n in sheet.text_columns for sheet in sheets))
+    return raw, origin._replace(lines=lines, text_columns=text_columns)
 
 
-def _read_file(
-    match: patterns.Match, name: str | int | None, header: int | None
-) -> tuple[Any, Sheet | None]:
-    """An Arrow table, with a column for each placeholder; and for a CSV file, its `Sheet`."""
-    part = _read_binary(match.path, name)
-    sheet = read_csv(match.path, header) if part is None else None
-    part = sheet.cells if sheet else part
+def _read_file(match: patterns.Match, options: _Options) -> tuple[Any, Sheet | None]:
+    """An Arrow table, with a column for each placeholder; and its `Sheet`, if it has one."""
+    part = _read_by_format(match.path, options)
+    sheet = None
+    if isinstance(part, Sheet):
+        sheet = _without_rows(part, options.skip_rows, match.path)
+        part = sheet.cells
+    elif options.skip_rows:
+        raise ValueError(f"skip_rows= is for CSV files and workbooks, not {match.path}: use filter")
     _by_name(part.column_names, part.columns, match.path)  # refuses repeated names
     for placeholder, value in match.named.items():
         if placeholder not in part.column_names:
@@ -146,23 +180,36 @@ def _read_file(
     return part, sheet
 
 
-def _read_binary(path: str, name: str | int | None) -> Any:
-    """An Arrow table of a Parquet or SQLite file, or of a folder of Parquet. None for another."""
+def _without_rows(sheet: Sheet, positions: Sequence[int], path: str) -> Sheet:
+    if not positions:
+        return sheet
+    count = len(sheet.lines)
+    if not all(-count <= position < count for position in positions):
+        raise ValueError(f"skip_rows={positions} does not fit {path}, which has {count} rows")
+    kept = np.delete(np.arange(count), positions)
+    return sheet._replace(cells=sheet.cells.take(kept), lines=sheet.lines[kept])
+
+
+def _read_by_format(path: str, options: _Options) -> Any:
+    """A `Sheet`; or an Arrow table, for SQLite and for a file or folder of Parquet."""
+    name = options.name
     start = b"PAR1"
     if not os.path.isdir(path):
         with open(path, "rb") as file:
             start = file.read(16)
+    if start.startswith(workbook.SIGNATURES):
+        return workbook.read_workbook(path, name, options.header)
     try:
         if start.startswith(b"SQLite format 3"):
             return _read_sqlite(path, name)
         if name is not None:
-            raise ValueError(f"name={name!r} is for SQLite, which {path} is not")
+            raise ValueError(f"name={name!r} is for workbooks and SQLite, which {path} is not")
         if start.startswith(b"PAR1") or path.lower().endswith((".parquet", ".pq")):
             found = pa_parquet.read_table(path)
             return found.select([n for n in found.column_names if not n.startswith("__index_")])
     except (sqlite3.Error, pa.ArrowException) as error:
         raise ValueError(f"{path} cannot be read as a table: {error}") from None
-    return None
+    return read_csv(path, options.header, options.is_text)
 
 
 def _read_sqlite(path: str, name: str | int | None) -> Any:

@@ -4,7 +4,6 @@ import collections
 import copy
 import decimal
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -23,10 +22,12 @@ class Origin(NamedTuple):
     name: str
     files: tuple[str, ...] = ()
     ends: Any = ()  # the row after each file's last
-    lines: np.ndarray | None = None  # for CSV, each row's line in its file
+    lines: np.ndarray | None = None  # for CSV and workbooks, each row's line in its file
+    text_columns: tuple[str, ...] = ()  # of a workbook, which must stay text
 
 
-def _normalize(name: str) -> str:
+def plain_name(name: str) -> str:
+    """Columns match regardless of letter case, spaces and hyphens."""
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
@@ -56,7 +57,7 @@ class Table:
         if len(set(lengths.values())) != 1:
             raise ValueError(f"{origin.name} needs columns of one length, but has {lengths}")
         self._length = lengths[self.names[0]]
-        for name in text:
+        for name in (*origin.text_columns, *text):
             self._converted[self._name(name)] = self.text(name)
 
     def __len__(self) -> int:
@@ -104,7 +105,7 @@ class Table:
         several = isinstance(wanted, Iterable) and not isinstance(wanted, str)
         allowed = list(wanted) if several else [wanted]
         column = self.column(name)
-        self._check_spellings(name, allowed, several)
+        self._check_spellings(name, allowed)
         if column.labels is not None or any(isinstance(each, str) for each in allowed):
             column = self.text(name)
             allowed = [None if each is None else str(each) for each in allowed]
@@ -117,31 +118,32 @@ class Table:
             raise ValueError(f"no row has {name}={wanted!r}: the column holds {shown}")
         return matching[groups]
 
-    def _check_spellings(self, name: str, allowed: list[Any], several: bool) -> None:
+    def _check_spellings(self, name: str, allowed: list[Any]) -> None:
         """IDs such as "007" and "1.10" may be text in one table and numbers in another."""
         is_numeric = self.column(name).labels is None
         if is_numeric and not isinstance(self._raw[self._name(name)], Cells):
             return
-        # Text that is compared with text needs no check, nor does one number with numbers.
-        doubtful = [
-            v for v in allowed if isinstance(v, str) == is_numeric or (is_numeric and several)
-        ]
+        # Text that is compared with text needs no check.
+        doubtful = [value for value in allowed if is_numeric or not isinstance(value, str)]
         if not doubtful:
             return
         text = self.text(name)
         spellings = collections.defaultdict(set)
         for cell in text.take(text.groups()[1]):
             spellings[_number(cell)].add(str(cell).removesuffix(".0"))
-        advice = f"open both tables with text={name!r}, or give the values as they are written"
         for value in doubtful:
             cells = set() if _number(value) is None else spellings[_number(value)]
             exact = str(value).removesuffix(".0")
-            problem = f"{name}={exact} could mean {sorted(cells)} in {self._origin.name}: {advice}"
-            if is_numeric and not isinstance(value, str):
-                if len(cells) > 1:
-                    warnings.warn(f"{problem}. All of them are kept", stacklevel=4)
-            elif cells - {exact} and not (isinstance(value, str) and exact in cells):
-                raise ValueError(problem)
+            if isinstance(value, str):
+                is_clear = not cells or exact in cells
+            else:
+                is_clear = len(cells) <= 1 if is_numeric else cells <= {exact}
+            if not is_clear:
+                raise ValueError(
+                    f"{name}={exact} could mean {sorted(cells)} in {self._origin.name}: open both "
+                    f"tables with text={name!r}, or give the values as they are written. To keep "
+                    f"all that equal a number, filter by table[{name!r}] == {exact}"
+                )
 
     def take(self, positions: np.ndarray) -> "Table":
         """The rows at these positions. They keep their numbers."""
@@ -153,7 +155,7 @@ class Table:
         """The exact name of a column, or None. Letter case, spaces and hyphens are ignored."""
         if name in self._raw:
             return name
-        found = [each for each in self.names if _normalize(each) == _normalize(name)]
+        found = [each for each in self.names if plain_name(each) == plain_name(name)]
         if len(found) > 1:
             raise ValueError(f"{self._origin.name} has the columns {found}: which is {name!r}?")
         return found[0] if found else None
@@ -172,7 +174,11 @@ class Table:
     def column(self, name: str) -> Column:
         name = self._name(name)
         if name not in self._converted:
-            self._converted[name] = converting.convert(self._raw[name])
+            try:
+                self._converted[name] = converting.convert(self._raw[name])
+            except converting.DoubtfulMarkError as error:
+                whole = Table(self._raw, self._origin)  # the cell may have been filtered out
+                raise whole._not_a_number(name, self._raw[name], error) from None
         return self._filtered(self._converted[name])
 
     def text(self, name: str) -> Column:
@@ -205,9 +211,12 @@ class Table:
         try:
             return converting.convert(converting.parse_numbers(cells)).values
         except converting.NotNumberError as error:
-            row, fault = error.args
-            cell = cells.text[row].as_py()
-            raise ValueError(f"{self.describe(row)} has {name}={cell!r}, which {fault}") from None
+            raise self._not_a_number(name, cells, error) from None
+
+    def _not_a_number(self, name: str, cells: Cells, error: ValueError) -> ValueError:
+        row, fault = error.args
+        cell = cells.text[row].as_py()
+        return ValueError(f"{self.describe(row)} has {name}={cell!r}, which {fault}")
 
     def describe(self, position: Any) -> str:
         """A row, as a message names it."""

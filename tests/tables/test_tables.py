@@ -39,6 +39,7 @@ SPELLINGS = {
     "two padded titles": f"Patches;;;\nExported;May;;\n{GERMAN}".encode(),
     "comments": f"# made by a, b, c, d\n{PLAIN}# the end\n".encode(),
     "12.0": PLAIN.replace(",12,", ",12.0,").encode(),
+    "full-width digits": PLAIN.replace("1030,1234.25", "１０３０,１２３４．２５").encode(),
     "unnamed index": pd.DataFrame(COLUMNS).to_csv().encode(),
     "trailing commas": PLAIN.replace("\n", ",\n").encode(),
     "quoted": pd.DataFrame(COLUMNS).to_csv(index=False, quoting=1).encode(),
@@ -122,7 +123,8 @@ def test_filters_keep_the_rows_numbers():
         ("1,2\n3,4\n", "no header"),
         ("x,y,x\n1,2,3\n", "more than one column named 'x'"),
         ("", "is empty"),
-        ("PK\3\4", "not a CSV"),
+        ("PK\3\4", "cannot be read as a workbook"),
+        ("\0\1", "not a CSV"),
     ],
 )
 def test_a_doubtful_file_is_refused_with_the_cause(tmp_path, text, message):
@@ -145,7 +147,9 @@ def test_a_short_file_with_symbols_is_not_taken_for_another_encoding(tmp_path, w
 
 def test_between_semicolons_a_comma_is_the_decimal_mark(tmp_path):
     (path := tmp_path / "t.csv").write_text("x;y;z\n1,234;1.234;1.234\n5;0.5;5\n")
-    table = gl.table(path)
+    with pytest.raises(ValueError, match=r"line 2.*z='1.234'.*decimal=.*text="):
+        gl.table(path)["z"]
+    table = gl.table(path, text="z")
     assert [table[name].tolist() for name in "xyz"] == [[1.234, 5], [1.234, 0.5], ["1.234", "5"]]
 
 
@@ -159,8 +163,8 @@ def test_doubt_is_settled_by_options(tmp_path):
     (path := tmp_path / "t.csv").write_text("x;name;flag\n1.234;1.10;TRUE\n5;1.1;false\n")
     assert gl.table(path, decimal=".")["x"].tolist() == [1.234, 5]
     assert gl.table(path, decimal=",")["x"].tolist() == [1234, 5]
-    assert gl.table(path, text="name")["name"].tolist() == ["1.10", "1.1"]
-    assert gl.table(path)["flag"].tolist() == [True, False]
+    assert gl.table(path, decimal=".", text="name")["name"].tolist() == ["1.10", "1.1"]
+    assert gl.table(path, decimal=".")["flag"].tolist() == [True, False]
 
 
 def test_rows_do_not_become_python_objects(tmp_path):
@@ -183,6 +187,9 @@ def test_rows_do_not_become_python_objects(tmp_path):
         ('x,note,y\n1,"big,2\n3,ok,4\n5,"small,6\n', "line 2"),
         ("x,,y\n1,check,2\n3,,4\n", "line 2 has numbers .* header="),
         ('x,note\n1,"a\nb"\n2,c\n3,d,e\n', "line 5 .* 3 cells"),
+        ('x,note\n1,ok\n3,"\n5,"\n', "line 3 .* look like rows.* text='note'"),
+        ('x,note,y\n1,"big,2\n\nNA,ok,4\n5,3",6\n', "line 2 .* look like rows"),
+        ('file;x\n"a.tif;1\nb.tif";2\n', "line 2 .* look like rows"),
         ('x,note\n1,ok\n3,"last', "quote in line 3"),
         ('"kind","file"\n"1","a","p.tif"\n"2","b","q.tif"\n"3","b","r.tif"\n', "header="),
         ("kind,file\na,p.tif,\nb,q.tif,\nc,r.tif,\n", "line 1 or line 2"),
@@ -196,9 +203,9 @@ def test_no_row_is_lost_silently(tmp_path, text, message):
 
 def test_the_header_is_the_first_row_or_the_one_that_is_named(tmp_path):
     (path := tmp_path / "t.csv").write_text("image,grade\na.tif,unknown\nb.tif,1\nc.tif,2\n")
-    assert gl.table(path)["grade"].tolist() == ["unknown", "1", "2"]
+    assert gl.table(path, text="grade")["grade"].tolist() == ["unknown", "1", "2"]
     path.write_text("name,x\nsample,pixels\na,1\nb,2\n")
-    assert gl.table(path)["name"].tolist() == ["sample", "a", "b"]
+    assert gl.table(path, skip_rows=[])["name"].tolist() == ["sample", "a", "b"]
     assert gl.table(path, header=2)["pixels"].tolist() == [1, 2]
 
 
@@ -220,9 +227,39 @@ def test_each_file_of_a_glob_keeps_its_decimal_mark(tmp_path, first):
 def test_filter_does_not_guess_between_spellings_of_an_id(tmp_path):
     (path := tmp_path / "t.csv").write_text("ID,n,dose\n1.10,7,1.10\n1.1,8,1.1\n007,9,2\n")
     table = gl.table(path)
-    for values in ({"ID": [1.1]}, {"ID": [7, 3]}, {"n": ["007", "8"]}):
+    for values in (
+        {"ID": [1.1]},
+        {"ID": [7, 3]},
+        {"n": ["007", "8"]},
+        {"dose": [1.1]},
+        {"dose": 1.1},
+    ):
         with pytest.raises(ValueError, match=r"could mean .* text="):
             table.filter(**values)
-    with pytest.warns(UserWarning, match="could mean"):
-        assert table.filter(dose=[1.1]).rows.tolist() == [0, 1]
+    assert table.filter(table["dose"] == 1.1).rows.tolist() == [0, 1]
     assert table.filter(ID=["1.10"]).rows.tolist() == table.filter(dose="1.10").rows.tolist() == [0]
+
+
+def test_cells_of_several_lines_may_hold_the_delimiter(tmp_path):
+    (path := tmp_path / "t.csv").write_text('x,note\n1,"Main St\nSalem, MA"\n2,"a, b\nc"\n')
+    assert gl.table(path)["note"].tolist() == ["Main St\nSalem, MA", "a, b\nc"]
+    path.write_text('x,note\n1,"sizes\n2,3"\n')
+    assert gl.table(path, text="Note")["note"].tolist() == ["sizes\n2,3"]
+
+
+@pytest.mark.parametrize("error", ["#DIV/0!", "#VALUE!", "#NAME?", "#N/A", "#¡NUM!", "Err:502"])
+def test_a_failed_formula_is_a_missing_number(tmp_path, error):
+    (path := tmp_path / "t.csv").write_text(f"ratio,note\n{error},{error}\n0.5,ok\n", "utf-8")
+    np.testing.assert_array_equal(gl.table(path)["ratio"], [np.nan, 0.5])
+    assert gl.table(path)["note"].tolist() == [error, "ok"]
+
+
+def test_text_keeps_its_width_and_its_superscripts(tmp_path):
+    (path := tmp_path / "t.csv").write_text("ID,dose\n００７,10²\n１２,10³\n", "utf-8")
+    assert gl.table(path)["ID"].tolist() == ["００７", "１２"]
+    assert gl.table(path)["dose"].tolist() == ["10²", "10³"]
+
+
+def test_numbers_may_begin_far_into_a_column(tmp_path):
+    (path := tmp_path / "t.csv").write_text("name,x\n" + "a,\n" * 2000 + "b,2.5\n")
+    assert gl.table(path)["x"][-1] == 2.5
