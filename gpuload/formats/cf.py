@@ -57,7 +57,7 @@ def packing(name: str, attrs: Mapping[str, Any], dtype: np.dtype, fill: Any = No
     if len(set(scales)) > 1 or len(set(offsets)) > 1:
         raise ValueError(
             f"{name} has scale_factor={scales} and add_offset={offsets}, but CF allows only one "
-            "of each: unpack it yourself, and pass an xarray.Dataset"
+            "of each: give one with attributes=, or unpack it yourself and pass an xarray.Dataset"
         )
     marks = sorted({float(value) for value in missing if value == value})  # without NaN
     return Packing(float(scales[0]), float(offsets[0]), tuple(marks), wrap)
@@ -74,8 +74,14 @@ def _numbers(name: str, attribute: str, value: Any) -> list[Any]:
     try:
         return [float(each) if isinstance(each, str | bytes) else each for each in values]
     except ValueError:
-        warnings.warn(f"{name} has {attribute}={value!r}: not a number, so ignored", stacklevel=1)
-        return []
+        raise ValueError(
+            f"{name} has {attribute}={value!r}, which is not a number: give one, or None, with "
+            f"{_override(name, attribute, '...')}"
+        ) from None
+
+
+def _override(name: str, attribute: str, value: str) -> str:
+    return f"attributes={{{name!r}: {{{attribute!r}: {value}}}}}"
 
 
 def netcdf_fill(attrs: Mapping[str, Any], fill: np.ndarray) -> np.ndarray | None:
@@ -93,14 +99,15 @@ def zarr_fill(name: str, attrs: Mapping[str, Any], fill: Any) -> Any:
         return fill
     if attrs.keys() & {"_FillValue", "missing_value"}:
         return None
-    is_packed = attrs.keys() & {"scale_factor", "add_offset"}
-    warnings.warn(
-        f"{name} has the fill value 0, which is zarr's default but may also mark missing values. "
-        f"Its zeros are taken as {'missing, since it is packed' if is_packed else 'data'}. To say "
-        "which they are, give it the attribute missing_value: 0 if missing, or 'NaN' if data",
-        stacklevel=1,
+    problem = (
+        f"{name} has the fill value 0, which is zarr's default but may also mark missing values: "
+        f"pass {_override(name, 'missing_value', '0')} if its zeros are missing, and None in place "
+        "of 0 if they are data"
     )
-    return fill if is_packed else None
+    if attrs.keys() & {"scale_factor", "add_offset"}:  # xarray packs with a _FillValue
+        raise ValueError(problem)
+    warnings.warn(f"{problem}. They are delivered as they are stored", stacklevel=1)
+    return None
 
 
 def calendar_of(attrs: Mapping[str, Any]) -> str:

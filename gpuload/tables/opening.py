@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from gpuload.tables import stray_rows, workbook
 from gpuload.tables.arrow import pa, pa_parquet
 from gpuload.tables.converting import Cells
 from gpuload.tables.delimited import Sheet, read_csv
+from gpuload.tables.snapshot import Snapshot
 from gpuload.tables.table import Origin, Table, plain_name
 
 _FETCHED_ROWS = 1 << 16
@@ -145,6 +147,14 @@ def _from_files(where: str | os.PathLike[str], options: _Options) -> tuple[dict[
     matches = [patterns.Match(path, "", {})] if os.path.exists(path) else patterns.expand(where)
     if not matches:
         raise LocalPath(path).not_found()
+    read = functools.partial(_join_files, path, matches, options)
+    snapshot = Snapshot([match.path for match in matches], read)
+    return snapshot.raw, snapshot.origin._replace(check=snapshot.check)
+
+
+def _join_files(
+    path: str, matches: Sequence[patterns.Match], options: _Options
+) -> tuple[dict[str, Any], Origin]:
     parts, sheets = zip(*[_read_file(match, options) for match in matches], strict=True)
     try:
         if any(sheets) and not all(sheets):

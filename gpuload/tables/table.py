@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     ends: Any = ()  # the row after each file's last
     lines: np.ndarray | None = None  # for CSV and workbooks, each row's line in its file
     text_columns: tuple[str, ...] = ()  # of a workbook, which must stay text
+    check: Callable[[], None] | None = None  # raises if the files have changed
 
 
 def plain_name(name: str) -> str:
@@ -144,6 +145,11 @@ class Table:
                     f"tables with text={name!r}, or give the values as they are written. To keep "
                     f"all that equal a number, filter by table[{name!r}] == {exact}"
                 )
+
+    def _check_files(self) -> None:
+        """Raise if the files that it was read from now hold other values."""
+        if self._origin.check is not None:
+            self._origin.check()
 
     def take(self, positions: np.ndarray) -> "Table":
         """The rows at these positions. They keep their numbers."""

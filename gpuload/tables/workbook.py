@@ -42,9 +42,10 @@ def _cells_of_sheet(path: str, name: str | int | None) -> list[list[Any]]:
             book = calamine.CalamineWorkbook.from_filelike(file)
         known = book.sheet_names
         wanted = [each for each in known if name is None or each == str(name)]
-        sheets = [sheet for sheet in map(book.get_sheet_by_name, wanted) if sheet.height]
+        sheets = [book.get_sheet_by_name(each, load_merged_cells=False) for each in wanted]
     except calamine.CalamineError as error:
         raise ValueError(f"{path} cannot be read as a workbook: {error}") from None
+    sheets = [sheet for sheet in sheets if sheet.height]
     if not wanted or len(sheets) > 1:
         raise ValueError(f"{path} holds the sheets {known}: choose with gl.table(path, name)")
     return sheets[0].to_python(skip_empty_area=False) if sheets else []

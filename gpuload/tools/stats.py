@@ -15,7 +15,7 @@ from gpuload.sources.images import scan
 from gpuload.sources.images.collection import Images, images
 from gpuload.sources.images.discover import ImagesLike
 from gpuload.sources.images.image import Image
-from gpuload.sources.images.stored_stats import FILE_VERSION, SCOPES, default_file, within
+from gpuload.sources.images.stored_stats import FILE_VERSION, SCOPES, default_file, evidence, within
 from gpuload.storage import paths
 from gpuload.tools import quantiles
 from gpuload.tools.quantiles import Quantiles
@@ -29,7 +29,7 @@ Key = tuple[int, Scope]  # a channel's number, and a scope
 def _sweep(found: Images, channels: range, doing: str) -> Iterator[tuple[Key, np.ndarray | None]]:
     """Each block of a channel with its timepoint's key; then each complete key with None."""
     first = found[0]
-    times = [found[i].lengths.get("t", 1) for i in progress(range(len(found)), "opening", "image")]
+    times = [found[i].lengths.get("t", 1) for i in range(len(found))]
     timepoints = ((number, t) for number, count in enumerate(times) for t in range(count))
     for number, t in progress(timepoints, doing, "timepoint", sum(times)):
         image = found[number]
@@ -154,13 +154,16 @@ def stats(
         raise OSError(f"{path} cannot be written: choose another output")
     if first.array.dtype.kind == "c" or 0 in first.array.shape:
         raise ValueError(f"{first.array.name} is empty or complex, and so has no percentiles")
+    # This comes first, so that a change during the passes shows too.
+    numbers = progress(range(len(found)), "opening", "image")
+    seen = [evidence(found.paths[i] or "", found[i], path) for i in numbers]
     names = first.channel_keys
     summaries: dict[Key, Summary] = {}
     for start in range(0, len(names), _CHANNELS_AT_ONCE):
         summaries |= _measure(found, range(len(names))[start : start + _CHANNELS_AT_ONCE])
     dataset = {name: summaries[c, ()] for c, name in enumerate(names)}
     names = found.image_paths.endings()
-    entries = {name: _image_entry(found, i, summaries) for i, name in enumerate(names)}
+    entries = {name: _image_entry(found, i, summaries) | seen[i] for i, name in enumerate(names)}
     content = {"version": FILE_VERSION, "dataset": dataset, "images": entries}
     with tempfile.TemporaryDirectory(".partial", dir=os.path.dirname(path)) as scratch:
         with open(partial := os.path.join(scratch, "stats"), "w", encoding="utf-8") as file:

@@ -151,3 +151,11 @@ def test_large_integers_are_not_rounded_to_another_files_floats(preload):
     source = gl.rows({"id": [np.array([2**60 + 1]), np.array([0.5])]}, preload)
     with pytest.raises(ValueError, match="would be rounded"):
         source[0]
+
+
+def test_as_many_frames_as_atoms_asks_for_per_file():
+    fields = {"pos": np.zeros((3, 3, 3)), "z": np.array([8, 1, 1])}
+    with pytest.raises(ValueError, match=r"per_file=\['z'\].*per_file=\[\]"):
+        gl.rows(fields)
+    assert gl.rows(fields, per_file="z")[0]["z"].tolist() == [8, 1, 1]
+    assert gl.rows(fields, per_file=[])[0]["z"] == 8

@@ -165,6 +165,31 @@ def test_zarrs_default_fill_value_is_not_silently_missing(tmp_path):
         np.testing.assert_array_equal(stacked(windows(tmp_path / "a.zarr")), expected)
 
 
+@pytest.mark.parametrize(
+    ("stored", "message"), [({}, "fill value 0"), ({"missing_value": "0.f"}, "not a number")]
+)
+def test_a_doubtful_mark_of_missing_values_asks_for_attributes(tmp_path, stored, message):
+    data = np.arange(24, dtype="i2").reshape(4, 1, 2, 3)
+    group = zarr.open_group(path := tmp_path / "a.zarr", mode="w", zarr_format=2)
+    attrs = {"_ARRAY_DIMENSIONS": AXES, "scale_factor": 2, "add_offset": 1, **stored}
+    group.create_array("v", data=data, attributes=attrs)
+    with pytest.raises(ValueError, match=f"{message}.*attributes={{'v': {{'missing_value'"):
+        windows(path)
+    for mark, first in [(0, np.nan), (None, 1)]:
+        source = windows(path, attributes={"v": {"missing_value": mark}})
+        np.testing.assert_array_equal(stacked(source).ravel(), [first, *range(3, 48, 2)])
+    with pytest.raises(ValueError, match="attributes= names 'w'"):
+        windows(path, attributes={"w": {"missing_value": 0}})
+
+
+def test_a_number_that_is_a_name_and_a_position_is_refused(tmp_path):
+    data = xr.Dataset({"v": (AXES, np.arange(24.0).reshape(2, 2, 2, 3))}, {"band": ["1", "2"]})
+    data.to_zarr(path := tmp_path / "a.zarr")
+    with pytest.raises(ValueError, match="could be a name or a position"):
+        windows(path, select={"band": [1]})
+    np.testing.assert_array_equal(stacked(windows(path, select={"band": ["1"]})), data.v[:, :1])
+
+
 def test_identity_covers_what_decides_the_samples():
     def identity(data, **options):
         options = {"size": {"x": 2}, "select": {"band": 1}, "between": slice(0, 4)} | options

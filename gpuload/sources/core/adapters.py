@@ -55,6 +55,9 @@ class TableSource(BuiltinSource):
     def __repr__(self) -> str:
         return repr(self._table)
 
+    def _refresh(self) -> None:
+        self._table._check_files()
+
     @functools.cached_property
     def _columns(self) -> dict[str, Column]:
         columns = {name: self._table.column(name) for name in self._table.names}

@@ -229,7 +229,7 @@ class Images:
         values = stored_stats.in_store(group, image.array, scope)
         where = ref.name
         if (file := options.side_file) is not None:
-            values = values | file.of(ref.path or "", image.array)
+            values = values | file.of(ref.path or "", image, scope)
             where += f" in {file.name}"
         self.statistic_names, statistics = stored_stats.as_array(
             values, scope, image.channel_keys, self.statistic_names or None, where

@@ -232,6 +232,10 @@ class TablePlaces(Places):
             return Column(self._corner[:, self._given_axes.index(name)])
         return self._table.column(name)
 
+    @property
+    def table(self) -> Table:
+        return self._table
+
     def has_column(self, name: str) -> bool:
         return name != "image" and (name in self.columns or self._table.find(name) is not None)
 

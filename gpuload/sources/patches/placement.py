@@ -11,6 +11,7 @@ from gpuload.runtime.turns import ALONE, Turn
 from gpuload.sources.core.details import Details
 from gpuload.sources.patches.aligned import AlignedImages
 from gpuload.tables.column import Column, joint_groups
+from gpuload.tables.table import Table
 
 RESERVED = ("index", "image_index", "origin", "row", "source_index")  # names of a batch's entries
 
@@ -66,6 +67,11 @@ class Places:
             raise ValueError(f"{self} has no column {name!r}, only {known}")
         image, corner, _ = self.corners_without_keys(np.arange(len(self)))
         return Column(image if name == "image_index" else corner[:, axes.index(name)])
+
+    @property
+    def table(self) -> Table | None:
+        """Its own table, if it has one."""
+        return None
 
     def has_column(self, name: str) -> bool:
         """Whether its own table has it. That comes before a column of the images."""

@@ -55,6 +55,11 @@ class Patches(BuiltinSource):
     def __len__(self) -> int:
         return len(self._places)
 
+    def _refresh(self) -> None:
+        for table in (self._places.table, *[field.table for field in self._collections.values()]):
+            if table is not None:
+                table._check_files()
+
     def __repr__(self) -> str:
         fields = "".join(f"\n    {name}: {field}" for name, field in self._collections.items())
         spacing = f" and spacing {self._aligned.spacing} µm" if self._aligned.spacing else ""

@@ -3,9 +3,8 @@
 import contextlib
 import itertools
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +33,11 @@ _ON_HOST = Route("host", "the rows are preloaded in host memory")
 _ON_GPU = Route("resident", "the rows are preloaded on the GPU")
 
 
+class _Preloaded(NamedTuple):
+    version: int | None  # of the field, before it was read
+    items: Any
+
+
 class Rows(BuiltinSource):
     """See `gl.rows`."""
 
@@ -48,7 +52,7 @@ class Rows(BuiltinSource):
         self._nbytes = sum(field.nbytes for field in fields.values())
         self._preloading = self._nbytes <= budget
         self._row_lengths = next((f.row_lengths for f in fields.values() if f.ragged), None)
-        self._preloaded: dict[Cuda | None, dict[str, Any]] = {}
+        self._preloaded: dict[tuple[str, Cuda | None], _Preloaded] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_preloaded": {}}
@@ -95,18 +99,32 @@ class Rows(BuiltinSource):
             array.chunked or array.remote for f in self._fields.values() for array in f.arrays
         )
 
+    def _refresh(self) -> None:
+        """A field that may have changed is preloaded again."""
+        if self._preloaded:
+            versions = {name: field.version() for name, field in self._fields.items()}
+            self._preloaded = {
+                (name, gpu): kept
+                for (name, gpu), kept in list(self._preloaded.items())
+                if kept.version is not None and kept.version == versions[name]
+            }
+
     def _preload(self, reader: Reader) -> dict[str, Any]:
         """Each field's items: on this GPU if they fit well, and otherwise on the host."""
-        if (gpu := reader.gpu) not in self._preloaded:
+        preloaded, gpu = self._preloaded, reader.gpu  # `_refresh` may replace the dict meanwhile
+        if any((name, gpu) not in preloaded for name in self._fields):
             reader.turn.wait_for_earlier()  # which may be preloading them already
-        if gpu not in self._preloaded:
-            if (items := self._preloaded.get(None)) is None:
-                items = {name: field.preload(Reader(None)) for name, field in self._fields.items()}
-            if gpu is not None and self._nbytes <= _GPU_FRACTION * gpu.free_bytes():
-                with contextlib.suppress(torch.OutOfMemoryError):
-                    items = {name: upload(each, gpu) for name, each in items.items()}
-            self._preloaded.setdefault(gpu, items)
-        return self._preloaded[gpu]
+            lacking = {n: f for n, f in self._fields.items() if (n, gpu) not in preloaded}
+            nbytes = sum(field.nbytes for field in lacking.values())
+            fits = gpu is not None and nbytes <= _GPU_FRACTION * gpu.free_bytes()
+            for name, field in lacking.items():
+                if (kept := preloaded.get((name, None))) is None:
+                    kept = _Preloaded(field.version(), field.preload(Reader(None)))
+                if gpu is not None and fits:
+                    with contextlib.suppress(torch.OutOfMemoryError):
+                        kept = kept._replace(items=upload(kept.items, gpu))
+                preloaded.setdefault((name, gpu), kept)
+        return {name: preloaded[name, gpu].items for name in self._fields}
 
     def _locate(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's file, and its row in that file."""
@@ -228,10 +246,10 @@ def _guess_per_file(arrays: dict[str, list[Array]], ragged: tuple[str, ...]) -> 
         if lacks_row_axis or (by_atom and not by_row):
             names.append(name)
         elif by_atom:
-            warnings.warn(
-                f"{name!r} is taken to have a value for each row, but would fit the second axis of "
-                f"{lead[0].name} as well: pass per_file=[{name!r}], or per_file=[]",
-                stacklevel=3,
+            raise ValueError(
+                f"{name!r} fits both the first and the second axis of {lead[0].name}: pass "
+                f"per_file={[*names, name]} if all rows share it, as they do the atoms' types, or "
+                f"per_file={names} if it has a value for each row"
             )
     return tuple(names)
 

@@ -1,9 +1,11 @@
 """`gl.time_windows`: several variables of a grid, at times around each sample's own."""
 
 import copy
+import functools
 import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from gpuload.common.moments import Moments
 from gpuload.common.options import as_names, check_int
 from gpuload.common.progress import progress
 from gpuload.formats.array import Array
-from gpuload.formats.open import ArrayLike
+from gpuload.formats.open import ArrayLike, target_of
 from gpuload.reading.reader import Reader
 from gpuload.sources.core import tree
 from gpuload.sources.core.batch import Entries
@@ -25,8 +27,9 @@ from gpuload.sources.core.details import Details
 from gpuload.sources.core.unread import UnreadPatches, patch_windows, read_all
 from gpuload.sources.images import scan
 from gpuload.sources.images.image import Image
-from gpuload.sources.time_windows.store import Store, Variable
+from gpuload.sources.time_windows.store import Overrides, Store, Variable
 from gpuload.sources.time_windows.timeline import Timeline
+from gpuload.storage import paths
 from gpuload.tables.column import Column
 
 
@@ -40,6 +43,7 @@ class TimeWindows(BuiltinSource):
 
     _shares_data = True
     _reads_storage = True
+    _open_again: Callable[[], "TimeWindows"] | None = None  # if its store can be rewritten
     _reads_only_patches = True
 
     def __init__(
@@ -91,6 +95,22 @@ class TimeWindows(BuiltinSource):
         first, last = self.times[self._centres[[0, -1]]]
         lines = [f"\n    {e}: {self.channels[e]} at {o.tolist()}" for e, o in self._offsets.items()]
         return f"{len(self):,} time windows of {self._size}, {first} to {last}{''.join(lines)}"
+
+    def _refresh(self) -> None:
+        """Values are read for each batch, but what they mean was read once."""
+        if self._open_again is not None and self._meaning(self._open_again()) != self._meaning(
+            self
+        ):
+            raise ValueError(
+                f"the times, levels or packing of {self._name} have changed since it was opened: "
+                "call gl.time_windows again, and make a new loader"
+            )
+
+    def _meaning(self, source: "TimeWindows") -> tuple[Any, ...]:
+        """The times of this period in `source`, and its variables."""
+        times = source.times[slice(*self._period)].tobytes()
+        variables = [source._describe(v) for listed in source._variables.values() for v in listed]
+        return times, source._timeline.calendar_date(0), variables
 
     def identity(self) -> dict[str, Any]:
         timeline = self._timeline
@@ -270,6 +290,7 @@ def time_windows(
     size: Mapping[str, int] | None = None,
     wrap: str | None = None,
     time: str = "time",
+    attributes: Overrides | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> TimeWindows:
     """A sample for each time that has all its neighbours, with no gap between them.
@@ -288,6 +309,8 @@ def time_windows(
             grid.
         wrap: A periodic axis, such as "longitude". A patch may cross its end.
         time: The name of the time axis.
+        attributes: Those to use in place of a variable's or a coordinate's stored ones, as in
+            `{"rain": {"missing_value": 0}}`.
     """
     if not isinstance(offsets, Mapping) or not offsets:
         raise TypeError("offsets must name each entry, as in {'input': [-1, 0], 'target': [1]}")
@@ -295,12 +318,15 @@ def time_windows(
     distinct_names = dict.fromkeys(itertools.chain(*names.values()))
     select = select or {}
     size = size or {}
+    attributes = attributes or {}
 
-    opened = Store(store, storage_options)
+    opened = Store(store, storage_options, attributes)
     arrays = [opened.array(name)[0] for name in distinct_names]
     lengths = _axis_lengths(arrays)
     if unknown := {time, *select, *size, *as_names(wrap)} - lengths.keys():
         raise ValueError(f"no variable has the axis {min(unknown)!r}: they have {list(lengths)}")
+    if unknown := attributes.keys() - {*distinct_names, *lengths}:
+        raise ValueError(f"attributes= names {min(unknown)!r}, which is no variable or axis in use")
     patch = _patch_size(arrays, lengths, size, time, select)
     axes = (time, *patch)
     by_name = {name: opened.variable(name, axes, select) for name in distinct_names}
@@ -315,4 +341,17 @@ def time_windows(
         patch,
         wrap,
     )
+    if target_of(store, options=storage_options) is not None:
+        is_local = isinstance(store, str | os.PathLike) and not paths.is_url(store)
+        where = paths.local_path(store) if is_local else store  # type: ignore[arg-type]
+        options = {"select": select, "size": size, "wrap": wrap, "time": time}
+        source._open_again = functools.partial(
+            time_windows,
+            where,
+            names,
+            dict(offsets),
+            attributes=attributes,
+            storage_options=storage_options,
+            **copy.deepcopy(options),  # type: ignore[arg-type]
+        )
     return source._during(*timeline.period(between))

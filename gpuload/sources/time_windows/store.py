@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +21,9 @@ from gpuload.storage.location import Location
 
 # netCDF stores an axis with no coordinate as a dataset of zeros, with this in its attribute NAME.
 _BARE_AXIS = "This is a netCDF dimension but not a netCDF variable"
+
+
+Overrides = Mapping[str, Mapping[str, Any]]  # attributes, by variable or coordinate
 
 
 class Variable(NamedTuple):
@@ -60,7 +62,10 @@ class Coordinate(NamedTuple):
 class Store:
     """A zarr group, a netCDF-4 file, or an open `xarray.Dataset`."""
 
-    def __init__(self, where: Any, options: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, where: Any, options: Mapping[str, Any] | None, attributes: Overrides
+    ) -> None:
+        self._attributes = attributes
         self._where = where
         self._options = options
         self._is_xarray = isinstance(where, Mapping) and hasattr(where, "coords")
@@ -74,12 +79,15 @@ class Store:
         array = open_array(self._where, name, storage_options=self._options)
         if _is_bare_axis(array):  # a variable of the same name is stored under another
             array = open_array(self._where, f"_nc4_non_coord_{name}", storage_options=self._options)
-        return array, self._where[name].attrs if self._is_xarray else array.attrs
+        return array, self._attrs(name, self._where[name] if self._is_xarray else array)
+
+    def _attrs(self, name: str, array: Any) -> dict[str, Any]:
+        return {**array.attrs, **self._attributes.get(name, {})}
 
     def coordinate(self, axis: str, length: int) -> Coordinate:
         """Its values, or its positions where the store has none."""
         if self._is_xarray:
-            values, attrs = np.asarray(self._where[axis]), self._where[axis].attrs
+            values, attrs = np.asarray(self._where[axis]), self._attrs(axis, self._where[axis])
             found: Coordinate | None = Coordinate(_decoded(axis, values, attrs), attrs)
         else:
             found = self._stored_coordinate(axis)
@@ -99,7 +107,7 @@ class Store:
                 return None
             if self._where[axis].dtype.kind in "OS":
                 return Coordinate(_decoded(axis, self._where[axis][()], {}), {}, numbered=True)
-            return _read_coordinate(open_array(self._where, axis))
+            return self._read_coordinate(axis, open_array(self._where, axis))
         groups = target.key.split("/")[:-1]
         for depth in range(len(groups), -1, -1):  # a netCDF group also has its parents' axes
             key = "/".join([*groups[:depth], axis])
@@ -113,8 +121,18 @@ class Store:
                 else:
                     values = hdf5.read_text(target.location, key)
                 return Coordinate(_decoded(axis, values, {}), {}, numbered=True)
-            return _read_coordinate(array)
+            return self._read_coordinate(axis, array)
         return None
+
+    def _read_coordinate(self, axis: str, array: Array) -> Coordinate | None:
+        if _is_bare_axis(array):
+            return None
+        if array.ndim != 1:
+            raise ValueError(f"{array.name} has shape {array.shape}, but a coordinate has one axis")
+        values = read(array, [[0]], array.shape, "cpu").numpy()[0]
+        attrs = self._attrs(axis, array)
+        fill = cf.netcdf_fill(attrs, array.fill_value)
+        return Coordinate(_decoded(axis, values, attrs, fill), attrs)
 
     def variable(self, name: str, grid: tuple[str, ...], select: Mapping[str, Any]) -> Variable:
         """`grid` names the axes of time and space. Of the others, one may give channels."""
@@ -146,23 +164,13 @@ class Store:
         if isinstance(array, SingleFileArray):
             fill = cf.netcdf_fill(attrs, array.fill_value)
         else:
-            fill = cf.zarr_fill(array.name, attrs, getattr(array, "declared_fill", None))
-        packing = cf.packing(array.name, attrs, array.dtype, fill)
+            fill = cf.zarr_fill(name, attrs, getattr(array, "declared_fill", None))
+        packing = cf.packing(name, attrs, array.dtype, fill)
         return Variable(array, axes, tuple(channels), names, packing, numbered_names)
 
 
 def _is_bare_axis(array: Array) -> bool:
     return str(array.attrs.get("NAME")).startswith(_BARE_AXIS)
-
-
-def _read_coordinate(array: Array) -> Coordinate | None:
-    if _is_bare_axis(array):
-        return None
-    if array.ndim != 1:
-        raise ValueError(f"{array.name} has shape {array.shape}, but a coordinate has one axis")
-    values = read(array, [[0]], array.shape, "cpu").numpy()[0]
-    fill = cf.netcdf_fill(array.attrs, array.fill_value)
-    return Coordinate(_decoded(array.name, values, array.attrs, fill), array.attrs)
 
 
 def _read_with_zarr(location: Location) -> np.ndarray:
@@ -205,9 +213,9 @@ def _position(coordinate: Coordinate, wanted: Any, axis: str) -> int:
         wanted = wanted.item()
     if coordinate.numbered and isinstance(wanted, int):
         if str(wanted) in values.tolist() and values.tolist().index(str(wanted)) != wanted:
-            warnings.warn(
-                f"{axis}={wanted} is taken as a position. For the name, write '{wanted}'",
-                stacklevel=1,
+            raise ValueError(
+                f"{axis}={wanted} could be a name or a position: give select= one of the names "
+                f"{values.tolist()}, in quotes"
             )
         if 0 <= wanted < len(values):
             return wanted
