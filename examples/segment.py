@@ -56,7 +56,8 @@ with data_or(synthetic.nuclei, __doc__) as data:
 
     # Overlapping probabilities are blended, and then rounded to the label's integers.
     tiles = gl.patches(images, (16, 64, 64), gl.grid(overlap=0.25), pad="reflect")
-    with gl.stitch(tiles, data, label="predicted", dtype="uint8", overwrite=True) as result:
+    options = {"blend": "gaussian", "dtype": "uint8", "overwrite": True}
+    with gl.stitch(tiles, data, label="predicted", **options) as result:
         for batch in gl.Loader(tiles, 4, normalize):
             result.add(batch, model(batch["image"]).sigmoid())
 

@@ -8,6 +8,7 @@ from gpuload.errors import ReadError
 from gpuload.storage.files import Extent, LocalFile, Stamp
 
 NAMES_SHOWN = 8  # in a message that lists what a folder or file holds
+UNFINISHED = ".{}.unfinished"  # a file that lies beside a path while `gl.stitch` replaces it
 
 
 class Hint(NamedTuple):
@@ -18,6 +19,13 @@ class Hint(NamedTuple):
 
 
 WHOLE_FILE = Hint()
+
+
+def unfinished(name: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{name} is unfinished: gl.stitch is moving it into place, or was killed while it did. "
+        f"Run that again, or give it up by deleting {UNFINISHED.format(os.path.basename(name))}"
+    )
 
 
 class Location:
@@ -60,11 +68,13 @@ class Location:
 
     def not_found(self) -> FileNotFoundError:
         """The error for a wrong path. It lists what the nearest folder above does hold."""
-        folder = self.parent()
+        absent, folder = self, self.parent()
         while folder is not None and not (names := folder.children()):
-            folder = folder.parent()
+            absent, folder = folder, folder.parent()
         if folder is None or not names:
             return FileNotFoundError(f"{self.name} does not exist")
+        if UNFINISHED.format(os.path.basename(absent.name)) in names:
+            return unfinished(absent.name)
         names = [name for name in names if not name.startswith(".")]
         if len(names) > NAMES_SHOWN:
             names[NAMES_SHOWN:] = ["..."]

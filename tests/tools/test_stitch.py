@@ -6,7 +6,7 @@ import torch
 import zarr
 
 import gpuload as gl
-from gpuload.tools.stitch import blender, outputs
+from gpuload.tools.stitch import blender
 from tests import stores
 from tests.batches import box
 
@@ -58,7 +58,7 @@ def test_skipped_background_is_zero(tmp_path):
     data = np.zeros((2, 20, 20), "f4")
     data[0, 3:9, 11:13] = 2.6
     source = gl.patches(list(data), (5, 5), gl.grid(1, mask="image"))
-    result = run(source, tmp_path / "out", dtype=torch.uint8)
+    result = run(source, tmp_path / "out", dtype=torch.uint8, blend="gaussian")
     stores.assert_same_bytes(np.concatenate([result["0"], result["1"]]), data.round().astype("u1"))
 
 
@@ -92,16 +92,15 @@ def ramp():
     return data, source, gl.Loader(source, len(source), device="cpu").peek()
 
 
-def interrupt(monkeypatch, owner, name, call, after=False):
-    """Ctrl-C just before or after one call of a function."""
+def interrupt(monkeypatch, owner, name, call):
+    """Ctrl-C just before one call of a function."""
     real, calls = getattr(owner, name), []
 
     def interrupted(*args, **kwargs):
         calls.append(None)
-        result = real(*args, **kwargs) if after or len(calls) != call else None
         if len(calls) == call:
             raise KeyboardInterrupt
-        return result
+        return real(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, interrupted)
 
@@ -121,22 +120,6 @@ def test_a_tile_that_was_cut_short_is_never_published(tmp_path, monkeypatch, whe
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("after", [False, True])
-@pytest.mark.parametrize("call", [1, 2])
-def test_an_interrupted_close_loses_neither_store(tmp_path, monkeypatch, call, after):
-    data, source, batch = ramp()
-    zarr.create_array(tmp_path / "out", data=-data[None])
-    result = gl.stitch(source, tmp_path / "out", overwrite=True)
-    result.add(batch, batch["image"])
-    interrupt(monkeypatch, outputs.os, "rename", call, after)
-    with pytest.raises(KeyboardInterrupt):
-        result.close()
-    np.testing.assert_allclose(abs(zarr.open(tmp_path / "out")[0]), data, rtol=1e-6)
-    result.close()
-    np.testing.assert_allclose(zarr.open(tmp_path / "out")[0], data, rtol=1e-6)
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-
-
 @pytest.mark.parametrize("images", [[np.ones((4, 4))] * 2, np.ones((2, 1, 1, 4, 4))])
 def test_tiles_of_another_image_or_time_are_refused(tmp_path, images):
     ours, theirs = gl.split(gl.patches(images, (4, 4), gl.grid()), [1, 1], by="index")
@@ -148,23 +131,49 @@ def test_tiles_of_another_image_or_time_are_refused(tmp_path, images):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
-def test_only_a_different_second_prediction_warns(dtype):
+def test_only_a_different_second_prediction_is_refused(dtype):
     _, source, batch = ramp()
     first = batch["image"].to(dtype)
     if dtype.is_floating_point:
         first[0, 0, 0, 0] = torch.nan
 
-    def stitch(*predictions):
-        with gl.stitch(source, None) as result:
+    def stitch(*predictions, **options):
+        with gl.stitch(source, None, **options) as result:
             for each in predictions:
                 result.add(batch, each)
 
     stitch(first, first * (1 + 1e-6) if dtype.is_floating_point else first)
-    with pytest.warns(UserWarning, match="already has another prediction"):
+    with pytest.raises(ValueError, match="more predictions than passes=1"):
         stitch(first, first.flip(-1))
-    with pytest.warns(UserWarning, match="already has another prediction") as caught:
-        stitch(first, first.flip(-1), first + 1)
-    assert len(caught) == 1
+    if dtype.is_floating_point:
+        with pytest.raises(ValueError, match="more predictions than passes=2"):
+            stitch(first, first + 1, first, passes=2)
+
+
+def test_a_batch_with_two_predictions_for_a_tile_is_refused_whole():
+    source = gl.patches(np.zeros((2, 4)), (2, 2), gl.grid())
+    batch = {"index": np.array([0, 1, 0]), "origin": np.array([[0, 0], [0, 2], [0, 0]])}
+    with gl.stitch(source, None) as stitcher:
+        stitcher.add(batch, np.array([1, 2, 3]))
+        with pytest.raises(ValueError, match="passes="):
+            stitcher.close()
+        stitcher.add(batch, np.array([4, 5, 4]))
+    assert stitcher.result.tolist() == [[[4, 5]]]
+
+
+@pytest.mark.parametrize(("width", "overlap", "passes"), [(12, 4, 1), (12, 0, 1), (16, 0, 2)])
+@pytest.mark.parametrize("dtype", ["u1", bool])
+def test_floats_are_averaged_into_integers_only_when_told(width, overlap, passes, dtype):
+    source = gl.patches(np.zeros((8, width)), (8, 8), gl.grid(overlap))
+    batch = gl.Loader(source, 2, device="cpu").peek()
+    floats = torch.tensor([0.25, 3.75]).view(2, 1, 1).expand(2, 8, 8)
+    with pytest.raises(ValueError, match=r"Add classes as integers.*blend="):
+        gl.stitch(source, None, dtype=dtype, passes=passes).add(batch, floats)
+    with gl.stitch(source, None, dtype=dtype, passes=passes, blend="mean") as stitcher:
+        for _ in range(passes):
+            stitcher.add(batch, floats)
+    row = [0] * (width - 8) + [2] * (16 - width) + [4] * (width - 8)
+    stores.assert_same_bytes(stitcher.result[0, 0], np.array(row).astype(dtype))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "u4", "i8", "u8"])

@@ -1,6 +1,6 @@
 """Predictions as OME-Zarr, opened by other programs; smaller predictions; passes; memory."""
 
-import os
+import gc
 
 import iohub
 import numpy as np
@@ -114,27 +114,50 @@ def test_a_label_from_a_coarser_reading_has_the_image_s_levels(tmp_path, format)
         np.testing.assert_array_equal(array, data[:: 2**level, :: 2**level])
 
 
-@pytest.mark.parametrize("existing", [False, True])
-def test_a_failure_at_any_step_leaves_the_store_as_it_was(plate, monkeypatch, existing):
+def test_a_run_that_fails_leaves_the_store_as_it_was(plate):
     tiles = gl.patches(gl.images(plate), (3, 300, 271), gl.grid())
-    if existing:
-        run(tiles, plate, lambda image: image > 0.9, label="a")
-    before, rename = files(plate), os.rename
-    for failing in range(4 if existing else 2):
-        calls = iter(range(99))
-
-        def flaky(old, new, failing=failing, calls=calls):
-            rename(old, new)
-            if next(calls) == failing:
-                raise KeyboardInterrupt
-
-        monkeypatch.setattr(os, "rename", flaky)
-        with pytest.raises(KeyboardInterrupt):
-            run(tiles, plate, lambda image: image > 0.5, label="a", overwrite=True)
-        assert files(plate) == before
+    run(tiles, plate, lambda image: image > 0.9, label="a")
+    before, batch = files(plate), gl.Loader(tiles, 1, device="cpu").peek()
+    with (
+        pytest.raises(ValueError, match="have not been added"),
+        gl.stitch(tiles, plate, label="a", overwrite=True) as stitcher,
+    ):
+        stitcher.add(batch, batch["image"] > 0.5)
     with pytest.raises(ValueError, match="one channel of integers"):
         run(tiles, plate, label="b")
+    del stitcher
+    gc.collect()
     assert files(plate) == before
+
+
+def test_a_pyramid_has_no_classes_between_those_that_came_as_floats(tmp_path):
+    classes = np.where(DATA[0, 0, 0, :, :270] > 0.5, 3.0, 1.0)
+    run(gl.patches(classes, (150, 135), gl.grid()), tmp_path / "out", ome=True, dtype="u1")
+    np.testing.assert_array_equal(zarr.open(tmp_path / "out/1")[0], classes[1::2, 1::2])
+
+
+def test_a_plate_keeps_its_layout_and_metadata(tmp_path):
+    rows, columns = ([{"name": name} for name in names] for names in ("ABCD", "123"))
+    wells = [
+        {"path": f"{'ABCD'[row]}/{column + 1}", "rowIndex": row, "columnIndex": column}
+        for row, column in [(3, 2), (1, 0), (0, 1)]
+    ]
+    layout = {"name": "screen", "acquisitions": [{"id": 4}, {"id": 7}], "field_count": 2}
+    layout |= {"version": "0.4", "rows": rows, "columns": columns, "wells": wells}
+    plate = zarr.create_group(tmp_path / "in.zarr", zarr_format=2, attributes={"plate": layout})
+    fields = [{"path": "0", "acquisition": 4}, {"path": "1", "acquisition": 7}]
+    pyramid = {"axes": ["y", "x"], "datasets": [{"path": "0"}]}
+    for well in wells:
+        group = plate.create_group(well["path"], attributes={"well": {"images": fields}})
+        for name in "01":
+            image = group.create_group(name, attributes={"multiscales": [pyramid]})
+            image.create_array("0", data=np.ones((4, 6), "u1"))
+    tiles = gl.patches(gl.images(tmp_path / "in.zarr")[1:4], (4, 6), gl.grid())
+    run(tiles, tmp_path / "out.zarr", ome=True)
+    result = zarr.open_group(tmp_path / "out.zarr", mode="r")
+    assert result.attrs["ome"]["plate"] == layout | {"version": "0.5", "wells": wells[:2]}
+    assert result["D/3"].attrs["ome"]["well"]["images"] == fields[1:]
+    assert result["B/1"].attrs["ome"]["well"]["images"] == fields
 
 
 def test_half_resolution_a_centre_slice_and_a_margin():

@@ -176,6 +176,11 @@ def label_of(image: Multiscale, name: str) -> Multiscale:
     path = image.path / "labels" / name
     if read_node(path) is None:
         labels = label_names(image.path)
+        if name in labels:
+            raise FileNotFoundError(
+                f"{image.path} lists the label {name!r}, but it is not there: it was deleted, or "
+                "is unfinished because gl.stitch was killed. Write it again"
+            )
         hint = f". Pass level={name!r}" if any(each.name == name for each in image.levels) else ""
         raise ValueError(f"{image.path} has no label {name!r}: its labels are {labels}{hint}")
     return multiscale(path)._replace(is_label=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuload.errors import ReadError
@@ -9,7 +10,7 @@ from gpuload.formats.array import Array
 from gpuload.formats.open import ArrayLike, open_array, target_of
 from gpuload.formats.zarr import ome
 from gpuload.storage import pairing, paths, patterns
-from gpuload.storage.location import Location
+from gpuload.storage.location import UNFINISHED, Location, unfinished
 
 # Of a longer list only the first is looked at, to tell whether it lists plates or single images.
 _LIST_EXAMINED = 32
@@ -88,7 +89,22 @@ def _expand(where: Any) -> list[ImageRef]:
         return [ImageRef(paths.without_secrets(str(where)), where)]
     path = paths.local_path(where)
     if not os.path.exists(path):
-        if matches := patterns.expand(where):
+        matches = patterns.expand(where)
+        if not matches or os.path.isdir(matches[0].path):  # they may be zarr stores
+            _check_finished(Path(where))
+        if matches:
             return [ImageRef(match.path, match.path, key=match.key) for match in matches]
         target_of(path)  # it raises, unless the path leads into a file
     return [ImageRef(path, path)]
+
+
+def _check_finished(pattern: Path) -> None:
+    """A pattern must not pass over a result that a killed `gl.stitch` has left missing."""
+    before, after = UNFINISHED.split("{}")
+    for part in (pattern, *pattern.parents):
+        if part.name and patterns.is_pattern(str(part)):
+            for match in patterns.expand(part.with_name(UNFINISHED.format(part.name))):
+                folder, marker = os.path.split(match.path)
+                path = os.path.join(folder, marker.removeprefix(before).removesuffix(after))
+                if not os.path.exists(path):
+                    raise unfinished(path)

@@ -1,5 +1,6 @@
 """Check each tile, blend it into its image's canvas, and publish the result once it is whole."""
 
+import collections
 import functools
 import re
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from gpuload.sources.patches.source import Patches
 from gpuload.tools.stitch.canvas import Canvas, Pending
-from gpuload.tools.stitch.cells import Cells, cells_for
+from gpuload.tools.stitch.cells import Cells, cells_for, with_tile_axes
 from gpuload.tools.stitch.outputs import ArraySpec, Output
 from gpuload.tools.stitch.sketches import Sketches
 from gpuload.tools.stitch.writer import Download
@@ -21,10 +22,10 @@ _CHUNK_VOXELS = 1 << 18
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 1e-2  # for a repeated prediction, in 32 and in 16 bits
 
 
-def _weights(size: list[int], blend: str) -> np.ndarray:
+def _weights(size: list[int], blend: str | None) -> np.ndarray:
     along = [np.exp(-0.5 * ((np.arange(n) + 0.5 - n / 2) / (n * _SIGMA)) ** 2) for n in size]
     bell = functools.reduce(np.multiply.outer, along)
-    return (bell if blend == "gaussian" else np.ones_like(bell)).astype(np.float32)
+    return (np.ones_like(bell) if blend == "mean" else bell).astype(np.float32)
 
 
 def _array_names(endings: list[str]) -> list[str]:
@@ -49,15 +50,17 @@ class Blender:
         source: Patches,
         tiles: np.ndarray,
         output: Output,
-        blend: str,
+        blend: str | None,
         dtype: Any,
         budget: int,
         passes: int,
     ) -> None:
         self.names = _array_names(source._aligned.lead.image_paths.endings(above=0))
         self._aligned = aligned = source._aligned
+        self._size = tuple(aligned.size.values())
+        self._read_size = source._read_sizes.get(aligned.lead_name) or self._size
         self.place_names = ("origin", "image_index", *aligned.axes[len(aligned.size) :])
-        self._output, self._blend, self._dtype, self._passes = output, blend, dtype, passes
+        self.output, self._blend, self._dtype, self.passes = output, blend, dtype, passes
         self._all = len(tiles) == len(source)  # and not a subset
         self._image, self._corner, _ = source._places.corners_without_keys(tiles)
         self._by_image = self._image.argsort(kind="stable")
@@ -72,7 +75,21 @@ class Blender:
         self._sketches: Sketches | None = None
         self._blending = False  # it stays true if blending a tile is cut short
 
-    def expect(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def tiles(self, predictions: Tensor, count: int) -> Tensor:
+        """The predictions as (B, C, *spatial), if their shape and dtype fit."""
+        size = self._size
+        tiles = with_tile_axes(predictions.detach(), size, self._read_size)
+        fits = tiles.ndim == len(size) + 2 and len(tiles) == count and tiles.numel()
+        if not fits or tiles.is_complex() or np.mod(size, tiles.shape[2:]).any():
+            raise ValueError(
+                f"the predictions are {tuple(predictions.shape)}, but must be real and as large as "
+                f"the tiles, ({count}, C, {', '.join(map(str, size))}), or coarser by a whole "
+                "factor. If the model drops a margin, read that with gl.patches(read_size=)"
+            )
+        self._expect(tuple(tiles.shape[1:]), tiles.dtype)
+        return tiles
+
+    def _expect(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         """Refuse predictions whose (C, *spatial) or dtype is unfit. The first ones set both."""
         blended = torch.empty(0, dtype=_blended_dtype(dtype), device="cpu").numpy().dtype
         if self._kind == (shape, blended):
@@ -81,19 +98,37 @@ class Blender:
             raise ValueError(
                 f"these predictions are {shape[0]} × {blended} of {shape[1:]}, not {self._kind}"
             )
-        self._output.check(shape[0], np.dtype(self._dtype or blended))
-        if blended.kind != "f" and self._passes > 1:
+        self.output.check(shape[0], np.dtype(self._dtype or blended))
+        if blended.kind != "f" and self.passes > 1:
             raise ValueError(
-                f"passes={self._passes} takes a mean, but the predictions are {blended}: add "
+                f"passes={self.passes} takes a mean, but the predictions are {blended}: add "
                 "probabilities as floats"
             )
         corners = self._corner[:, : len(self._aligned.size)]
         self._cells = cells_for(self._aligned, self._image, corners, shape[1:])
         lengths = np.multiply(shape[1:], self._cells.repeats).tolist()
+        if blended.kind == "f" and self._may_be_classes and self._may_overlap(lengths):
+            raise ValueError(
+                f"the predictions are floats, and their mean over overlapping tiles or passes "
+                f"would be rounded to {self._dtype}, which makes class 2 of 1 and 3. Add classes "
+                'as integers. For intensities or probabilities, give gl.stitch blend="gaussian"'
+            )
         self._weights, self._kind = _weights(lengths, self._blend), (shape, blended)
 
-    def add(self, download: Download) -> list[int]:
-        """Blend in a batch. Return the samples that were ignored, though their prediction differs.
+    @property
+    def _may_be_classes(self) -> bool:
+        """Integers are stored, and nobody has said that floats may be averaged for them."""
+        return self._blend is None and self._dtype is not None and self._dtype.kind in "biu"
+
+    def _may_overlap(self, lengths: list[int]) -> bool:
+        """Tiles cannot, if each comes once and has its own place on one lattice."""
+        corners = self._corners(np.arange(len(self.added)))
+        is_lattice = not np.ptp(corners[:, -len(lengths) :] % lengths, axis=0).any()
+        places = np.unique(np.column_stack([self._image, corners]), axis=0)
+        return self.passes > 1 or not is_lattice or len(places) < len(corners)
+
+    def add(self, download: Download) -> None:
+        """Blend in a batch. If it is refused, none of its tiles counts.
 
         `download` has "predictions" as (B, C, *spatial), "index", and some of `place_names`.
         """
@@ -104,23 +139,33 @@ class Blender:
         for index, tile in zip(indices, values, strict=True):
             self._check_values(index, tile)
         tolerance = _HALF_TOLERANCE if predictions.element_size() < 4 else _TOLERANCE
-        self._sketches = self._sketches or Sketches(len(self.added), values.shape[1:])
-        differing = []
+        self._check_repeats(indices, values, tolerance)
         for index, tile in zip(indices, values, strict=True):
-            if not self.added[index]:
-                self._sketches.keep(index, tile)
-            if self.added[index] < self._passes:
+            if self.added[index] < self.passes:
                 self._add_tile(index, tile)
-            elif not self._sketches.matches(index, tile, tolerance):
-                differing.append(index)
-        return differing
+
+    def _check_repeats(self, indices: list[int], values: np.ndarray, tolerance: float) -> None:
+        """A tile may come once too often only if that would not change its mean."""
+        self._sketches = self._sketches or Sketches(len(self.added), values.shape[1:])
+        in_batch: collections.Counter[int] = collections.Counter()
+        for index, tile in zip(indices, values, strict=True):
+            in_batch[index] += 1
+            count = self.added[index] + in_batch[index]
+            if count == 1:
+                self._sketches.keep(index, tile)
+            if count <= self.passes:
+                continue
+            if self.passes > 1 or not self._sketches.matches(index, tile, tolerance):
+                raise ValueError(
+                    f"sample {index} has more predictions than passes={self.passes} in "
+                    f"{self.output}: to average them all, give gl.stitch their number as passes="
+                )
 
     def _check_intact(self) -> None:
         if self._blending:
             raise ValueError(
-                f"an earlier batch failed halfway through a tile, so {self._output} would be "
+                f"an earlier batch failed halfway through a tile, so {self.output} would be "
                 "wrong: start again with a new gl.stitch"
-                + (f", and delete {self._output.folder}" if self._output.folder else "")
             )
 
     def _indices(self, batch: Mapping[str, Tensor]) -> list[int]:
@@ -184,25 +229,23 @@ class Blender:
             chunks=(*[1] * len(outer), channels, *[min(side, n) for n in own]),
             dtype=np.dtype(self._dtype or dtype),
             voxels={axis: cell * ratios.get(axis, 1) for axis, cell in cells},
-            is_averaged=dtype.kind == "f",
+            is_averaged=dtype.kind == "f" and not self._may_be_classes,
         )
         tiles = self._by_image[self._bounds[number] : self._bounds[number + 1]]
-        corners = self._corners(tiles).repeat(self._passes, axis=0)
-        return Canvas(spec, self._output.create(spec), corners, self._weights)
+        corners = self._corners(tiles).repeat(self.passes, axis=0)
+        return Canvas(spec, self.output.create(spec), corners, self._weights)
 
     def publish(self) -> None:
         """It raises while tiles are missing. No `add` may be running."""
         self._check_intact()
-        if (absent := np.flatnonzero(self.added < self._passes)).size:
-            often = f" {self._passes} times" if self._passes > 1 else ""
-            folder = self._output.folder
-            kept = f". The finished chunks are in {folder}" if folder else ""
+        if (absent := np.flatnonzero(self.added < self.passes)).size:
+            often = f" {self.passes} times" if self.passes > 1 else ""
             raise ValueError(
                 f"{len(absent):,} of {len(self.added):,} tiles have not been added{often}, such "
                 f"as sample {absent[0]}: use a loader with world_size=1, and no drop_last or "
-                f"sampler{kept}"
+                "sampler"
             )
         for number in np.flatnonzero((np.diff(self._bounds) == 0) & self._all).tolist():
             self._create(number)  # an image that is all background
         self._bounds = np.arange(len(self._bounds))
-        self._output.publish()
+        self.output.publish()

@@ -100,6 +100,8 @@ class Canvas:
 
     def _converted(self, values: np.ndarray) -> np.ndarray:
         dtype = np.dtype(self._array.dtype)
+        if dtype.kind == "b":
+            return values > 0.5
         if dtype.kind not in "iu":
             return values
         if np.isnan(values).any():

@@ -1,14 +1,17 @@
 """Write predictions as OME-Zarr 0.5: an image, a plate, or a group of those."""
 
 import collections
-from collections.abc import Sequence
+import copy
+import posixpath
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import zarr
 
+from gpuload.formats.zarr import ome
 from gpuload.sources.patches.aligned import AlignedImages
+from gpuload.storage.location import Location
 from gpuload.tools.stitch import pyramid
 from gpuload.tools.stitch.outputs import ArraySpec, ZarrOutput
 
@@ -32,7 +35,7 @@ class OmeOutput(ZarrOutput):
             )
         super().__init__(path, aligned, overwrite)
         self._channels = channels
-        self._specs: dict[str, ArraySpec] = {}  # by the image's path in the store
+        self._images: dict[str, tuple[ArraySpec, Any]] = {}  # finest levels, by the image's path
 
     def check(self, channels: int, dtype: np.dtype) -> None:
         if self._channels is not None and len(self._channels) != channels:
@@ -47,36 +50,38 @@ class OmeOutput(ZarrOutput):
 
     def create(self, spec: ArraySpec) -> Any:
         name = spec.name or self._place(spec)
-        self._specs[name] = spec
         axes = [axis for axis in _ORDER if axis in spec.axes]
         shape, chunks = (
             [each[spec.axes.index(a)] for a in axes] for each in (spec.shape, spec.chunks)
         )
-        group = zarr.open_group(self._root, path=name, mode="a")
         dtype = np.uint8 if spec.dtype == bool else spec.dtype
-        array = pyramid.new_level(group, "0", axes, shape, chunks, dtype)
+        array = pyramid.new_level(self._draft, f"{name}/0", axes, shape, chunks, dtype)
+        self._images[name] = spec, array
         return pyramid.Transposed(array, axes, spec.axes, len(spec.voxels))
 
     def _finish(self) -> None:
-        root = zarr.open_group(self._root, mode="a")
-        plates: dict[str, list[str]] = collections.defaultdict(list)
-        for name, spec in sorted(self._specs.items(), key=lambda pair: pair[1].number):
-            self._describe(root[name] if name else root, spec)
+        plates: dict[str, dict[str, Location]] = collections.defaultdict(dict)
+        for name, (spec, finest) in sorted(
+            self._images.items(), key=lambda pair: pair[1][0].number
+        ):
+            self._describe(name, spec, finest)
             if (place := self._place(spec)) and name.endswith(place):
-                plates[name.removesuffix(place).strip("/")].append(place)
-        for name, places in plates.items():
-            _describe_plate(root[name] if name else root, places)
+                source = self._aligned.lead._refs[spec.number].where
+                plates[name.removesuffix(place).strip("/")][place] = source
+        for name, sources in plates.items():
+            for well, attributes in _plate_metadata(sources).items():
+                self._draft.create_group(f"{name}/{well}".strip("/"), _ome(**attributes))
 
-    def _describe(self, group: Any, spec: ArraySpec) -> None:
+    def _describe(self, name: str, spec: ArraySpec, finest: Any) -> None:
         """Add an image's coarser levels, and its metadata."""
         axes = [axis for axis in _ORDER if axis in spec.axes]
         steps = [2 if axis in "yx" else 1 for axis in axes]
-        levels = [group["0"]]
+        levels = [finest]
         while max(levels[-1].shape[-2:]) > _SMALLEST_LEVEL:
             finer = levels[-1]
             shape = [-(-n // step) for n, step in zip(finer.shape, steps, strict=True)]
             level = pyramid.new_level(
-                group, str(len(levels)), axes, shape, finer.chunks, finer.dtype
+                self._draft, f"{name}/{len(levels)}", axes, shape, finer.chunks, finer.dtype
             )
             (pyramid.copy_means if spec.is_averaged else pyramid.copy_nearest)(finer, level, steps)
             levels.append(level)
@@ -99,7 +104,7 @@ class OmeOutput(ZarrOutput):
             ],
         }
         channels = _channels(self._channels, levels[-1], axes.index("c"))
-        group.update_attributes(_ome(multiscales=[multiscale], omero={"channels": channels}))
+        self._draft.create_group(name, _ome(multiscales=[multiscale], omero={"channels": channels}))
 
 
 def _dataset(number: int, scale: np.ndarray, translation: np.ndarray) -> dict[str, Any]:
@@ -124,18 +129,44 @@ def _channels(names: Sequence[str] | None, coarsest: Any, axis: int) -> list[dic
     return result
 
 
-def _describe_plate(plate: Any, places: list[str]) -> None:
-    fields = collections.defaultdict(list)
-    for place in places:
-        row, column, field = place.split("/")
-        fields[row, column].append({"path": field})
-    rows, columns = (
-        sorted(set(names), key=lambda n: (len(n), n)) for names in zip(*fields, strict=True)
-    )
-    wells = []
-    for (row, column), images in fields.items():
-        plate[f"{row}/{column}"].update_attributes(_ome(well={"version": "0.5", "images": images}))
-        indices = {"rowIndex": rows.index(row), "columnIndex": columns.index(column)}
-        wells.append({"path": f"{row}/{column}", **indices})
-    named = {"rows": [{"name": n} for n in rows], "columns": [{"name": n} for n in columns]}
-    plate.update_attributes(_ome(plate={"version": "0.5", **named, "wells": wells}))
+def _plate_metadata(sources: dict[str, Location]) -> dict[str, dict[str, Any]]:
+    """That of the source, less the wells and fields that were not stitched.
+
+    `sources` has each image that was read, by its place. The result is by well; "" is the plate.
+    """
+    fields: dict[str, dict[str, Location]] = collections.defaultdict(dict)
+    for place, source in sources.items():
+        well, field = posixpath.split(place)
+        fields[well][field] = source
+    plate = _stated(next(iter(sources.values())), 3, "plate")
+    plate["wells"] = _entries(plate.get("wells", ()), fields)
+    for entry in plate["wells"]:
+        for axis, name in zip(("row", "column"), entry["path"].split("/"), strict=True):
+            if f"{axis}Index" not in entry:  # as before OME-Zarr 0.4
+                entry[f"{axis}Index"] = _index(plate.setdefault(f"{axis}s", []), name)
+    result = {"": {"plate": plate}}
+    for well, images in fields.items():
+        stated = _stated(next(iter(images.values())), 1, "well")
+        result[well] = {"well": stated | {"images": _entries(stated.get("images", ()), images)}}
+    return result
+
+
+def _stated(image: Location, above: int, key: str) -> dict[str, Any]:
+    """A copy of what the source says of an image's well or plate."""
+    for _ in range(above):
+        image = image.parent() or image
+    return copy.deepcopy(ome.attributes(image).get(key, {})) | {"version": "0.5"}
+
+
+def _entries(stated: Sequence[dict[str, Any]], paths: Collection[str]) -> list[dict[str, Any]]:
+    """An entry for each path, with whatever the source says of it."""
+    by_path = {str(entry["path"]): entry for entry in stated}
+    return [by_path.get(path, {}) | {"path": path} for path in paths]
+
+
+def _index(lines: list[dict[str, Any]], name: str) -> int:
+    """The position of a row or column. It is added if the plate lacks it."""
+    names = [str(line["name"]) for line in lines]
+    if name not in names:
+        lines.append({"name": name})
+    return [*names, name].index(name)

@@ -1,18 +1,16 @@
 """Where a stitcher's arrays go: into memory, or into a zarr store that appears once it is whole."""
 
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import zarr
 from zarr.codecs import BloscCodec
 
 from gpuload.sources.patches.aligned import AlignedImages
+from gpuload.tools.stitch.draft import Draft
+from gpuload.tools.stitch.workspace import Workspace, marked_unfinished
 
 METADATA = ("zarr.json", ".zarray", ".zgroup")
 CODEC = BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")
@@ -53,18 +51,6 @@ class Output:
         """All chunks are written. After a failure, this may be called again."""
 
 
-def partial_folder(owner: object, beside: Path) -> Path:
-    beside.parent.mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(".partial", f"{beside.name}.", beside.parent))
-    weakref.finalize(owner, _remove_if_empty, folder)
-    return folder
-
-
-def _remove_if_empty(folder: Path) -> None:
-    if folder.is_dir() and not any(folder.iterdir()):
-        folder.rmdir()
-
-
 class ZarrOutput(Output):
     """An array, or a group of arrays."""
 
@@ -75,9 +61,10 @@ class ZarrOutput(Output):
         self._aligned = aligned
         self._overwrite = overwrite
         self._check_target()
-        self.folder = partial_folder(self, path)
-        self._root = self.folder / path.name
-        self._renaming = False
+        self._workspace = Workspace(path.parent, path.name, [path])
+        self.folder = self._workspace.folder
+        self._draft = Draft(self.folder / "result")
+        self._is_complete = False
 
     def __str__(self) -> str:
         return str(self.path)
@@ -99,38 +86,29 @@ class ZarrOutput(Output):
                 )
 
     def create(self, spec: ArraySpec) -> Any:
-        return zarr.create_array(
-            self._root,
-            name=spec.name,
+        return self._draft.create_array(
+            spec.name or "",
             shape=spec.shape,
             chunks=spec.chunks,
             dtype=spec.dtype,
             compressors=CODEC,
             dimension_names=spec.axes,
-            overwrite=True,  # what an interrupted `close` has left
         )
 
     def _finish(self) -> None:
         """Add what the store needs beside its arrays."""
 
     def publish(self) -> None:
-        if self._root.exists() or not self._renaming:  # or else an interrupt came just after it
+        if not self._is_complete:
             self._finish()
-            self._rename()
-        shutil.rmtree(self.folder)
-
-    def _rename(self) -> None:
-        """Move the result to `path`. If that fails, the store that was there is put back."""
-        try:
-            self._check_target()
-        except FileExistsError as error:
-            raise FileExistsError(f"{error}. The result is in {self._root}") from None
-        replaced = self.folder / f"{self.path.name}.replaced"
-        self._renaming = self._root.exists()
-        try:
-            if os.path.lexists(self.path):
-                os.rename(self.path, replaced)
-            os.rename(self._root, self.path)
-        finally:
-            if os.path.lexists(replaced) and not os.path.lexists(self.path):
-                os.rename(replaced, self.path)
+            self._draft.complete()
+            self._is_complete = True
+        if not self._workspace.is_published:
+            with self._workspace.turn():
+                due = {}
+                if self._draft.folder.exists():  # or else an error came just after its renaming
+                    self._check_target()
+                    due[self.path] = self._draft.folder
+                with marked_unfinished([self.path]):
+                    self._workspace.swap(due)
+        self._workspace.delete()

@@ -8,6 +8,7 @@ import numcodecs
 import numpy as np
 import zarr
 
+from gpuload.tools.stitch.draft import Draft
 from gpuload.tools.stitch.outputs import CODEC
 
 
@@ -30,7 +31,7 @@ class Transposed:
 
 
 def new_level(
-    group: Any,
+    draft: Draft,
     name: str,
     axes: Sequence[str],
     shape: Sequence[int],
@@ -38,18 +39,12 @@ def new_level(
     dtype: Any,
 ) -> Any:
     options: dict[str, Any] = {"compressors": CODEC, "dimension_names": axes}
-    if group.metadata.zarr_format == 2:
+    if draft.version == 2:
         nested = {"name": "v2", "separator": "/"}
         options = {"compressors": numcodecs.Blosc("zstd", 1), "chunk_key_encoding": nested}
     chunks = [min(step, length) for step, length in zip(chunks, shape, strict=True)]
-    return group.create_array(
-        name,
-        shape=shape,
-        chunks=tuple(chunks),
-        dtype=dtype,
-        fill_value=0,
-        overwrite=True,
-        **options,
+    return draft.create_array(
+        name, shape=shape, chunks=tuple(chunks), dtype=dtype, fill_value=0, **options
     )
 
 

@@ -1,7 +1,6 @@
 """`gl.stitch`."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -20,10 +19,8 @@ from gpuload.common.options import (
 from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.core.source import Source
 from gpuload.sources.patches.aligned import AlignedImages
-from gpuload.sources.patches.source import Patches
 from gpuload.storage import paths
 from gpuload.tools.stitch.blender import Blender
-from gpuload.tools.stitch.cells import with_tile_axes
 from gpuload.tools.stitch.ome_image import OmeOutput
 from gpuload.tools.stitch.ome_label import LabelOutput
 from gpuload.tools.stitch.outputs import Output, ZarrOutput
@@ -40,24 +37,11 @@ class Stitcher:
         path: The store, or None.
     """
 
-    def __init__(
-        self,
-        source: Patches,
-        tiles: np.ndarray,
-        output: Output,
-        blend: str,
-        dtype: Any,
-        budget: int,
-        passes: int,
-    ) -> None:
-        self.path = getattr(output, "path", None)
-        self._blender = Blender(source, tiles, output, blend, dtype, budget, passes)
-        self.names = self._blender.names
-        self._size = tuple(source._aligned.size.values())
-        self._read_size = source._read_sizes.get(source._aligned.lead_name) or self._size
-        self._output, self._passes = output, passes
+    def __init__(self, blender: Blender) -> None:
+        self._blender, self._output = blender, blender.output
+        self.names = blender.names
+        self.path = getattr(blender.output, "path", None)
         self._writer = Writer()  # its jobs never refer to this stitcher, so dropping it ends them
-        self._warned = False
         self._done = False
 
     @property
@@ -72,8 +56,8 @@ class Stitcher:
         """Blend in a batch's predictions: (B, C, *size) or (B, *size), on any device.
 
         They may also be coarser by a whole factor, scores (B,) or (B, C), or a volume's centre
-        slice. Tiles may come in any order. One that comes more than `passes` times is ignored,
-        with a warning if its prediction differs from its first.
+        slice. Tiles may come in any order. One that comes more than `passes` times is refused,
+        unless it only repeats its single prediction.
 
         It queues a copy on the current stream, and a thread blends and writes. `predictions` may
         be changed as soon as it returns. A wrong shape or dtype raises at once. Wrong values and
@@ -83,42 +67,17 @@ class Stitcher:
             raise ValueError(f"{self._output} is finished, and takes no more tiles")
         names = ["index", "origin", *[name for name in self._blender.place_names if name in batch]]
         tensors = {name: torch.as_tensor(batch[name]).detach() for name in names}
-        tensors["predictions"] = self._tiles(torch.as_tensor(predictions), len(tensors["index"]))
-        self._report_finished()
+        count = len(tensors["index"])
+        tensors["predictions"] = self._blender.tiles(torch.as_tensor(predictions), count)
+        self._writer.collect()
         self._writer.submit(self._blender.add, Download(tensors))
-
-    def _tiles(self, predictions: torch.Tensor, count: int) -> torch.Tensor:
-        """The predictions as (B, C, *spatial), if their shape and dtype fit."""
-        size = self._size
-        tiles = with_tile_axes(predictions.detach(), size, self._read_size)
-        fits = tiles.ndim == len(size) + 2 and len(tiles) == count and tiles.numel()
-        if not fits or tiles.is_complex() or np.mod(size, tiles.shape[2:]).any():
-            raise ValueError(
-                f"the predictions are {tuple(predictions.shape)}, but must be real and as large as "
-                f"the tiles, ({count}, C, {', '.join(map(str, size))}), or coarser by a whole "
-                "factor. If the model drops a margin, read that with gl.patches(read_size=)"
-            )
-        self._blender.expect(tuple(tiles.shape[1:]), tiles.dtype)
-        return tiles
-
-    def _report_finished(self) -> None:
-        """Raise the writer's errors, and give its warning, in the caller's thread."""
-        for differing in self._writer.results():
-            if differing and not self._warned:
-                self._warned = True
-                warnings.warn(
-                    f"sample {differing[0]} already has another prediction in {self._output}, so "
-                    f"the later one is ignored. To average more than {self._passes}, give "
-                    "gl.stitch passes=",
-                    stacklevel=3,
-                )
 
     def close(self) -> None:
         """Finish writing, and give the result its name. It raises while tiles are missing."""
         if self._done:
             return
         self._writer.stop()
-        self._report_finished()
+        self._writer.collect()
         self._blender.publish()
         self._done = True
 
@@ -136,7 +95,7 @@ class Stitcher:
 
     def __repr__(self) -> str:
         added = self._blender.added
-        whole = np.count_nonzero(added == self._passes)
+        whole = np.count_nonzero(added == self._blender.passes)
         return f"<Stitcher: {whole:,} of {len(added):,} tiles for {self._output}>"
 
 
@@ -148,7 +107,7 @@ def stitch(
     channels: Sequence[str] | None = None,
     label: str | None = None,
     passes: int = 1,
-    blend: Blend = "gaussian",
+    blend: Blend | None = None,
     dtype: DTypeLike | None = None,
     memory: int | str = "1GB",
     overwrite: bool = False,
@@ -157,8 +116,7 @@ def stitch(
 
     One image gives an array (*other axes, C, *size's axes), and several give a group of those.
     Overlapping floats are averaged by weight, and of integers the heaviest wins. Where no tile
-    lies, the result is 0. It grows in a ".partial" folder beside `path`, and is renamed once it is
-    whole.
+    lies, the result is 0. It grows in a hidden folder, and is renamed once it is whole.
 
     Args:
         source: From `gl.patches`, at `gl.grid` or at a table; or a split or subset of that.
@@ -167,7 +125,8 @@ def stitch(
         channels: Their names, for `ome`.
         label: Add a label of this name to the OME-Zarr images that were read from `path`.
         passes: Every tile comes this many times, and the predictions are averaged.
-        blend: "gaussian" trusts a tile's middle most, and "mean" all of it alike.
+        blend: "gaussian", the default, trusts a tile's middle most, and "mean" all of it alike.
+            It must be given to average floats into an integer `dtype`, since they may be classes.
         dtype: To store, if not the predictions'. Floats are rounded and clipped to an integer type,
             and NaN is then refused.
         memory: For chunks that wait for more tiles. The rest wait on disk.
@@ -179,12 +138,13 @@ def stitch(
             "stitch needs tiles with fixed places: gl.patches(..., at=gl.grid()), or a part of "
             "those"
         )
-    check_choice("blend", blend, get_args(Blend))
+    if blend is not None:
+        check_choice("blend", blend, get_args(Blend))
     dtype, passes = as_dtype(dtype), check_int("passes", passes)
     budget = parse_bytes(memory, "memory")
     names = None if channels is None else as_names(channels)
     output = _output(fixed[0]._aligned, path, ome, names, label, overwrite)
-    return Stitcher(*fixed, output, blend, dtype, budget, passes)
+    return Stitcher(Blender(*fixed, output, blend, dtype, budget, passes))
 
 
 def _output(

@@ -2,7 +2,7 @@
 
 import collections
 import concurrent.futures
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -44,7 +44,7 @@ class Download:
 class Writer:
     """One thread that runs jobs in order. It ends at `stop`, or once this is dropped.
 
-    A job's result or error is kept until `results` has given it to the caller.
+    A job's error is kept until `collect` has raised it.
     """
 
     def __init__(self) -> None:
@@ -56,14 +56,14 @@ class Writer:
             self._pool = concurrent.futures.ThreadPoolExecutor(1, "gpuload-stitch")
         self._jobs.append(self._pool.submit(job, *arguments))
 
-    def results(self) -> Iterator[Any]:
-        """Yield what finished jobs returned, or raise their error. It waits for a full queue."""
+    def collect(self) -> None:
+        """Forget the finished jobs, or raise the first one's error. It waits for a full queue."""
         while self._jobs and (self._jobs[0].done() or len(self._jobs) >= DEPTH):
             concurrent.futures.wait([self._jobs[0]])  # first, so that Ctrl-C here loses no job
-            yield self._jobs.popleft().result()
+            self._jobs.popleft().result()
 
     def errors(self) -> list[BaseException]:
-        """Those that `results` has yet to raise."""
+        """Those that `collect` has yet to raise."""
         return [error for job in self._jobs if job.done() and (error := job.exception())]
 
     def stop(self) -> None:
