@@ -5,6 +5,7 @@ stream too, but is called from the loop's thread: compiled functions keep state 
 torch 2.11 they fail if called while another thread compiles.
 """
 
+import atexit
 import collections
 import contextlib
 import os
@@ -40,6 +41,8 @@ class _Feed:
         self.queue = queue
         self.stopped = threading.Event()
         self.pid = os.getpid()
+        self.threads: list[threading.Thread] = []
+        _FEEDS.add(self)
 
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return self.gpu.use(self.stream) if self.gpu else contextlib.nullcontext()
@@ -85,11 +88,22 @@ class _Feed:
             batch, nbytes = pytree.to_device(batch, gpu)
             return _Result(batch, ready=gpu and gpu.record()), nbytes
 
-    def stop(self, workers: list[threading.Thread]) -> None:
+    def stop(self) -> None:
         if os.getpid() == self.pid:  # a forked child has none of the threads
             self.stopped.set()
             self.queue.close()
-            threads.join_briefly(workers)
+            threads.join_briefly(self.threads)
+
+
+_FEEDS: weakref.WeakSet[_Feed] = weakref.WeakSet()  # a running thread keeps its feed here
+
+
+@atexit.register
+def _end_all() -> None:
+    feeds = list(_FEEDS)
+    for feed in feeds:
+        feed.stop()
+    threads.end_at_exit([thread for feed in feeds for thread in feed.threads])
 
 
 class PrefetchIterator(Iterator[Any]):
@@ -126,7 +140,9 @@ class PrefetchIterator(Iterator[Any]):
         ]
         for thread in self.threads:
             thread.start()
-        self._stop = weakref.finalize(self, feed.stop, self.threads)
+            feed.threads.append(thread)
+        self._stop = weakref.finalize(self, feed.stop)
+        self._stop.atexit = False  # `_end_all` does that
 
     def __next__(self) -> Any:
         feed = self._feed
@@ -191,10 +207,13 @@ class Prefetcher(contextlib.AbstractContextManager["Prefetcher"]):
         self._current: PrefetchIterator | None = None  # the pass that `next(self)` advances
 
     def __iter__(self) -> PrefetchIterator:
-        if self._current is not None and isinstance(self._iterable, Iterator):
+        is_one_shot = isinstance(self._iterable, Iterator)
+        if self._current is not None and is_one_shot:
             return self._current
         started = PrefetchIterator(self._iterable, self._device.settle(), self._limits)
         self._passes.add(started)
+        if is_one_shot:  # after a `break`, the next loop gets the items that were fetched ahead
+            self._current = started
         return started
 
     def __next__(self) -> Any:
@@ -236,8 +255,8 @@ def prefetch(
 
     Args:
         device: None means CUDA where there is one, else the CPU.
-        depth: How many items to prepare ahead of the loop. A `break` drops them, so a one-shot
-            iterator loses them.
+        depth: How many items to prepare ahead of the loop. To go on with a one-shot iterator after
+            a `break`, loop over the same prefetcher again: it has those items.
         memory: The most memory that those items may take together. One item is always allowed.
         timeout: Raise `TimeoutError` after waiting this many seconds for an item.
     """

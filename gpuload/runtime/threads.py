@@ -1,6 +1,7 @@
-"""The threads that fetch and decode. They start at first use and never delay the program's exit."""
+"""The threads that fetch and decode. They start at first use, and a stalled one blocks no exit."""
 
 import contextlib
+import ctypes
 import queue
 import threading
 import time
@@ -16,6 +17,8 @@ WAITING_THREADS = 16  # for calls that wait on a file system
 REQUESTS_A_CALL = 64  # requests to servers that one call has in flight
 POLL_SECONDS = 0.05
 _JOIN_SECONDS = 0.3
+_EXIT_SECONDS = 20.0  # that the program's exit waits for a call that is computing
+_IDLE_SECONDS = 0.01  # of CPU time in `_JOIN_SECONDS`, below which nothing is computing
 _MAX_REQUESTS = 256  # that all calls together have in flight
 _LOOKUP_SECONDS = 150e-6  # a lookup that takes longer than this is waiting
 _GRACE_SECONDS = 1e-3  # by which lookups may fall behind that rate
@@ -63,6 +66,26 @@ def join_briefly(workers: Sequence[threading.Thread]) -> None:
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in workers:
             thread.join(max(deadline - time.monotonic(), 0))
+
+
+def end_at_exit(workers: Sequence[threading.Thread]) -> None:
+    """End stopped threads that are still in a call, and their helpers.
+
+    A thread that returns from torch while the interpreter shuts down aborts the process. So this
+    waits as long as they compute. Those that only wait are left behind.
+    """
+    owners = [thread.ident or 0 for thread in workers if thread.is_alive()]
+    helpers = [helper for owner in owners for helper in helpers_of(owner)]
+    for each in owners + helpers:  # it is raised at the thread's next line of Python
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(each), ctypes.py_object(SystemExit)
+        )
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while any(thread.is_alive() for thread in workers) or any(each in _OWNERS for each in helpers):
+        used_before = time.process_time()
+        time.sleep(_JOIN_SECONDS)
+        if time.process_time() - used_before < _IDLE_SECONDS or time.monotonic() > deadline:
+            return
 
 
 class _Job:

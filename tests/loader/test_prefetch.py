@@ -119,9 +119,21 @@ def test_next_then_a_loop_loses_nothing():
     assert [next(batches), *batches] == list(range(6))
 
 
-def test_exit_with_a_stalled_iterator_is_quiet():
+def test_a_loop_after_a_break_loses_nothing():
+    batches = gl.prefetch(iter(range(6)), "cpu")
+    assert [*itertools.islice(batches, 2), *batches] == list(range(6))
+
+
+def test_exit_is_quiet_while_threads_are_stalled_or_compute():
     program = """
-import time, gpuload as gl
+import time, torch, gpuload as gl
+def compute(forever):
+    while forever:
+        torch.nn.functional.avg_pool3d(torch.ones(1, 64, 64, 64), 3, 1, 1)
+    return 0
+for batch in gl.Loader(gl.map([0, 0, 1, 1], compute, workers=2), 2, device="cpu"):
+    time.sleep(0.1)
+    break
 batches = iter(gl.prefetch((time.sleep(s) for s in (0, 9999)), "cpu"))
 next(batches)
 """

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpuload.errors import FallbackWarning
+from gpuload.runtime.interrupts import finishing_imports
 from gpuload.transforms.combining.repeat import Repeated
 from gpuload.transforms.compiling import direct, dynamo
 from gpuload.transforms.compiling.common import (
@@ -40,6 +41,8 @@ _eager_devices: set[str] = set()
 
 class Compiled:
     """A compiled transform. `uncompiled` is the same function, run eagerly."""
+
+    _has_run = False
 
     def __init__(self, transform: AnyStep, backend: Backend) -> None:
         self.uncompiled = transform
@@ -73,6 +76,14 @@ class Compiled:
         lacks_tools = _eager_devices and lead.device.type in _eager_devices
         if not lengths or dynamo.DISABLED or lacks_tools:
             return self._run_eagerly(batch, keys)
+        if self._has_run:
+            return self._run(batch, tensors, lengths, keys)
+        with finishing_imports():  # of torch's compiler, which take seconds
+            result = self._run(batch, tensors, lengths, keys)
+        self._has_run = True
+        return result
+
+    def _run(self, batch: Any, tensors: Tensors, lengths: list[int], keys: Tensor) -> Any:
         graph = self._find_graph(tensors, lengths, keys.device)
         try:
             return self._run_graph(graph, batch, tensors, keys)
