@@ -39,7 +39,8 @@ def main(folder, callbacks=(), **options):
     )
     fields = {"image": image, "target": image}
     train = gl.Loader(gl.patches(fields, (32, 32), gl.anywhere(50)), 4, augment, shuffle=True)
-    validation = gl.Loader(gl.patches(fields, (32, 32), gl.anywhere(8, fixed=True)), 4)
+    fixed_patches = gl.patches(fields, (32, 32), gl.anywhere(8, fixed=True))
+    validation = gl.Loader(fixed_patches, 4, world_size="auto")  # the ranks share its samples
 
     saving = ModelCheckpoint(folder, "last", every_n_train_steps=1, enable_version_counter=False)
     trainer = lightning.Trainer(

@@ -13,8 +13,8 @@ _ADVICE = {
     "pin_memory": "batches are always pinned and uploaded to device=, so leave it out",
     "pin_memory_device": "batches are always pinned and uploaded, so pass device=",
     "prefetch_factor": "pass depth=, the number of batches that are kept ready",
-    "persistent_workers": "there are no workers to restart, so leave it out",
-    "worker_init_fn": "there are no workers to seed: draws follow from seed=, so leave it out",
+    "persistent_workers": "leave it out, or pass head_start=True to keep the workers of gl.map",
+    "worker_init_fn": "gl.map seeds its workers for each sample, from seed=, so leave it out",
     "multiprocessing_context": "for processes, use gl.map(dataset, processes=True)",
     "generator": "pass seed=",
     "batch_sampler": "pass sampler=gl.sampler(group=..., balance=...)",
@@ -22,7 +22,7 @@ _ADVICE = {
     "num_replicas": "pass world_size=",
 }
 _SAMPLERS = {
-    "DistributedSampler": "the loader divides samples among ranks by itself, so leave it out",
+    "DistributedSampler": "the loader divides samples among ranks: pass world_size='auto'",
     "RandomSampler": "pass shuffle=True, and for num_samples, sampler=gl.sampler(steps=...)",
     "SequentialSampler": "that is the default, so leave it out",
     "SubsetRandomSampler": "use gl.subset(source, indices) with shuffle=True",

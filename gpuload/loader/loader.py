@@ -53,7 +53,9 @@ class Loader:
             augmentation. None draws one from torch's generator, and rank 0's is used.
         device: None means CUDA where there is one, else the CPU.
         drop_last: Leave out the tail of an epoch that does not fill a batch on every rank.
-        rank, world_size: From `torch.distributed` unless given.
+        rank, world_size: From `torch.distributed` unless given. Under several ranks, a loader that
+            does not shuffle needs `world_size`: "auto" shares the samples among the ranks, and 1
+            gives this rank all of them.
         sampler: From `gl.sampler`, for weights, balance, groups, or a fixed number of steps.
         depth, memory, timeout: As in `gl.prefetch`.
         head_start: Load the next epoch's first batch before this epoch ends. By default that is
@@ -78,7 +80,7 @@ class Loader:
         device: DeviceLike = None,
         drop_last: bool = False,
         rank: int | None = None,
-        world_size: int | None = None,
+        world_size: ranks.WorldSize = None,
         *,
         sampler: Rule | None = None,
         depth: int = 2,
@@ -118,7 +120,7 @@ class Loader:
         self._drop_last = bool(drop_last)
         self._seed = None if seed is None else operator.index(seed)
         rank, ranks_found = ranks.resolve(rank, world_size)
-        self._may_join = world_size is None and ranks_found == 1
+        self._may_join = world_size in (None, "auto") and ranks_found == 1
         order, settings = self._make_order(rank, ranks_found)
         details = functools.partial(tree.hashed_details, self._source)
         self._sampler = Sampler(order, settings, self._source.identity, details)
@@ -160,6 +162,13 @@ class Loader:
         samples, described = rule.bind(
             self._source, self._shuffle, global_batch_size, self._drop_last
         )
+        # This comes before the seed's broadcast, which would hang if only one rank were here.
+        if world_size > 1 and not samples.shuffle and self._given["world_size"] is None:
+            raise ValueError(
+                f"this loader does not shuffle, and there are {world_size} ranks: pass "
+                "world_size='auto' if all of them run it and share its samples, or world_size=1 "
+                "to give this rank every sample"
+            )
         seed = self._seed
         if seed is None:
             is_random = self._shuffle or bool(described.keys() - {"steps"})
@@ -168,6 +177,7 @@ class Loader:
         order = RankOrder(samples, length, self.batch_size, seed, self._drop_last, rank, world_size)
         if order.steps() == 0:
             raise self._no_batch(world_size)
+        order.check_repeats()
         settings: dict[str, Any] = {"length": count, "shuffle": self._shuffle}
         if described:
             settings["sampler"] = described
@@ -227,6 +237,7 @@ class Loader:
         if order.steps(start.position) == 0:  # resumed within a tail that is dropped
             sampler.set_epoch(start.epoch + 1)
             return
+        order.check_repeats(start.position)
         if repeats := order.repeats(start.position):
             warnings.warn(
                 f"{repeats} samples are repeated in this epoch, so that each of {order.world_size} "

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import random
 import signal
 import sys
 import threading
@@ -15,6 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpuload.runtime import threads
@@ -51,10 +53,23 @@ def _serve(function: Callable[..., Any], connection: Any, parent: int, from_main
             connection.send_bytes(_reply(function, connection.recv_bytes()))
 
 
+def _seed_generators(key: int) -> None:
+    """Forked workers would all draw the same numbers.
+
+    The three libraries have the same algorithm, so each gets its seed in another form.
+    """
+    bits = key % 2**64
+    random.seed(bits)
+    np.random.seed([*divmod(bits, 2**32), 0])
+    torch.default_generator.manual_seed(bits)  # `torch.manual_seed` also visits every GPU
+
+
 def _reply(function: Callable[..., Any], request: bytes) -> bytes:
     # Plain pickle, since multiprocessing's would keep a file open for each tensor.
     try:
-        return pickle.dumps((function(*pickle.loads(request)), None))
+        key, arguments = pickle.loads(request)
+        _seed_generators(key)
+        return pickle.dumps((function(*arguments), None))
     except Exception as error:
         trace = traceback.format_exc()
         error.add_note(f"In the worker process:\n{trace}")
@@ -128,10 +143,11 @@ class Workers:
         self._finalizers.append(worker.end)
         return worker
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, key: int, *arguments: Any) -> Any:
+        """Call the function in a worker, whose global random generators are seeded by `key`."""
         if self._runs_inline():
             return self._function(*arguments)
-        request = pickle.dumps(arguments)
+        request = pickle.dumps((key, arguments))
         idle = self._idle
         try:
             worker = idle.get_nowait()

@@ -54,6 +54,24 @@ class RankOrder:
         """How many samples must come twice, so that no rank has an empty batch."""
         return self._shortfall(start) + self.global_order.repeats(self.world_size)
 
+    def check_repeats(self, start: int = 0) -> None:
+        """An order that is not shuffled may be for a metric, where no sample may count twice."""
+        if self.global_order.shuffle or not (repeats := self.repeats(start)):
+            return
+        if start:
+            remedy = "Resume with the state's batch size and ranks, or call set_epoch"
+        else:
+            remedy = (
+                "Pass world_size=1 to give a rank every sample, drop_last=True to leave out the "
+                "last few, or shuffle=True for training"
+            )
+        if self._shortfall(start) and self.length - start > self.world_size:
+            remedy += ". A batch_size of 2 or more needs no repeats"
+        raise ValueError(
+            f"{repeats} samples would count twice, since each of {self.world_size} ranks needs a "
+            f"sample at every step. {remedy}"
+        )
+
     def specs(self, start: Cursor, *, keyed: bool = False) -> Iterator[BatchSpec]:
         """The rest of an epoch. Only if `keyed` are there keys for a transform."""
         count = self.steps(start.position)

@@ -45,7 +45,7 @@ class EpochOrder:
 
     def __init__(self, count: int, shuffle: bool) -> None:
         self.period = count  # the positions in a cycle, which is an epoch unless steps= is given
-        self._shuffle = shuffle
+        self.shuffle = shuffle
 
     def indices(self, seed: np.ndarray, positions: np.ndarray) -> np.ndarray:
         indices = np.empty_like(positions)
@@ -54,7 +54,7 @@ class EpochOrder:
         return indices
 
     def _within_cycle(self, key: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        return permute(offsets, self.period, key) if self._shuffle else offsets
+        return permute(offsets, self.period, key) if self.shuffle else offsets
 
     def source_keys(self, seed: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The keys that decide the crops."""
@@ -123,7 +123,7 @@ class GroupedOrder(EpochOrder):
 
     def _batches(self, key: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each step's group, and its start and size among that group's shuffled samples."""
-        if self._shuffle:
+        if self.shuffle:
             steps = permute(steps, self.period // self.global_batch_size, key)
         group = self._first_step.searchsorted(steps, "right") - 1
         number = steps - self._first_step[group]
@@ -142,7 +142,7 @@ class GroupedOrder(EpochOrder):
         steps, within_step = np.divmod(offsets, self.global_batch_size)
         groups, start, size = self._batches(key, steps)
         slots = start + within_step % size
-        if self._shuffle:
+        if self.shuffle:
             for group, rows in _by_label(groups):
                 group_key = random.fold(key, -1 - group)
                 slots[rows] = permute(slots[rows], int(self._counts[group]), group_key)

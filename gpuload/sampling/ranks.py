@@ -1,6 +1,7 @@
 """This process's rank, and a seed that all ranks agree on."""
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -8,15 +9,19 @@ import torch.distributed as dist
 from gpuload.common.options import check_int
 from gpuload.runtime.device import Cuda
 
+WorldSize = int | Literal["auto"] | None
+
 
 def _distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def resolve(rank: int | None, world_size: WorldSize) -> tuple[int, int]:
     """The rank and the world size, from `torch.distributed` unless they are given."""
-    if world_size is None:
+    if world_size is None or world_size == "auto":
         world_size = dist.get_world_size() if _distributed() else 1
+    elif isinstance(world_size, str):
+        raise ValueError(f"world_size={world_size!r} must be a number of ranks, or 'auto'")
     world_size = check_int("world_size", world_size)
     if rank is None:
         if world_size > 1 and not _distributed():

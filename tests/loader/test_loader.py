@@ -149,6 +149,32 @@ def test_ranks_take_equal_steps_and_share_each_sample_once(length, batch_size, w
     assert bool(caught) == (len(seen) > length)
 
 
+@pytest.mark.parametrize("batch_size", [1, 2, 3])
+@pytest.mark.parametrize("length", [3, 4, 5, 8, 13])
+def test_ranks_that_do_not_shuffle_never_count_a_sample_twice(length, batch_size):
+    def epochs():
+        options = {"shuffle": False, "world_size": 4}
+        return [epoch(numbers(length, batch_size, rank=rank, **options)) for rank in range(4)]
+
+    if length < 4 or (batch_size == 1 and length % 4):
+        with pytest.raises(ValueError, match=r"count twice.*world_size=1.*drop_last=True"):
+            epochs()
+    else:
+        steps = zip(*epochs(), strict=True)
+        assert [n for step in steps for batch in step for n in batch] == list(range(length))
+
+
+def test_repeats_are_refused_for_a_small_group_and_for_the_rest_of_an_epoch():
+    options = {"shuffle": False, "rank": 0, "world_size": 4}
+    with pytest.raises(ValueError, match=r"^2 samples would count twice"):
+        numbers(10, 2, sampler=gl.sampler(group=[0] * 8 + [1] * 2), **options)
+    alone, shared = numbers(13, 11, shuffle=False), numbers(13, 3, **options)
+    next(iter(alone))
+    shared.load_state_dict(alone.state_dict())
+    with pytest.raises(ValueError, match=r"count twice.*set_epoch"):
+        epoch(shared)
+
+
 def test_drop_last():
     assert [len(batch) for batch in epoch(numbers(11, 4, drop_last=True))] == [4, 4]
 
@@ -243,6 +269,7 @@ def test_leaving_the_block_ends_a_live_iterator(source):
         ({"transform": [T.standardize()]}, "T.compose"),
         ({"rank": 2, "world_size": 2}, "rank=2"),
         ({"rank": 0, "world_size": 2, "shuffle": True}, "seed="),
+        ({"world_size": "all"}, "'auto'"),
         ({"depth": 0}, "depth"),
     ],
 )

@@ -21,14 +21,22 @@ ENVIRONMENT = os.environ | {
 }
 ONE_RUN = "import gpuload, torch.distributed.run; torch.distributed.run.main()"
 RANKS = """
-import json, torch, torch.distributed as dist, gpuload as gl
+import json, unittest, torch, torch.distributed as dist, gpuload as gl
 torch.seed()
 source = gl.patches(torch.arange(900.0).view(30, 30), (2, 2), gl.anywhere(25))
 early = gl.Loader(source, 5, shuffle=True)
+shared, untold = gl.Loader(range(10), 2, world_size="auto"), gl.Loader(range(10), 2)
 dist.init_process_group()
+if dist.get_rank() == 0:  # none of these may wait for the other ranks
+    assert torch.cat(list(gl.Loader(range(10), 2, world_size=1))).tolist() == list(range(10))
+    groups = gl.sampler(group=[0, 1] * 5)
+    for use in (lambda: list(untold), lambda: gl.Loader(range(10), 2, sampler=groups)):
+        with unittest.TestCase().assertRaisesRegex(ValueError, "world_size='auto'.*world_size=1"):
+            use()
+gl.Loader(range(10), 2, sampler=gl.sampler(weights=range(10)))  # its order is random
 loaders = {"early": early, "train": gl.Loader(source, 5, shuffle=True)}
 seen = {}
-for name, loader in (loaders | {"validation": gl.Loader(range(10), 2)}).items():
+for name, loader in (loaders | {"validation": shared}).items():
     steps, states = [], []
     for batch in loader:
         dist.all_reduce(torch.ones(1))  # it would hang if a rank took a step more
@@ -131,8 +139,8 @@ from gpuload.runtime.processes import Workers
 def stall(holding_the_gil):
     os.write(1, b"%d\\n" % os.getpid())
     ctypes.PyDLL(None).sleep(99) if holding_the_gil else time.sleep(99)
-threading.Thread(target=Workers(stall), args=[False]).start()
-Workers(stall)(True)
+threading.Thread(target=Workers(stall), args=[0, False]).start()
+Workers(stall)(0, True)
 """
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as parent:
         workers = [int(parent.stdout.readline()) for _ in range(2)]
@@ -231,13 +239,14 @@ def test_lightning_finishes_an_epoch_that_max_steps_cut_short(tmp_path, last_lim
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.1)
 
-    def loader():
-        return gl.Loader(range(12), 3, shuffle=True, seed=0, device="cpu")
+    def loader(seed):
+        return gl.Loader(range(12), 3, shuffle=True, seed=seed, device="cpu")
 
     path = tmp_path / "last.ckpt"
-    for limit in [*({"max_steps": step} for step in (2, 3, 6)), last_limit]:
+    limits = [{"max_steps": 2}, {"max_steps": 3}, {"max_epochs": 1}, {"max_steps": 6}, last_limit]
+    for seed, limit in enumerate(limits):  # a checkpoint brings the first run's seed
         trainer = lightning.Trainer(accelerator="cpu", barebones=True, **limit)
-        trainer.fit(Model(), loader(), ckpt_path=path if path.exists() else None)
+        trainer.fit(Model(), loader(seed), ckpt_path=path if path.exists() else None)
         trainer.save_checkpoint(path)
-    unbroken = loader()
+    unbroken = loader(0)
     assert seen == [(epoch, batch.tolist()) for epoch in range(3) for batch in unbroken]

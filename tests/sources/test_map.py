@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import random
 import threading
 
 import numpy as np
@@ -39,6 +40,22 @@ def test_filtered_rows_are_mapped(processes, device):
     assert column(again, "seed") == column(found, "seed")
     assert len(set(column(found, "seed"))) == 10
     assert not multiprocessing.active_children()
+
+
+def test_each_sample_in_a_worker_has_random_state_of_its_own():
+    def draw(sample):
+        drawn = [np.random.rand(), random.random(), torch.rand((), dtype=torch.float64).item()]
+        return {"drawn": np.append(sample["drawn"] if sample else [], drawn)}
+
+    def two_epochs(workers):
+        inner = gl.map([None] * 6, draw, workers=workers, processes=True)
+        source = gl.map(inner, draw, workers=workers, processes=True)
+        with gl.Loader(source, 3, seed=0, device="cpu") as loader:
+            return torch.cat([batch["drawn"] for _ in range(2) for batch in loader])
+
+    drawn = two_epochs(2)
+    assert len(drawn.unique()) == 2 * 6 * 6
+    assert drawn.equal(two_epochs(1))
 
 
 def test_a_rank_maps_only_its_own_samples_and_on_several_threads():

@@ -90,6 +90,11 @@ class Map(Wrapper):
     def _inner_depth(self) -> int:
         return tree.depth(self._inner, Stream.SEED)
 
+    @lazy_property
+    def _inner_maps(self) -> int:
+        """It tells this map from those inside it, which get the same keys."""
+        return len(_maps(self._inner))
+
     def _partition(self, by: tuple[str, ...]) -> Partition:
         if not isinstance(self._inner, DatasetSource):
             return super()._partition(by)
@@ -107,7 +112,9 @@ class Map(Wrapper):
         """The function's results as they are, which is also how an outer `gl.map` gets them."""
         fetched_here = self._dataset is None
         items = self._inner._samples(indices, keys, reader) if fetched_here else indices.tolist()
-        seeds = random.below(stream_keys(keys, Stream.SEED, self._inner_depth), 2**32).tolist()
+        own_keys = stream_keys(keys, Stream.SEED, self._inner_depth)
+        seeds = random.below(own_keys, 2**32).tolist()
+        worker_keys = random.fold(own_keys, self._inner_maps).tolist()
         reader.turn.wait_for_earlier()
         gpu = reader.gpu
         stream = gpu and gpu.current_stream()
@@ -118,6 +125,8 @@ class Map(Wrapper):
             try:
                 # On the batch's stream, the function's CUDA work is ordered with the batch's own.
                 with gpu.use(stream) if gpu else contextlib.nullcontext():
+                    if isinstance(self._call, Workers):
+                        return self._call(worker_keys[row], items[row], seeds[row])
                     return self._call(items[row], seeds[row])
             except Exception as error:
                 if self._max_failures is not None:
@@ -203,7 +212,7 @@ def map(
             only fetches the samples.
         workers: How many calls run at once. The default is the number of cores that this rank has.
         processes: Use processes, for a function that holds the GIL. Samples and results are
-            pickled.
+            pickled. Before each sample, its key seeds `numpy.random`, torch and `random`.
         on_error: "raise", or "replace" a failed sample by one that its key chooses.
         max_failures: With "replace", how many distinct samples may fail on this rank. A float is a
             fraction of the source.

@@ -55,7 +55,7 @@ class Trials:
         array = self._arrays[0]
         size = {f"axis {i}": n for i, n in enumerate(_window(array))}
         source = patches(images(array, axes=list(size)), size, anywhere(steps * _BATCH_SIZE))
-        return Loader(source, _BATCH_SIZE, seed=0, **options)
+        return Loader(source, _BATCH_SIZE, seed=0, world_size=1, **options)
 
     def _steps(self) -> int:
         return int(np.clip(self._seconds / self._batch_seconds, 3, 24))
