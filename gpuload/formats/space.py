@@ -66,15 +66,15 @@ class Space(NamedTuple):
                     "pass unit='mm', 'um' or 'nm'"
                 )
 
-    def with_sizes(self, micrometres: Mapping[str, float]) -> "Space":
+    def with_sizes(self, sizes: Mapping[str, float], unit: str) -> "Space":
         """With these voxel sizes. The image starts as many voxels from the origin as before."""
-        factors = {a: size / (self.scale.get(a) or size) for a, size in micrometres.items()}
+        factors = {a: size / (self.scale.get(a) or size) for a, size in sizes.items()}
 
         def convert(starts: Any) -> Any:
             return starts and {a: start * factors.get(a, 1) for a, start in starts.items()}
 
-        scale = {**self.scale, **micrometres}
-        units = {**self.units, **dict.fromkeys(micrometres, "micrometer")}
+        scale = {**self.scale, **sizes}
+        units = {**self.units, **dict.fromkeys(sizes, unit)}
         return Space(scale, convert(self.translation), units, self.further, convert(self.position))
 
     def renamed(self, names: Mapping[str, str]) -> "Space":

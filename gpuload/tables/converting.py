@@ -9,7 +9,7 @@ import torch
 from gpuload.tables.arrow import pa, pc
 from gpuload.tables.column import Column
 
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
+MISSING_WORDS = ["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"]
 # What a spreadsheet shows where a formula has failed, such as "#DIV/0!", "#WERT!" or "Err:502".
 _FORMULA_ERROR = r"#[\p{Lu}¡¿][\p{Lu}\d/_]+[!?]|#N/?[VDB]|Err:\d{3}"
 _ASCII_OR_FULL_WIDTH = r"[ -~−\x{ff01}-\x{ff5e}]*"
@@ -134,7 +134,7 @@ def _with_nulls(text: Any) -> Any:
         # NFKC of any other cell would make 102 of "10²".
         narrowed = pc.utf8_normalize(text, "NFKC")
         text = pc.if_else(_matches(text, _ASCII_OR_FULL_WIDTH), narrowed, text)
-    missing = pc.is_in(pc.ascii_lower(text), pa.array(_MISSING, text.type))
+    missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS, text.type))
     missing = pc.or_(missing, _matches(text, _FORMULA_ERROR))
     return pc.if_else(missing, pa.scalar(None, text.type), text)
 

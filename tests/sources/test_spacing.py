@@ -107,6 +107,12 @@ def test_a_spacing_needs_its_unit_unless_the_file_is_in_micrometres(tmp_path):
     with pytest.raises(ValueError, match="voxel size in mm, so spacing= needs unit="):
         gl.patches(scan, (1, 1, 1), gl.grid(), spacing=3)
     assert len(gl.patches(scan, (1, 1, 1), gl.grid(), spacing=3, unit="mm")) == NOISE.size // 27
+    with pytest.raises(ValueError, match="needs unit="):
+        gl.images(scan, spacing={"z": 2.5})
+    told = gl.images(LABELS, spacing={"y": 2, "x": 2}, unit="mm")
+    assert told[0].spacing == {"y": 2000, "x": 2000}
+    with pytest.raises(ValueError, match="needs unit="):
+        gl.patches(told, (4, 4), gl.grid(), spacing=1)
 
 
 def test_a_coarser_mask_with_a_voxel_size_follows():

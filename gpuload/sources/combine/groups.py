@@ -15,8 +15,7 @@ from gpuload.sources.core.builtin import BuiltinSource
 from gpuload.sources.images import match_names
 from gpuload.sources.images.collection import Images
 from gpuload.tables.column import Column, joint_groups
-
-_UNKNOWN = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>")
+from gpuload.tables.converting import MISSING_WORDS
 
 
 def check_no_cohort(fields: Iterable[Images]) -> None:
@@ -49,7 +48,7 @@ def check_names(name: str, column: Column) -> None:
     if column.labels is not None:
         for label in column.take(column.groups()[1]):
             spellings[_plain(str(label))].append(label)
-    unknown = [label for plain in _UNKNOWN for label in spellings.get(plain, ())]
+    unknown = [label for plain in MISSING_WORDS for label in spellings.get(plain, ())]
     if unknown or column.absent().any():
         what = repr(unknown[0]) if unknown and unknown[0] else "empty"
         raise ValueError(

@@ -253,8 +253,10 @@ class Images:
                     f"spacing[{axis!r}] is {size!r} for {image.array.name}, but must be a number "
                     "above 0, or a column of table="
                 )
-            sizes[axis] = float(size) * check_unit(self._options.unit)
-        return image._replace(space=image.space.with_sizes(sizes)) if sizes else image
+            sizes[axis] = float(size)
+        if (unit := self._options.unit) is None:
+            image.space.check_micrometres(sizes, image.array.name)
+        return image._replace(space=image.space.with_sizes(sizes, unit or "um")) if sizes else image
 
     def coarser_levels(self, index: int) -> list[Image]:
         """The rest of an image's pyramid, with its statistics. None if `level=` has chosen one."""
@@ -306,7 +308,7 @@ def images(
     table: tables.TableLike | None = None,
     image: str | Sequence[str] | None = None,
     spacing: Mapping[str, float | str] | None = None,
-    unit: Unit = "um",
+    unit: Unit | None = None,
     statistics: stored_stats.Scope | None = None,
     statistics_file: str | os.PathLike[str] | None = None,
     dtype: DTypeLike | None = None,
@@ -330,7 +332,7 @@ def images(
             one with a usual name, such as "slide", or else the only one that fits.
         spacing: The voxel size by axis, in place of what the files say. The name of a column gives
             each image its own, and an empty cell there leaves it to the file.
-        unit: Of `spacing`: "um", "nm" or "mm".
+        unit: Of `spacing`: "um", "nm" or "mm". It is needed if the file is not in micrometres.
         statistics: Add stored statistics to each batch, such as "image_mean" of shape (B, C).
             Choose those of the "dataset", the "image" (also called "fov") or the "timepoint".
         statistics_file: A file that `gl.stats` wrote, to take them from. The default is
@@ -358,7 +360,7 @@ def images(
     label = None if label is None else str(label)
     axes = None if axes is None else axis_names(axes)
     dtype = None if dtype is None else dtypes.checked_dtype(dtype)
-    check_unit(unit)
+    check_unit(unit or "um")
     if not isinstance(spacing, Mapping | None):
         raise TypeError(f"spacing={spacing!r} must name its axes, such as {{'y': 0.5, 'x': 0.5}}")
     sizes = spacing and dict(zip(axis_names(spacing), spacing.values(), strict=True))

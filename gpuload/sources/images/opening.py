@@ -40,7 +40,7 @@ class Options(NamedTuple):
     side_file: stored_stats.SideFile | None
     dtype: np.dtype | None = None
     spacing: Mapping[str, float | str] | None = None  # a number in `unit`, or a column's name
-    unit: str = "um"
+    unit: str | None = None
 
 
 class _Stored(NamedTuple):
