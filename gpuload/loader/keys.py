@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuload import random
-
 
 def takes_keys(transform: Any) -> bool:
     """Whether it has a second parameter that is required, or is named `keys`."""
@@ -30,19 +28,9 @@ def takes_keys(transform: Any) -> bool:
 
 
 def keys_for(batch: Any, keys: Tensor, transform: Any) -> Tensor:
-    """A key for each sample. A collate function may make several of an item, or leave some out."""
+    """A key for each sample of the batch, if the transform is one of gpuload's."""
     if "gpuload.transforms" not in sys.modules:  # importing it would only cost time
         return keys
-    from gpuload.transforms.combining.repeat import Repeated
-    from gpuload.transforms.running.transform import Transform, leading_tensor, uncompiled
-    from gpuload.transforms.steps.tuples import as_dict
+    from gpuload.transforms.combining.sample_keys import sample_keys
 
-    transform = transform.transform if isinstance(transform, Repeated) else transform
-    if not isinstance(pipeline := uncompiled(transform), Transform):
-        return keys
-    count = len(leading_tensor(as_dict(batch), pipeline))
-    if count == len(keys):
-        return keys
-    samples = torch.arange(count, device=keys.device)
-    items = samples * len(keys) // count
-    return random.fold(keys[items], samples - (items * count + len(keys) - 1) // len(keys))
+    return sample_keys(batch, keys, transform)
