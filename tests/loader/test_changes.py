@@ -92,6 +92,20 @@ def test_a_changed_file_is_seen(tmp_path, monkeypatch, settling_ns, shards, old,
     assert values(loader) == {new}
 
 
+@pytest.mark.usefixtures("settled")
+@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("test", [None, lambda values: values > values.mean()])
+def test_patches_follow_a_changed_mask(tmp_path, stored, test):
+    first = np.eye(4, dtype="u1")
+    mask = zarr.create_array(tmp_path, data=first) if stored else first.copy()
+    images = gl.images(tmp_path if stored else mask, axes="yx")
+    at = gl.anywhere(8, mask="image", test=test) if test else gl.foreground("image", 8, share=1)
+    loader = gl.Loader(gl.patches(images, (1, 1), at), 4, seed=0, device="cpu")
+    assert values(loader) == {1}
+    mask[:] = first[::-1] * 2
+    assert values(loader) == {2}
+
+
 def test_a_changed_file_on_a_server_is_seen(tmp_path):
     array = zarr.create_array(tmp_path / "a", data=np.ones((4, 12), "u1"), chunks=(4, 4))
     with servers.serve(tmp_path) as server:

@@ -15,13 +15,15 @@ from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
 from gpuload.common.segments import c_strides, changes, expand, starts
-from gpuload.formats.array import Array
+from gpuload.formats.array import Array, ReadMode
+from gpuload.formats.single_file import SingleFileArray
 from gpuload.reading.plan.locate import UNSTORED
 from gpuload.reading.plan.pieces import split_windows
 from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.reader import Reader
 from gpuload.sources.core.resample import Grids, resample
+from gpuload.storage.location import LocalPath
 
 
 class PatchWindows(NamedTuple):
@@ -205,6 +207,29 @@ def version_of(patches: UnreadPatches) -> int | None:
             return None
         parts += [written.tobytes(), *at.files.cache_keys(at.file[written], at.offset[written])]
     return hash(tuple(parts))
+
+
+def array_version(array: Array) -> Hashable | None:
+    """It differs after any change of the array's values. None where one could go unnoticed."""
+    if array.mode is ReadMode.BY_WINDOW:
+        return None
+    if isinstance(array, SingleFileArray) and array.anchor:  # quick, for a great many files
+        extent = LocalPath(array.anchor).find()
+        return extent and extent.file.version
+    if 0 in array.shape:
+        return ()
+    if array.ndim == 0:
+        return None
+    return version_of(unread_rows(array, np.zeros(1, np.int64), array.shape))
+
+
+def unread_rows(array: Array, rows: np.ndarray, size: tuple[int, ...]) -> UnreadPatches:
+    """A patch of `size` from each of these rows on."""
+    axes = tuple(map(str, range(array.ndim)))
+    corners = np.zeros((len(rows), array.ndim), np.int64)
+    corners[:, 0] = rows
+    inputs = [(array, patch_windows(axes, (0,), axes, size))] * len(rows)
+    return UnreadPatches(inputs, corners, (1, *size), [None] * len(rows), array.dtype)
 
 
 def _array_id(array: Array) -> Hashable:

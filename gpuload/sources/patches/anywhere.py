@@ -51,6 +51,10 @@ class RandomPlaces(Places):
     def details(self) -> Details:
         return {} if self.mask is None else {"masks": self.mask.images.describe}
 
+    def refresh(self) -> None:
+        if self.mask is not None:
+            self.mask.refresh()
+
     def restricted_to(self, kept: np.ndarray) -> Places:
         """The number of patches shrinks in proportion."""
         count = max(round(self._count * kept.mean()), 1)
@@ -201,11 +205,12 @@ class ForegroundPlaces(RandomPlaces):
         raise ValueError(f"{self} found no foreground in any of {len(self.pool):,} images")
 
     def _foreground(self, mask: ForegroundMask, number: int, turn: Turn) -> np.ndarray:
-        if self._voxels.get(number) is None:
+        key = mask.cache_key(number)
+        if self._voxels.get(key) is None:
             turn.wait_for_earlier()  # an earlier batch may be scanning the same mask
-        if (voxels := self._voxels.get(number)) is None:
+        if (voxels := self._voxels.get(key)) is None:
             voxels = _sample_foreground(mask, number)
-            self._voxels.put(number, voxels, voxels.nbytes)
+            self._voxels.put(key, voxels, voxels.nbytes)
         return voxels
 
 

@@ -1,12 +1,13 @@
 """A mask that tells foreground from background, at the images' resolution or a coarser one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from gpuload.runtime.lru import Lru
 from gpuload.runtime.turns import Turn
+from gpuload.sources.core.unread import array_version
 from gpuload.sources.images import overlay, scan
 from gpuload.sources.images.collection import Images, images
 from gpuload.sources.images.discover import ImagesLike
@@ -34,6 +35,7 @@ class ForegroundMask:
         self._aligned = aligned
         self._test = test
         self._wholes = Lru(_WHOLE_CACHE_BYTES)
+        self.refresh()
         if isinstance(mask, str) and mask in aligned.fields:
             mask = aligned.fields[mask]
         elif isinstance(mask, str) and not set("./*") & set(mask):  # it is no path either
@@ -52,6 +54,18 @@ class ForegroundMask:
 
     def image(self, number: int) -> Image:
         return overlay.lay_over(self._images[self._partners[number]], self._aligned.lead[number])
+
+    def refresh(self) -> None:
+        """Check each mask for changes at its next use."""
+        self._cache_keys: dict[int, Hashable] = {}
+
+    def cache_key(self, number: int) -> Hashable:
+        """For what is kept of a mask. After `refresh`, it differs if the mask may have changed."""
+        keys = self._cache_keys
+        if number not in keys:
+            version = array_version(self._images[self._partners[number]].array)
+            keys.setdefault(number, (number, object() if version is None else version))
+        return keys[number]
 
     def lengths(self, number: int) -> tuple[np.ndarray, np.ndarray]:
         """The lengths of a mask, and those of its image."""
@@ -117,14 +131,15 @@ class ForegroundMask:
         lengths = self.lengths(number)[0]
         if lengths.prod() * len(self.image(number).channels) > _MAX_WHOLE_VALUES:
             return None
-        if (result := self._wholes.get(number)) is None:
+        key = self.cache_key(number)
+        if (result := self._wholes.get(key)) is None:
             patch = (self.image(number), np.zeros_like(lengths), lengths)
             values = scan.read_patches([patch], self._aligned.axes)[0]
             result = self._is_foreground(values)
             self._probe(values, result)
             result = self._without_unscanned(patch, result)
             if not self._is_voxelwise:
-                self._wholes.put(number, result, result.nbytes)
+                self._wholes.put(key, result, result.nbytes)
         return result
 
     def _test_part(self, patch: scan.Patch, values: np.ndarray) -> np.ndarray:

@@ -73,6 +73,9 @@ class Places:
         """Its own table, if it has one."""
         return None
 
+    def refresh(self) -> None:
+        """As a source's `_refresh`."""
+
     def has_column(self, name: str) -> bool:
         """Whether its own table has it. That comes before a column of the images."""
         return False

@@ -56,6 +56,7 @@ class Patches(BuiltinSource):
         return len(self._places)
 
     def _refresh(self) -> None:
+        self._places.refresh()
         for table in (self._places.table, *[field.table for field in self._collections.values()]):
             if table is not None:
                 table._check_files()

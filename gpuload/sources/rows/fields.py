@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,16 @@ from torch import Tensor
 from gpuload.common.dtypes import check_exact
 from gpuload.common.lazy import lazy_property
 from gpuload.common.segments import c_strides, changes, run_positions, starts
-from gpuload.formats.array import Array, ReadMode
+from gpuload.formats.array import Array
 from gpuload.formats.memory import IndexedArray
-from gpuload.formats.single_file import SingleFileArray
 from gpuload.reading.plan.windows import Windows
 from gpuload.reading.reader import Reader
 from gpuload.runtime import threads
 from gpuload.runtime.device import Cuda
 from gpuload.sources.core import batch
-from gpuload.sources.core.unread import UnreadPatches, patch_windows, version_of
+from gpuload.sources.core.unread import UnreadPatches, array_version, unread_rows
 from gpuload.sources.rows import raw
 from gpuload.storage.files import FileChangedError
-from gpuload.storage.location import LocalPath
 
 _UPLOAD_BYTES = 32 << 20
 
@@ -44,29 +42,6 @@ def _read(arrays: list[Array], which: np.ndarray, rows: Any, reader: Reader) -> 
     sizes = extent.prod(axis=1)
     windows = Windows(which, origin, extent, starts(sizes), c_strides(extent))[sizes > 0]
     return reader.on_host().read(arrays, windows, (int(sizes.sum()),)).numpy()
-
-
-def _version(array: Array) -> Hashable | None:
-    """It differs after any change of the array's values. None where one could go unnoticed."""
-    if array.mode is ReadMode.BY_WINDOW:
-        return None
-    if isinstance(array, SingleFileArray) and array.anchor:  # quick, for a great many files
-        extent = LocalPath(array.anchor).find()
-        return extent and extent.file.version
-    if 0 in array.shape:
-        return ()
-    if array.ndim == 0:
-        return None
-    return version_of(_unread(array, np.zeros(1, np.int64), array.shape))
-
-
-def _unread(array: Array, rows: np.ndarray, size: tuple[int, ...]) -> UnreadPatches:
-    """A patch of `size` from each of these rows on."""
-    axes = tuple(map(str, range(array.ndim)))
-    corners = np.zeros((len(rows), array.ndim), np.int64)
-    corners[:, 0] = rows
-    inputs = [(array, patch_windows(axes, (0,), axes, size))] * len(rows)
-    return UnreadPatches(inputs, corners, (1, *size), [None] * len(rows), array.dtype)
 
 
 class Field:
@@ -118,8 +93,8 @@ class Field:
         return data.reshape(self._counts[number], *self.item_shape)
 
     def version(self) -> int | None:
-        """As `_version`, for all its arrays."""
-        versions = tuple(threads.map_lookups(_version, self.arrays))
+        """As `array_version`, for all its arrays."""
+        versions = tuple(threads.map_lookups(array_version, self.arrays))
         return None if None in versions else hash(versions)
 
     def preload(self, reader: Reader) -> np.ndarray:
@@ -194,7 +169,7 @@ class Field:
             if min(array.shape, default=0) > 0 and is_planned:
                 size = array.shape if self.per_file else (1, *array.shape[1:])
                 first_rows = np.zeros_like(samples) if self.per_file else rows[samples]
-                yield _unread(array, first_rows, size)
+                yield unread_rows(array, first_rows, size)
 
 
 def upload(items: np.ndarray, gpu: Cuda) -> Tensor:
