@@ -19,7 +19,7 @@ from gpuload.storage import paths
 from gpuload.storage.archive import ZipPath
 from gpuload.storage.files import damaged
 from gpuload.storage.location import Hint, LocalPath, Location
-from gpuload.storage.objects import url_location
+from gpuload.storage.urls import url_location
 
 _MAGIC_BYTES = 64
 
@@ -83,8 +83,8 @@ def open_array(
             `where`. For TIFF, the pyramid level, or "series/level".
         missing: "error" makes a chunk that was never written raise `ReadError`. By default it
             gives the "fill" value, and counts in `missing_chunks`.
-        storage_options: For a URL: `deadline` in seconds, `retries`, `headers`, `anon`, `profile`,
-            and obstore's own options, such as `endpoint`.
+        storage_options: For a URL: `deadline` in seconds, `retries` and `headers`. For a bucket
+            also `anon`, `profile` and obstore's own options, such as `endpoint`.
     """
     if missing is not None:
         check_choice("missing", missing, get_args(Missing))

@@ -16,6 +16,7 @@ _MAX_CAUSES = 3
 _STDLIB = sysconfig.get_path("stdlib")
 # In these packages, `self.name` is the name of a file, an archive or a server.
 _READERS = ("gpuload.formats.", "gpuload.storage.", "gpuload.reading.native.")
+_OURS = ("gpuload.", "obstore", "urllib3")  # these are never the user's code
 
 
 def take_or_warn(queue: BatchQueue) -> Any:
@@ -65,7 +66,7 @@ def _activity(frame: FrameType | None) -> str:
             return "a worker process of gl.map"
         elif module == threads.__name__:  # the outer frames only wait for the helpers
             break
-        elif not (in_stdlib or module.startswith(("gpuload.", "obstore")) or any(names)):
+        elif not (in_stdlib or module.startswith(_OURS) or any(names)):
             return f"{frame.f_code.co_qualname} at {path}:{frame.f_lineno}"
         frame = frame.f_back
     return max(names, key=len)

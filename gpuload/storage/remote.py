@@ -3,16 +3,18 @@
 import bisect
 import operator
 import threading
-from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpuload.errors import ReadError
-from gpuload.runtime import threads
+from gpuload.runtime import h5py_lock, threads
 from gpuload.storage.files import Extent, File, Ranges
 from gpuload.storage.location import WHOLE_FILE, Hint, Location
 
+T = TypeVar("T")
 _GAP_BYTES = 256 << 10  # a shorter gap costs less to download than another request would
 _REQUEST_BYTES = 8 << 20
 
@@ -125,6 +127,40 @@ class RemoteFile(File):
                 offset, position, nbytes = offset + count, position + count, nbytes - count
 
 
+def interruptibly(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function that waits for a server, in such a way that Ctrl-C ends the wait at once.
+
+    A request cannot be called back. So the main thread leaves the call to another, which ends by
+    itself after Ctrl-C. The function must write to no memory of the caller's.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return function(*arguments)
+    stop = threading.Event()
+    outcome: Future[T] = Future()
+
+    def work() -> None:
+        threads.stop_with(stop)
+        try:
+            outcome.set_result(function(*arguments))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=work, name="gpuload-request", daemon=True)
+    try:
+        thread.start()
+        threads.wait_for(thread)
+    finally:
+        stop.set()
+    return outcome.result()
+
+
+def map_requests(function: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    """`[function(item) for item in items]` at once, for calls that each wait for a server."""
+    if not items or h5py_lock.is_held():  # another thread could not call h5py
+        return list(map(function, items))
+    return interruptibly(threads.map_requests, function, items)
+
+
 def download_all(wanted: Iterable[tuple[File, int, int]]) -> None:
     """Download these (file, offset, size) concurrently. Local files are skipped."""
     by_file: dict[RemoteFile, list[tuple[int, int]]] = {}
@@ -132,7 +168,7 @@ def download_all(wanted: Iterable[tuple[File, int, int]]) -> None:
         if isinstance(file, RemoteFile) and (have := len(file.downloaded_from(offset))) < nbytes:
             by_file.setdefault(file, []).append((offset + have, offset + nbytes))
     requests = [(file, *each) for file, ranges in by_file.items() for each in _requests(ranges)]
-    threads.map_requests(lambda request: RemoteFile.download(*request), requests)
+    map_requests(lambda request: RemoteFile.download(*request), requests)
 
 
 def _requests(ranges: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:

@@ -15,6 +15,7 @@ from gpuload.reading.files import Files
 from gpuload.reading.native import library
 from gpuload.runtime import threads
 from gpuload.storage.files import INDEX_CACHE, Extent
+from gpuload.storage.remote import map_requests
 
 ABSENT, UNSTORED = -1, -2  # in place of a file: never written, or the array has no files
 
@@ -61,7 +62,7 @@ def _file_by_file(arrays: Sequence[Array], request: ChunkRequest, sparing: bool)
     distinct = list(dict.fromkeys(array_ids))
     each_of: Callable[..., list[Any]] = threads.map_lookups
     if any(array.remote for array in distinct):
-        each_of = threads.map_requests
+        each_of = map_requests
     made = each_of(lambda array: array.finder(sparing=sparing), distinct)
     finders = dict(zip(distinct, made, strict=True))
     indices, bounds, all_slots = (
