@@ -15,6 +15,7 @@ import threading
 from typing import Any
 
 from gpuload.common.optional import require
+from gpuload.common.private import private_folder
 from gpuload.runtime.fork import after_fork
 
 lock = threading.Lock()  # hold it while calling `load`
@@ -24,13 +25,16 @@ _INHERITED: list[Any] = []  # the parent's modules, which must never be freed or
 @functools.lru_cache(1)
 def load(process_id: int) -> Any:
     """An `obstore.store` module that works in this process."""
-    module = require("obstore.store", "read from URLs")
+    module = require("obstore.store", "read from buckets")
     if not _INHERITED:
         return module
     names = [name for name in list(sys.modules) if name.partition(".")[0] == "obstore"]
     _INHERITED[:] = map(sys.modules.pop, names)
     package = os.path.dirname(module.__file__)
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        private_folder(tempfile.gettempdir()) as private,
+        tempfile.TemporaryDirectory(dir=private) as folder,
+    ):
         shutil.copytree(package, f"{folder}/obstore")
         sys.path.insert(0, folder)
         try:

@@ -8,6 +8,7 @@ import os
 import pstats
 import re
 import subprocess
+import tempfile
 import threading
 import warnings
 from pathlib import Path
@@ -20,6 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuload as gl
+from gpuload.common.private import private_folder
 from gpuload.common.segments import c_strides
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading import reader
@@ -148,7 +150,7 @@ def unloaded(tmp_path, monkeypatch):
     monkeypatch.setattr(library, "_loaded", [])
     monkeypatch.setattr(library, "FLAGS", ("-O0", *library.FLAGS[1:]))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache/gpuload"
+    return tmp_path / f"cache/gpuload-{os.getuid()}"
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
@@ -204,6 +206,42 @@ def test_it_is_built_once_and_again_if_its_file_is_damaged(unloaded, monkeypatch
 def test_a_cache_folder_that_cannot_be_written_does_not_matter(unloaded):
     unloaded.parent.write_text("a file, where a folder should be")
     assert library.load() is not None
+
+
+@pytest.mark.parametrize("exposure", ["mode", "owner", "link"])
+def test_a_core_that_others_could_replace_is_not_loaded(unloaded, monkeypatch, tmp_path, exposure):
+    loaded = []
+    monkeypatch.setattr(library, "_load_from", lambda path, _: loaded.append(path.resolve()))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    library._library()
+    if exposure == "mode":
+        unloaded.chmod(0o770)
+    elif exposure == "link":
+        unloaded.symlink_to(unloaded.rename(tmp_path / "elsewhere"))
+    elif os.getuid() == 0:
+        os.chown(unloaded, 12345, 12345)
+    else:
+        pytest.skip("only root can give a folder away")
+    library._library()
+    assert [path.parent for path in loaded] == [unloaded, tmp_path / unloaded.name]
+
+
+def test_a_private_folder_cannot_be_swapped_while_it_is_in_use(tmp_path):
+    with private_folder(tmp_path) as folder:
+        (folder / "code").write_text("ours")
+        place = folder.resolve()
+        place.rename(tmp_path / "moved")
+        place.mkdir()
+        (place / "code").write_text("theirs")
+        assert (folder / "code").read_text() == "ours"
+
+
+def test_with_no_home_the_core_is_kept_in_the_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with private_folder() as folder:
+        assert folder.resolve().parent == tmp_path
 
 
 def test_it_compiles_cleanly_and_agrees_with_python():

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import gpuload as gl
 from gpuload import transforms as T
-from gpuload.transforms.compiling import direct, dynamo
+from gpuload.transforms.compiling import caches, direct, dynamo
 from gpuload.transforms.compiling.common import Input
 from gpuload.transforms.compiling.direct import fingerprint, graph, store
 from gpuload.transforms.compiling.direct.store import Program
@@ -121,13 +121,28 @@ def test_the_store_gives_only_intact_programs_that_accept_the_size(cache):
         assert store.find("key", 9) is None
 
 
-def test_a_folder_that_others_can_write_to_is_not_used(cache):
+def test_a_folder_that_others_can_write_to_is_not_used(cache, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache.with_name("home")))
     program = Program("", {}, [], [], [], "True")
     store.save("key", program)
     next(cache.iterdir()).chmod(0o777)
     assert store.find("key", 2) is None
-    with pytest.warns(gl.FallbackWarning, match="cannot be saved"):
-        store.save("key", program)
+    store.save("key", program)
+    assert store.find("key", 2) == program
+    assert len(list(cache.with_name("home").rglob("*.program"))) == 1
+
+
+@pytest.mark.parametrize("variable", ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"])
+def test_a_compiler_s_cache_that_others_can_write_to_is_left(cache, monkeypatch, variable):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := cache.with_name("home")))
+    monkeypatch.setenv(variable, str(cache))
+    cache.mkdir(0o755)
+    caches.leave_shared_caches()
+    assert os.environ[variable] == str(cache)
+    cache.chmod(0o777)
+    with pytest.warns(gl.FallbackWarning, match=f"other users can write.*{variable}"):
+        caches.leave_shared_caches()
+    assert os.environ[variable].startswith(str(home))
 
 
 def key(step=None, described=INPUT):

@@ -1,10 +1,12 @@
 """The only imports of CuPy, nvCOMP and kvikio. The simulated device replaces them."""
 
 import importlib
+import os
 from typing import Any
 
 import torch
 
+from gpuload.common.private import move_shared_cache
 from gpuload.errors import MissingLibrary
 
 
@@ -21,6 +23,7 @@ def _import(module: str, title: str) -> Any:
 
 
 def cupy() -> Any:
+    move_shared_cache("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache"))
     return _import("cupy", "CuPy")
 
 

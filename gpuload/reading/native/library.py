@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuload.common.private import private_folder
 from gpuload.errors import FallbackWarning
 from gpuload.reading.declarations import Declarations
 from gpuload.runtime.fork import after_fork
@@ -90,19 +91,18 @@ def _library() -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CC") or "cc"), *FLAGS]
     identity = repr((SOURCE.text, command, platform.machine(), platform.libc_ver()))
     name = f"core-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.so"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "gpuload"
     try:
-        return _load_from(folder / name, command)
+        with private_folder() as folder:
+            return _load_from(folder / name, command)
     except OSError:  # in a container, the home folder may be read-only
-        with tempfile.TemporaryDirectory() as scratch:
-            return _load_from(Path(scratch) / name, command)
+        with private_folder(tempfile.gettempdir()) as folder:
+            return _load_from(folder / name, command)
 
 
 def _load_from(path: Path, command: list[str]) -> ctypes.CDLL:
     """The file ends with a digest of the rest, since loading a damaged library may crash."""
     content = path.read_bytes() if path.exists() else b""
     if hashlib.sha256(content[:-_DIGEST_BYTES]).digest() != content[-_DIGEST_BYTES:]:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             built = Path(scratch) / path.name
             done = subprocess.run(
@@ -110,6 +110,7 @@ def _load_from(path: Path, command: list[str]) -> ctypes.CDLL:
                 input=SOURCE.text,
                 capture_output=True,
                 text=True,
+                env=os.environ | {"TMPDIR": scratch},  # the compiler's own files are code too
             )
             if done.returncode:
                 errors = [line for line in done.stderr.splitlines() if "error" in line]

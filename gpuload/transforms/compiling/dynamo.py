@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpuload.errors import FallbackWarning
-from gpuload.transforms.compiling import common
+from gpuload.transforms.compiling import caches, common
 from gpuload.transforms.compiling.common import Inputs, Tensors
 from gpuload.transforms.running.transform import Identity, Transform, private_copy
 
@@ -48,7 +48,11 @@ class DynamoGraph:
         self._backend = backend
         self._inputs = inputs
         self._entry = private_copy(_enter, (backend, structure, inputs))
-        self._function = self._wrap(common.INDUCTOR_OPTIONS if self.uses_inductor else None)
+        options = None
+        if self.uses_inductor:
+            caches.leave_shared_caches()
+            options = common.INDUCTOR_OPTIONS | caches.header_options()
+        self._function = self._wrap(options)
         self._has_run = False
 
     def _wrap(self, options: dict[str, Any] | None) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ from torch._inductor import config, cpu_vec_isa, exc
 from torch._inductor.codecache import CppPythonBindingsCodeCache
 
 from gpuload.runtime import cores
+from gpuload.transforms.compiling import caches
 
 Kernel = tuple[list[str], str]  # the types of its arguments, and its code
 # Nobody reads the warnings or the debug information, and they take an eighth of the time.
@@ -25,6 +26,7 @@ def toolchain() -> Iterator[None]:
     # or more each. Every compiler that it supports has those of x86, and a build is a trial too.
     skips_trials = platform.machine() == "x86_64" and config.cpp.vec_isa_ok is None
     options = {"cpp.vec_isa_ok": True} if skips_trials else {}
+    options |= caches.header_options()
     with config.patch(options):
         try:
             cpu_vec_isa.pick_vec_isa()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuload.transforms.compiling import caches
 from gpuload.transforms.compiling.common import (
     CompileError,
     Inputs,
@@ -87,6 +88,7 @@ class DirectGraph:
             if program.accepts(size):
                 self._by_size[size] = program, call
                 return self._run((program, call), transform, tensors, keys)
+        caches.leave_shared_caches()
         with _as_compile_error():
             caching = not torch.compiler.config.force_disable_caches
             key = fingerprint.key(transform, self._inputs, self._device)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpuload.common.private import private_folder
+from gpuload.transforms.compiling.caches import inductor_folder
 from gpuload.transforms.compiling.direct import store
 
 Call = Callable[[list[Any]], Sequence[Tensor]]
@@ -52,8 +54,10 @@ class _PrebuiltKernels:
     def cpp_pybinding(self, argument_types: list[str], code: str) -> Callable[..., None]:
         from torch._inductor.codecache import CppPythonBindingsCodeCache
 
-        # Not in the temporary folder itself: where that forbids running code, users move the cache.
-        with tempfile.TemporaryDirectory(dir=store.inductor_folder()) as folder:
+        with (
+            private_folder(inductor_folder()) as private,
+            tempfile.TemporaryDirectory(dir=private) as folder,
+        ):
             path = Path(folder, "kernel.so")
             path.write_bytes(next(self._libraries))
             return CppPythonBindingsCodeCache._load_library(str(path), uuid.uuid4().hex).kernel

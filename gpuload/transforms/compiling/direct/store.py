@@ -5,21 +5,19 @@ is corrupted, or that has another program's name, counts as absent.
 """
 
 import contextlib
-import getpass
 import hashlib
 import io
 import math
-import os
-import tempfile
 import uuid
 import warnings
 from collections.abc import Hashable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from gpuload.common.private import private_folder
 from gpuload.errors import FallbackWarning
+from gpuload.transforms.compiling.caches import inductor_folder
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
@@ -46,36 +44,15 @@ class Program(NamedTuple):
         return bool(eval(self.condition, {"L": {"t0": size}, "math": math, "torch": torch}))
 
 
-def inductor_folder() -> Path:
-    """Inductor's cache, found without importing it."""
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        user = f"uid_{os.getuid()}"
-    default = Path(tempfile.gettempdir(), f"torchinductor_{user}")
-    folder = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default).absolute()
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
-
-
-def _private_folder() -> Path:
-    """Programs are code that will be run, so nobody else may be able to put one here."""
-    folder = inductor_folder() / f"gpuload-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(f"other users can write to {folder}")
-    return folder
-
-
 def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
 def find(key: str, size: int) -> Program | None:
     """An intact program under this key that accepts the batch size."""
-    with contextlib.suppress(OSError):  # `save` will report it
-        for path in sorted(_private_folder().glob(f"{key}-*.program")):
+    # `save` will report an error.
+    with contextlib.suppress(OSError), private_folder(inductor_folder()) as folder:
+        for path in sorted(folder.glob(f"{key}-*.program")):
             data = path.read_bytes()
             checksum, content = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
             if checksum == _checksum(key, content):
@@ -92,13 +69,13 @@ def save(key: str, program: Program) -> None:
     content = buffer.getvalue()
     variant = hashlib.sha256(program.condition.encode()).hexdigest()[:16]
     try:
-        path = _private_folder() / f"{key}-{variant}.program"
-        temporary = path.with_name(f"{uuid.uuid4().hex}.temporary")
-        try:
-            temporary.write_bytes(_checksum(key, content) + content)
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with private_folder(inductor_folder()) as folder:
+            temporary = folder / f"{uuid.uuid4().hex}.temporary"
+            try:
+                temporary.write_bytes(_checksum(key, content) + content)
+                temporary.replace(folder / f"{key}-{variant}.program")
+            finally:
+                temporary.unlink(missing_ok=True)
     except OSError as error:
         problem = "the compiled transform cannot be saved, so the next process compiles it again"
         remedy = "Set TORCHINDUCTOR_CACHE_DIR to a folder of your own"
