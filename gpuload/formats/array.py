@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -61,6 +61,8 @@ class Array:
     one_stream = False  # it can only be decoded whole, so it is cached even with no `cache=`
     space: Space = UNKNOWN  # if the file itself states a voxel size
     runs_user_code = False  # if so, it is read for one batch at a time
+    # For a level of a pyramid: raises if its group no longer says the same of it.
+    check_group: Callable[[], None] | None = None
     anchor: str | None = None  # a file beside the chunks, if they can be read from a local disk
 
     def __init__(
@@ -91,6 +93,7 @@ class Array:
         self.attrs = attrs or {}
         self.fill_value = np.array(fill_value).astype(self.dtype)
         self.layout = layout
+        self.encoding: Hashable = (self.dtype, self.chunks, layout)  # caches of chunks go by it
         self.chunk_nbytes = math.prod(self.chunks) * dtype.itemsize
         if chunks and (min(chunks) < 1 or self.chunk_nbytes > MAX_CHUNK_BYTES):
             raise bad_chunks(name, chunks)
@@ -120,6 +123,9 @@ class Array:
     def finder(self, *, sparing: bool = False) -> Finder | None:
         """Locates the current chunks, for one batch. `sparing` avoids downloading them as well."""
         return None
+
+    def check_unchanged(self) -> None:
+        """Raise if a remote array's metadata has changed, where `finder` has not seen to that."""
 
     def chunk_files(self) -> ChunkFiles | None:
         """A quicker way to what `finder` finds, if there is one."""
@@ -166,4 +172,7 @@ def bad_chunks(name: str, chunks: Any) -> ReadError:
 
 
 def replaced(name: str) -> ReadError:
-    return ReadError(f"{name} was replaced by another shape, dtype or encoding: open it again")
+    return ReadError(
+        f"{name} has changed since it was opened. It has another shape, dtype or encoding, or "
+        "other axes, channels, voxel sizes or attributes: open it again"
+    )

@@ -66,7 +66,9 @@ def _opened(file: File, view: io.BufferedReader | None = None) -> Iterator[Any]:
     for magic, format in _NAMESAKES.items():
         if start.startswith(magic):
             raise ReadError(f"{file.name} is not HDF5, but {format}")
-    with as_damage(file.name, *_FAULTS, unless=FileNotFoundError), h5py.File(view) as root:
+    with as_damage(file.name, ValueError, *_FAULTS):
+        root = h5py.File(view)
+    with as_damage(file.name, *_FAULTS, unless=FileNotFoundError), root:
         yield root
 
 

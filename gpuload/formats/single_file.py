@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gpuload.common.fingerprint import digest
+from gpuload.common.lazy import lazy_property
 from gpuload.formats.array import Array, Finder, chunk_counts, replaced
 from gpuload.formats.codecs.layout import Codec, Layout, axis_order
 from gpuload.formats.memory import IndexedArray
@@ -57,10 +59,11 @@ class Contents:
         layout = Layout(dtype, axis_order(len(shape), fortran), Codec.RAW)
         return cls(shape, dtype, None, layout, np.array([offset]), np.array([nbytes]))
 
-    @property
+    @lazy_property
     def signature(self) -> tuple[Any, ...]:
         """What must stay the same when the file of an open array is rewritten."""
-        return self.shape, self.dtype, self.chunks, self.layout
+        described = digest(self.axes, self.attrs, self.space, str(self.fill_value))
+        return self.shape, self.dtype, self.chunks, self.layout, described
 
     def check_within(self, extent: Extent, rows: Any = slice(None)) -> None:
         """Refuse a truncated file, whichever chunk is wanted."""
@@ -141,17 +144,22 @@ class SingleFileArray(Array):
     def _forget(self, extent: Extent) -> None:
         extent.file.forget(_parse, extent[1:], self._parser, self._key)
 
+    def _current(self) -> tuple[Extent, Contents]:
+        """The file as it is now. Its values may be new, but not what the array says of them."""
+        extent = self._location.find_again(_HEADER_HINT)
+        contents = self._contents(extent)
+        if contents.signature != self._signature:
+            raise replaced(self.name)
+        return extent, contents
+
     def scanned(self) -> Array | None:
-        contents = self._contents(self._location.find_again(_HEADER_HINT))
+        _, contents = self._current()
         if not contents.unscanned:
             return None
         return IndexedArray(_ByChunk((contents.sizes > 0).reshape(self.grid), self))
 
     def finder(self, *, sparing: bool = False) -> Finder:
-        extent = self._location.find_again(_HEADER_HINT)
-        contents = self._contents(extent)
-        if contents.signature != self._signature:
-            raise replaced(self.name)
+        extent, contents = self._current()
         self._decode = contents.decode
         return lambda index, slots: self._find(extent, contents, np.array(slots))
 

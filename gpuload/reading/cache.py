@@ -73,7 +73,7 @@ class Cache:
             return None  # the operating system caches it already
         version = extent.file.version
         nbytes = array.chunk_nbytes + ENTRY_BYTES
-        key = (version, extent.offset, extent.name, array.name, array.dtype, array.chunks, layout)
+        key = (version, extent.offset, extent.name, array.name, array.encoding)
         task = (os.getpid(), id(self), key)
         decoding = _UNDER_WAY.get(task)
         if (data := self._chunks.get(key)) is not None:

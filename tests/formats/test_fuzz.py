@@ -3,6 +3,7 @@
 import os
 import tracemalloc
 
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -94,3 +95,15 @@ def test_parsers(tmp_path, make):
     finally:
         tracemalloc.stop()
     assert refused > ROUNDS / 3
+
+
+def test_a_flipped_bit_in_an_hdf5_superblock_does_no_harm_or_names_the_file(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file["x"] = DATA
+    whole = path.read_bytes()
+    for byte in range(8, 96):
+        path.write_bytes(whole[:byte] + bytes([whole[byte] ^ 1]) + whole[byte + 1 :])
+        try:
+            stores.assert_reads(f"{path}/x", DATA)
+        except gl.ReadError as error:
+            assert "a.h5" in str(error)

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import itertools
+import json
 import math
-import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from gpuload.common.fingerprint import digest
 from gpuload.common.lazy import lazy_property
 from gpuload.errors import ReadError
 from gpuload.formats.array import Array, ChunkFiles, Finder, bad_chunks, replaced
@@ -51,8 +52,14 @@ class ZarrArray(Array):
         self.remote = location.remote
         self.anchor = node.file.local_path()
         self._location = location
-        self._anchor = node.file
-        self._checked: Hashable | None = None  # the last version of the metadata that agreed
+        self.encoding = _encoding(metadata)
+        self._described = _description(metadata, node)
+        # The files that show a change. A new array always has a new `.zarray`, so a server is
+        # spared the second request for each batch.
+        self._watched = [node.file]
+        if is_v2 and not self.remote:
+            self._watched.append(location.child(".zattrs"))
+        self._checked: list[Any] = [node.version]  # their last versions that agreed
         # Before v2 had a field for the separator, some writers used "/" without saying so.
         undeclared = node.metadata.get("dimension_separator") is None
         self._may_nest = is_v2 and self.ndim > 1 and undeclared
@@ -68,11 +75,11 @@ class ZarrArray(Array):
     def finder(self, *, sparing: bool = False) -> Finder:
         root = self._location.pinned()
         # An absent chunk means the fill value only if the array is still there afterwards.
-        recheck: Callable[[], None] = self._check_metadata
-        if self.remote:  # each check is a round trip
+        recheck: Callable[[], None] = self.check_unchanged
+        if self.remote:  # each check is a round trip, so the planner makes it beside the others
             recheck = functools.cache(recheck)
         else:
-            self._check_metadata()
+            self.check_unchanged()
         hint = self._hint(sparing)
 
         def find(index: tuple[int, ...], slots: list[int]) -> list[Extent | None]:
@@ -98,7 +105,7 @@ class ZarrArray(Array):
     def chunk_files(self) -> ChunkFiles | None:
         if not isinstance(self._location, LocalPath):
             return None
-        return ChunkFiles(*self._patterns, self._sharding, self._check_metadata)
+        return ChunkFiles(*self._patterns, self._sharding, self.check_unchanged)
 
     @lazy_property
     def _patterns(self) -> tuple[str, str | None]:
@@ -118,19 +125,19 @@ class ZarrArray(Array):
         header_only = sparing or (divisible and self.chunk_nbytes > _WHOLE_BYTES)
         return Hint(headers.BLOSC_FIRST_READ_BYTES) if header_only else WHOLE_FILE
 
-    def _check_metadata(self) -> None:
-        """Raise if the array has vanished, or another one has taken its place. It may grow."""
-        extent = self._anchor.find(Hint(1))
-        version = extent and extent.file.version
-        if version is not None and version == self._checked:
+    def check_unchanged(self) -> None:
+        """Raise if the array has vanished, or if its metadata is no longer what was opened."""
+        extents = [file.find(Hint(1)) for file in self._watched]
+        versions = [extent.file.version if extent else "absent" for extent in extents]
+        if extents[0] and versions == self._checked and None not in versions:
             return
         if (node := read_node(self._location)) is None:
             raise ReadError(f"{self.name} is gone: it was removed or renamed after it was opened")
-        current = parse_metadata(node.metadata, self.name)
-        shrunk = any(map(operator.lt, current.shape, self.shape))
-        if shrunk or _encoding(current) != _encoding(self._metadata):
+        if _description(parse_metadata(node.metadata, self.name), node) != self._described:
             raise replaced(self.name)
-        self._checked = version
+        if self.check_group is not None:
+            self.check_group()
+        self._checked = versions
 
     def read_chunk(self, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
         data = extent.read()
@@ -167,9 +174,14 @@ def _codec_names(codecs: list[Any]) -> Iterator[str]:
 
 
 def _encoding(metadata: Any) -> str:
-    """All that decides what the stored bytes mean. It is text, so that NaN equals NaN."""
+    """A digest of all that decides what the stored bytes mean. In it, NaN equals NaN."""
     descriptive = ("attributes", "dimension_names", "shape")
-    return repr({key: value for key, value in metadata.to_dict().items() if key not in descriptive})
+    return digest({k: value for k, value in metadata.to_dict().items() if k not in descriptive})
+
+
+def _description(metadata: Any, node: Node) -> str:
+    """A digest of all that an open array says of itself."""
+    return digest(metadata.to_dict(), json.dumps(node.attributes, sort_keys=True))
 
 
 def _read_shard_index(

@@ -1,7 +1,7 @@
 """Read the metadata of zarr arrays and groups, from their own files or from a consolidated one."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from gpuload.errors import AccessDenied, ReadError
@@ -10,6 +10,7 @@ from gpuload.storage.limits import MAX_JSON_DEPTH, MAX_METADATA_BYTES
 from gpuload.storage.location import Hint, Location
 
 Document = dict[str, Any]
+_Versioned = tuple[Document | None, Hashable | None]  # with the version of its file
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
 _HINT = Hint(1 << 20)
 _LEVELS_SEARCHED = 8  # above a node, for consolidated metadata
@@ -21,6 +22,7 @@ class Node(NamedTuple):
     kind: str  # "array" or "group"
     metadata: Document  # with "attributes" in either version
     file: Location  # that it came from
+    version: Hashable | None = None  # of that file, where it is known
 
     @property
     def attributes(self) -> Document:
@@ -30,15 +32,20 @@ class Node(NamedTuple):
 
 def read_json(location: Location, *, cached: bool = False) -> Document | None:
     """A metadata file's content, or None if there is no such file."""
+    return _read_versioned(location, cached)[0]
+
+
+def _read_versioned(location: Location, cached: bool = False) -> _Versioned:
     extent = location.find(_HINT)
     if extent is None:
-        return None
+        return None, None
     if extent.nbytes > MAX_METADATA_BYTES:
         raise ReadError(
             f"{extent.name} has {extent.nbytes:,} bytes, but the limit for metadata is "
             f"{MAX_METADATA_BYTES >> 20} MiB"
         )
-    return extent.file.parsed(_parse, *extent[1:]) if cached else _parse(*extent)[0]
+    version = extent.file.version
+    return extent.file.parsed(_parse, *extent[1:]) if cached else _parse(*extent)[0], version
 
 
 def _parse(file: File, offset: int, nbytes: int, name: str) -> tuple[Document, int]:
@@ -86,22 +93,23 @@ def _v3_node(metadata: Any, file: Location) -> Node:
 
 
 def _read_v3(location: Location) -> Node | None:
-    metadata = read_json(file := location.child("zarr.json"))
-    return None if metadata is None else _v3_node(metadata, file)
+    metadata, version = _read_versioned(file := location.child("zarr.json"))
+    return None if metadata is None else _v3_node(metadata, file)._replace(version=version)
 
 
-def _read_optional(location: Location) -> Document | None:
+def _read_optional(location: Location) -> _Versioned:
     try:
-        return read_json(location)
+        return _read_versioned(location)
     except AccessDenied:
-        return None
+        return None, None
 
 
 def _read_v2(location: Location) -> Node | None:
-    array, attributes = (_read_optional(location.child(name)) for name in (".zarray", ".zattrs"))
+    array, version = _read_optional(location.child(".zarray"))
+    attributes, _ = _read_optional(location.child(".zattrs"))
     metadata = (array or {}) | {"attributes": attributes or {}}
     if array is not None:
-        return Node("array", metadata, location.child(".zarray"))
+        return Node("array", metadata, location.child(".zarray"), version)
     if attributes is None and read_json(location.child(".zgroup")) is None:
         return None
     return Node("group", metadata, location.child(".zgroup"))

@@ -44,7 +44,7 @@ class Arena:
 
     def number(self, array: Array) -> int:
         """The same for all objects that opened one array."""
-        identity = (array.name, array.shape, array.dtype, array.chunks, array.layout)
+        identity = (array.name, array.shape, array.encoding)
         return self._numbers.setdefault(identity, len(self._numbers))
 
     def attach(self, gpu: Cuda, stream: Stream) -> Tensor:

@@ -82,7 +82,16 @@ def _file_by_file(arrays: Sequence[Array], request: ChunkRequest, sparing: bool)
             raise ReadError(f"{part}{array.file_name(index)} is absent, and missing='error'")
         return [extent or (ABSENT, 0, 0, "") for extent in extents]
 
-    extents = itertools.chain.from_iterable(each_of(in_file, range(len(array_ids))))
+    def check_or_find(task: Array | int) -> list[Any]:
+        if isinstance(task, int):
+            return in_file(task)
+        task.check_unchanged()
+        return []
+
+    # The checks of remote arrays go out with the look-ups, so they add no round trip.
+    checks = [array for array in distinct if array.remote]
+    found = each_of(check_or_find if checks else in_file, [*checks, *range(len(array_ids))])
+    extents = itertools.chain.from_iterable(found)
     sources, offsets, sizes, names = list(zip(*extents, strict=True)) or [()] * 4
     files = [each for each in dict.fromkeys(sources) if each not in (ABSENT, UNSTORED)]
     numbers = {ABSENT: ABSENT, UNSTORED: UNSTORED} | {f: i for i, f in enumerate(files)}
@@ -99,9 +108,9 @@ def _all_at_once(arrays: Sequence[Array], request: ChunkRequest) -> Locations | 
     named: dict[int, Any] = {number: arrays[number].chunk_files() for number in set(array_ids)}
     if not named or None in named.values() or library.load() is None:
         return None
-    for each in named.values():
-        each.check()
     files = _look_up(arrays, named, request)
+    for each in named.values():  # afterwards, so that what was found or absent is this array's
+        each.check()
     if files is None or not files.sizes.all():
         return None
     file = np.arange(len(files)).repeat(request.bounds[1:] - request.bounds[:-1])
@@ -117,7 +126,6 @@ def _all_at_once(arrays: Sequence[Array], request: ChunkRequest) -> Locations | 
         for number in set(request.array[file[absent]].tolist()):
             if arrays[number].missing == "error":
                 return None
-            named[number].check()  # absence means the fill value only if the array is still there
         locations.file[absent] = ABSENT
     return locations
 

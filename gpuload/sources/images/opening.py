@@ -1,11 +1,12 @@
 """Open one image of a collection: choose its level, name its axes, and pick its channels."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuload.formats.array import Array, Missing
+from gpuload.formats.array import Array, Missing, replaced
 from gpuload.formats.open import Target, open_array, target_of
 from gpuload.formats.space import UNKNOWN, Space
 from gpuload.formats.zarr import ome
@@ -100,8 +101,18 @@ def _open_ome(ref: ImageRef, group: Location, options: Options) -> _Stored:
         label = ome.label_of(image, options.label)
         level, array = _paired_level(image, level, array, label)
         image = label
+    array.check_group = functools.partial(_check_group, image, level)
     axes = image.axes or array.axes
     return _Stored(array, axes, image.channel_names, level.space, image.is_label)
+
+
+def _check_group(opened: ome.Multiscale, level: ome.Level) -> None:
+    """An image that is written again may differ only in its axes, channels or voxel size."""
+    current = ome.multiscale(opened.path)
+    spaces = {each.name: each.space for each in current.levels}
+    same_names = (current.axes, current.channel_names) == (opened.axes, opened.channel_names)
+    if not same_names or repr(spaces.get(level.name)) != repr(level.space):  # NaN equals NaN
+        raise replaced(opened.path.name)
 
 
 def _open_bare(ref: ImageRef, target: Target | None, options: Options) -> _Stored:
