@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from gpuload.common.terminal import printable
 from gpuload.sources.images.opening import AxesError
+from gpuload.storage.paths import without_secrets
 from gpuload.tools.bench import bench
 from gpuload.tools.check.check import check
 from gpuload.tools.check.finding import Finding
@@ -35,7 +36,8 @@ _MISTAKES = (OSError, ValueError, TypeError, IndexError, RuntimeError, ImportErr
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)} (see {self.prog} --help)\n")
+        shown = printable(without_secrets(message))
+        self.exit(2, f"{self.prog}: {shown} (see {self.prog} --help)\n")
 
 
 def _number_or_name(text: str) -> int | str:

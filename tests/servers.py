@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 
 class Server(http.server.ThreadingHTTPServer):
-    """`fault(path)` may return a status, or "cut", "stall" or "drop"."""
+    """`fault(path)` may return a status, a status and headers, or "cut", "stall" or "drop"."""
 
     daemon_threads = True
     request_queue_size = 256
@@ -23,9 +23,14 @@ class Server(http.server.ThreadingHTTPServer):
         self.ranges = True
         self.fault = lambda path: None
         self.requests = []  # (path with query, headers)
+        self.connections = 0
         self.sent = self.active = self.most_active = 0
         self.lock = threading.Lock()
         self.closing = threading.Event()
+
+    def process_request(self, request, address):
+        self.connections += 1
+        super().process_request(request, address)
 
     def handle_error(self, request, address):
         pass  # clients hang up on purpose
@@ -52,6 +57,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if fault in ("stall", "drop"):
             server.closing.wait(30 * (fault == "stall"))
             self.close_connection = True
+        elif isinstance(fault, tuple):
+            self._reply(*fault, b"")
         elif isinstance(fault, int) or not file.is_file():
             self._reply(fault or 404, {}, f"{self.path} {self.headers}".encode())
         else:

@@ -24,6 +24,7 @@ OPTIONAL = [
     "pyarrow",
     "scipy",
     "tifffile",
+    "urllib3",
 ]
 
 
