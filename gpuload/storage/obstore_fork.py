@@ -15,8 +15,8 @@ import threading
 from typing import Any
 
 from gpuload.common.optional import require
-from gpuload.common.private import private_folder
 from gpuload.runtime.fork import after_fork
+from gpuload.runtime.private import private_folder
 
 lock = threading.Lock()  # hold it while calling `load`
 _INHERITED: list[Any] = []  # the parent's modules, which must never be freed or used

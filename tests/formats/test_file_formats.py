@@ -174,7 +174,7 @@ def test_a_pyramid_of_jpeg_tiles(tmp_path):
     assert assert_reads(file, tifffile.imread(file)).axes == ("y", "x", "c")
     assert_reads(file, tifffile.imread(file, level=1), 1)
     assert_reads(file, rgb[:9, :9, 0], "1/0")
-    assert gl.images(file, level=1)[0].array.shape == (50, 65, 3)
+    assert gl.images(file, level="0/1")[0].array.shape == (50, 65, 3)
     with pytest.raises(ValueError, match=r"\[2, 1\] levels"):
         gl.open_array(file, 2)
     with tifffile.TiffFile(file, mode="r+") as opened:

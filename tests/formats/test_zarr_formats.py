@@ -228,9 +228,8 @@ def test_missing_chunks_are_counted_or_refused(tmp_path):
 def test_an_array_that_is_rewritten_another_way_is_refused(tmp_path):
     writable = write(tmp_path, compressors=None)
     array = gl.open_array(tmp_path)
-    writable.attrs["note"] = "harmless"
-    writable.append(values())
-    assert_reads(array, values())
+    writable[...] = values(seed=1)
+    assert_reads(array, values(seed=1))
     write(tmp_path, values(dtype="float16"), compressors=None)
     with pytest.raises(gl.ReadError, match="open it again"):
         gl.read(array, [(0, 0, 0)], (1, 1, 1), "cpu")

@@ -21,7 +21,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpuload as gl
-from gpuload.common.private import private_folder
 from gpuload.common.segments import c_strides
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading import reader
@@ -34,6 +33,7 @@ from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.schedule import even_waves, make_schedule
 from gpuload.reading.plan.windows import Windows
 from gpuload.runtime import threads
+from gpuload.runtime.private import private_folder
 from gpuload.storage import files
 from tests import stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, read, write

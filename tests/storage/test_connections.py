@@ -2,7 +2,10 @@
 
 import email.utils
 import os
+import shutil
 import signal
+import ssl
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -117,6 +120,25 @@ def test_a_proxy_in_the_environment_is_used(tmp_path, server, monkeypatch):
         monkeypatch.setenv("http_proxy", proxy.url)
         assert_reads(f"{server.url}/a", values())
     assert proxy.requests and not server.requests
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it makes its certificate with openssl")
+def test_https_needs_a_certificate_that_is_trusted(tmp_path, server, monkeypatch, request):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    command += f" -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}"
+    subprocess.run(command.split(), check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    url = f"{server.url.replace('http', 'https')}/a"
+    with pytest.raises(gl.ReadError, match="certificate"):
+        gl.open_array(url, storage_options={"retries": 0})
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    monkeypatch.setattr(web, "_IDLE", {})  # as in a new process
+    web._tls.cache_clear()
+    request.addfinalizer(web._tls.cache_clear)
+    assert_reads(url, values())
 
 
 def test_obstore_s_options_are_refused_for_a_web_server(server):

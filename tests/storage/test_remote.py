@@ -81,7 +81,8 @@ def test_requests_are_ranged_coalesced_and_concurrent(tmp_path, server):
         server.sent = server.most_active = 0
         actual = stores.read(array, [(0, 512, 0)], (8, 64, 1024), device="cpu")
         stores.assert_same_bytes(actual[0], data[:, 512:576])
-        assert len(server.requests) <= 24  # for each file its table, and one or two runs of data
+        # For each file its table, and one or two runs of data.
+        assert sum("/c/" in path for path, _ in server.requests) <= 24
         assert server.most_active >= 4
         assert server.sent < data.nbytes * share
 
@@ -120,7 +121,7 @@ def test_a_file_replaced_between_two_requests_gives_the_new_data(tmp_path, serve
     server.requests.clear()
 
     def replace_once(path):
-        if len(server.requests) == 2:
+        if "/c/" in path and sum("/c/" in each for each, _ in server.requests) == 2:
             writable[...] = values(seed=1)
 
     server.fault = replace_once
@@ -153,10 +154,10 @@ def test_a_lasting_fault_names_the_url_and_no_secret(tmp_path, server, fault):
     assert (path, headers["X-Key"]) == ("/a/zarr.json?token=SECRET2", "SECRET3")
     assert headers["Authorization"] == "Basic " + base64.b64encode(b"me:SECRET1").decode()
     server.requests.clear()
-    server.fault = lambda path: fault
+    server.fault = lambda path: fault if "/c/" in path else None
     with pytest.raises(gl.ReadError, match=f"{server.url}/a/c/0/0/0") as raised:
         gl.read(array, *CORNER)
-    assert len(server.requests) <= 6
+    assert sum("/c/" in path for path, _ in server.requests) <= 6
     assert "SECRET" not in "".join(traceback.format_exception(raised.value)) + repr(array)
     assert raised.value.__context__ is None
 
@@ -179,9 +180,12 @@ def test_a_cache_saves_the_download(tmp_path, server):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_used_client_works_in_forked_workers(tmp_path, server):
+@pytest.mark.parametrize("bucket", [False, True])
+def test_a_used_client_works_in_forked_workers(tmp_path, server, bucket):
     write(tmp_path / "a")
-    array = pickle.loads(pickle.dumps(assert_reads(f"{server.url}/a", values())))
+    options = {"endpoint": server.url, "anon": True, "region": "us-east-1"} if bucket else {}
+    array = gl.open_array("s3://a" if bucket else f"{server.url}/a", storage_options=options)
+    array = pickle.loads(pickle.dumps(assert_reads(array, values())))
     loader = torch.utils.data.DataLoader(
         Corners(array), 2, num_workers=2, multiprocessing_context="fork", timeout=60
     )

@@ -135,6 +135,7 @@ def test_a_folder_that_others_can_write_to_is_not_used(cache, monkeypatch):
 @pytest.mark.parametrize("variable", ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"])
 def test_a_compiler_s_cache_that_others_can_write_to_is_left(cache, monkeypatch, variable):
     monkeypatch.setenv("XDG_CACHE_HOME", str(home := cache.with_name("home")))
+    cache = cache.with_name("shared")
     monkeypatch.setenv(variable, str(cache))
     cache.mkdir(0o755)
     caches.leave_shared_caches()
@@ -226,7 +227,7 @@ def test_steps_import_nothing_of_ours_that_the_key_misses():
         for alias in node.names
     }
     outside_graphs = ["gpuload.common.options", "gpuload.common.padding"]
-    outside_graphs += ["gpuload.runtime.cores", "gpuload.errors"]
+    outside_graphs += ["gpuload.runtime.cores", "gpuload.errors", "gpuload.runtime.private"]
     allowed = tuple(f"{name}." for name in (*fingerprint.TRACED_MODULES, *outside_graphs))
     assert not {name for name in imported if not name.startswith(allowed)}
     for traced in fingerprint.TRACED_MODULES:

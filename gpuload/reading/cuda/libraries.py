@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from gpuload.common.private import move_shared_cache
 from gpuload.errors import MissingLibrary
+from gpuload.runtime.private import move_shared_cache
 
 
 def _install_hint() -> str:

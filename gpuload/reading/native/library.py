@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuload.common.private import private_folder
 from gpuload.errors import FallbackWarning
 from gpuload.reading.declarations import Declarations
 from gpuload.runtime.fork import after_fork
+from gpuload.runtime.private import private_folder
 
 SOURCE = Declarations(
     "gpuload.reading.native",

@@ -11,6 +11,7 @@ import numpy as np
 from gpuload.common.options import as_names, suggestion
 from gpuload.sources.images.paths import ImagePaths
 from gpuload.storage import pairing
+from gpuload.storage.paths import without_secrets
 from gpuload.tables.column import joint_groups
 from gpuload.tables.table import Table
 
@@ -111,6 +112,7 @@ class ImageNames:
         first = np.unique(groups, return_index=True)[1]
         spelled = zip(*[part.take(first) for part in parts], strict=True)
         texts = ["" if None in each else "/".join(map(str, each)) for each in spelled]
+        texts = [without_secrets(text) if ":/" in text else text for text in texts]
         return np.array([*map(self._look_up, texts)], np.int32)[groups], groups, texts
 
     def _look_up(self, text: str) -> int:

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from gpuload.common.private import move_shared_cache, others_can_write
+from gpuload.runtime.private import move_shared_cache, others_can_write
 
 
 def _default_folder() -> Path:

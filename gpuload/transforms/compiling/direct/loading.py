@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuload.common.private import private_folder
+from gpuload.runtime.private import private_folder
 from gpuload.transforms.compiling.caches import inductor_folder
 from gpuload.transforms.compiling.direct import store
 

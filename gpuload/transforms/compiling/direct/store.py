@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-from gpuload.common.private import private_folder
 from gpuload.errors import FallbackWarning
+from gpuload.runtime.private import private_folder
 from gpuload.transforms.compiling.caches import inductor_folder
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
