@@ -117,10 +117,11 @@ def _orientation(nibabel: Any, header: Any) -> tuple[np.ndarray, Space]:
     sizes = np.linalg.norm(affine[:3, :3], axis=0)
     directions = affine[:3, :3] / sizes
     start = np.linalg.solve(directions, affine[:3, 3])
-    coarse = directions.round(2) + 0  # without -0
-    oblique = "" if (coarse == np.eye(3)).all() else f"the axis directions {coarse.tolist()}"
     scale, translation = (dict(zip("xyz", each.tolist(), strict=True)) for each in (sizes, start))
-    return turns, Space(_rounded(scale), _rounded(translation), units, oblique)
+    vectors = dict(zip("xyz", map(tuple, directions.T.tolist()), strict=True))
+    stored = {"xyz"[int(to)]: ("xyz"[at], bool(way < 0)) for at, (to, way) in enumerate(turns)}
+    space = Space(_rounded(scale), _rounded(translation), units, directions=vectors, stored=stored)
+    return turns, space
 
 
 def _rounded(values: dict[str, float]) -> dict[str, float]:

@@ -1,7 +1,9 @@
-"""`Space`: where an image's voxels lie, as its file states it."""
+"""`Space`: the map from an image's voxels to the world, as its file states it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 _PREFIXES = {"pico": "p", "nano": "n", "micro": "u", "milli": "m", "centi": "c", "kilo": "k"}
 _MICROMETRES = {"pm": 1e-6, "nm": 1e-3, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6, "km": 1e9}
@@ -42,8 +44,10 @@ class Space(NamedTuple):
     Attributes:
         translation: Empty if the file leaves it out, and None if its format has none.
         units: As the file spells them.
-        further: Any other transformation, such as a rotation, as text.
+        further: Any other transformation of OME-Zarr, such as a rotation, as text.
         position: Like `translation`, but only as exact as a stage, so it aligns nothing.
+        directions: Each axis as a unit vector in the world, if the file has an affine.
+        stored: For each axis of a NIfTI file, its name in the file, and whether it was flipped.
     """
 
     scale: Mapping[str, float]
@@ -51,6 +55,35 @@ class Space(NamedTuple):
     units: Mapping[str, str]
     further: str = ""
     position: Mapping[str, float] | None = None
+    directions: Mapping[str, tuple[float, ...]] = {}
+    stored: Mapping[str, tuple[str, bool]] = {}
+
+    def locate(
+        self, other: "Space", lengths: Mapping[str, int]
+    ) -> tuple[list[float], list[float], float]:
+        """Find the grid of `other` in this one, which has these lengths and the same units.
+
+        Returns:
+            For each axis, the other's outer corner and its voxel size, in this one's voxels. Then
+            the most voxels by which that is off anywhere, because one is rotated against the other.
+        """
+        axes, shape = list(lengths), np.array(list(lengths.values()))
+        affine = np.linalg.solve(self._affine(axes), other._affine(axes))
+        matrix, shift = affine[:-1, :-1], affine[:-1, -1]
+        ratios = matrix.diagonal()
+        mixing = matrix - np.diag(ratios)
+        middle = np.linalg.solve(matrix, (shape - 1) / 2 - shift)  # in the other's voxels
+        error = abs(mixing) @ (shape / 2 / abs(ratios))
+        starts = shift + mixing @ middle + (1 - ratios) / 2
+        return starts.tolist(), ratios.tolist(), float(error.max(initial=0))
+
+    def _affine(self, axes: list[str]) -> np.ndarray:
+        affine = np.diag([*[self.scale[axis] for axis in axes], 1.0])
+        affine[:-1, -1] = [(self.translation or {}).get(axis, 0) for axis in axes]
+        if self.directions and self.directions.keys() <= set(axes):
+            rows = [axes.index(axis) for axis in self.directions]
+            affine[rows] = np.transpose(list(self.directions.values())) @ affine[rows]
+        return affine
 
     def in_micrometres(self, values: Mapping[str, float]) -> dict[str, float]:
         """Those of the values whose axes have a unit of length."""
@@ -75,13 +108,14 @@ class Space(NamedTuple):
 
         scale = {**self.scale, **sizes}
         units = {**self.units, **dict.fromkeys(sizes, unit)}
-        return Space(scale, convert(self.translation), units, self.further, convert(self.position))
+        translation, position = convert(self.translation), convert(self.position)
+        return self._replace(scale=scale, translation=translation, units=units, position=position)
 
     def renamed(self, names: Mapping[str, str]) -> "Space":
         def rename(values: Any) -> Any:
             return values and {names.get(axis, axis): value for axis, value in values.items()}
 
-        by_axis = ("scale", "translation", "units", "position")
+        by_axis = ("scale", "translation", "units", "position", "directions", "stored")
         return self._replace(**{name: rename(getattr(self, name)) for name in by_axis})
 
     def in_units_of(self, other: "Space") -> "Space":
@@ -94,7 +128,7 @@ class Space(NamedTuple):
             return {axis: value * ratios.get(axis, 1) for axis, value in values.items()}
 
         translation = self.translation and convert(self.translation)
-        return Space(convert(self.scale), translation, other.units, self.further)
+        return self._replace(scale=convert(self.scale), translation=translation, units=other.units)
 
 
 UNKNOWN = Space({}, None, {})

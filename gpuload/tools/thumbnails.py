@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from gpuload.sources.core.details import evenly_spaced
-from gpuload.sources.images import overlay, scan
+from gpuload.sources.images import grids, scan
 from gpuload.sources.images.collection import Images
 from gpuload.sources.images.image import Image
 
@@ -22,8 +22,8 @@ def thumbnails(fields: Mapping[str, Images], count: int, all_planes: bool) -> di
         partners = lead.partners(lead_name, field, name)
         pictures = []
         for number in numbers:
-            image = overlay.lay_over(field[partners[number]], lead[number])
-            levels = [] if image.overlay else field.coarser_levels(partners[number])
+            image = grids.at_own_size(field[partners[number]], lead[number])
+            levels = [] if image.grid else field.coarser_levels(partners[number])
             level = next((e for e in levels[::-1] if max(e.lengths.values()) >= _SIDE), image)
             pictures.append(_thumbnail(level, _shape(lead[number]), depth))
         result[name] = np.stack(pictures) if depth else np.stack(pictures)[:, :, 0]

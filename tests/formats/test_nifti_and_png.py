@@ -77,7 +77,7 @@ def test_a_mask_in_another_orientation_lies_on_its_image(tmp_path):
     nib.as_closest_canonical(nib.load(image)).to_filename(tmp_path / "mask.nii")
     sample = gl.patches({"a": image, "b": tmp_path / "mask.nii"}, (3, 4, 5), gl.anywhere(1))[0]
     assert sample["a"].equal(sample["b"])
-    with pytest.raises(ValueError, match="stored as RAS"):
+    with pytest.raises(ValueError, match="save it with the other's affine"):
         gl.patches(
             {"a": image, "b": save(tmp_path / "bare.nii", affine=np.eye(4))}, (3, 4, 5), gl.grid()
         )

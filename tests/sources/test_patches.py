@@ -157,7 +157,7 @@ def test_mistakes_name_the_culprit_and_the_remedy(tmp_path):
         (lambda: patches(size={"depth": 2}), "'depth'.*'z'"),
         (
             lambda: patches({"image": path, "mask": gl.images(path, label="nuclei")}),
-            r"'x': 30.*'mask'.*'x': 31",
+            r"'mask'.*'x': 30.*'x': 31",
         ),
         (lambda: patches({"image": path, "mask": [path, path]}), "1 images.*'mask' has 2"),
         (lambda: patches({"t": path}), "cannot be named 't'"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuload.common.padding import PAD_MODES, PadMode, pad_mode
+from gpuload.common.padding import PAD_MODES, PadMode, folded, pad_mode
 from gpuload.common.segments import Columns
 from gpuload.formats.array import Array
 
@@ -116,15 +116,7 @@ def _runs(origin: int, extent: int, size: int, mode: str) -> list[tuple[int, int
         low, high = np.searchsorted(index, [0, size]).tolist()
         runs = [(0, low, -1, 0), (low, high - low, origin + low, 1), (high, extent - high, -1, 0)]
         return [run for run in runs if run[1]]
-    if mode == "edge" or size == 1:
-        index = index.clip(0, size - 1)
-    elif mode == "wrap":
-        index %= size
-    else:
-        doubled = mode == "symmetric"  # the outermost layer is its own mirror image
-        period = 2 * size - 2 * (not doubled)
-        index %= period
-        index = np.minimum(index, period - doubled - index)
+    index = folded(index, size, mode)
     steps = np.diff(index)
     runs, at = [], 0
     while at < extent:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
+from gpuload.common.padding import folded
 
 Upload = Callable[[np.ndarray], Tensor]
 _TIE = 1e-4  # a position halfway between two voxels goes to the later, whatever the rounding
@@ -21,11 +22,12 @@ _TIE = 1e-4  # a position halfway between two voxels goes to the later, whatever
 class Grids(NamedTuple):
     """Where each sample's output lies in the window that is read. Arrays are (B, axes) or (B,)."""
 
-    sizes: np.ndarray  # of the window
+    sizes: np.ndarray  # of the window. Along an axis that is taken as it is, that of the output
     first: np.ndarray  # the position of the first output voxel
     ratios: np.ndarray  # the distance between output voxels
-    low: np.ndarray  # output voxels before `low`, and from `high` on, take `fill`
+    low: np.ndarray  # output voxels before `low`, and from `high` on, are padded
     high: np.ndarray
+    mode: np.ndarray  # NumPy's name for that padding. With "", they are not
     fill: np.ndarray
     nearest: np.ndarray
 
@@ -39,32 +41,45 @@ class Grids(NamedTuple):
     @classmethod
     def unchanged(cls, count: int, size: Sequence[int]) -> "Grids":
         sizes = np.tile(size, (count, 1))
-        ones = np.ones(sizes.shape)
-        return cls(sizes, 0 * ones, ones, 0 * sizes, sizes, np.zeros(count), np.ones(count, bool))
+        ones, mode = np.ones(sizes.shape), np.full(count, "")
+        nearest = np.ones(count, bool)
+        return cls(sizes, 0 * ones, ones, 0 * sizes, sizes, mode, np.zeros(count), nearest)
 
     def kinds(self) -> list[tuple[float, ...]]:
         """Equal for samples that are resampled together."""
-        return list(map(tuple, np.column_stack([self.ratios, self.nearest]).tolist()))
+        return list(map(tuple, np.column_stack([self.sizes, self.ratios, self.nearest]).tolist()))
+
+    def voxels(self, axis: int, length: int) -> np.ndarray:
+        """The output voxel whose value each one takes, (B, length). Only padding mirrors them."""
+        voxels = np.tile(np.arange(length), (len(self.mode), 1))
+        for mode in set(self.mode.tolist()) - {"", "constant"}:
+            rows = self.mode == mode
+            low, high = self.low[rows, axis, None], self.high[rows, axis, None]
+            voxels[rows] = low + folded(voxels[rows] - low, high - low, mode)
+        return voxels
 
 
-def _radii(ratios: np.ndarray, nearest: bool) -> np.ndarray:
+def _radii(ratios: np.ndarray) -> np.ndarray:
     """Of the Gaussian, whose sigma is `(ratio - 1) / 2`, at four sigmas."""
-    return np.zeros(ratios.shape, np.int64) if nearest else (2 * ratios - 1.5).clip(0).astype(int)
+    return (2 * ratios - 1.5).clip(0).astype(np.int64)
 
 
-def window_sizes(size: Sequence[int], ratios: np.ndarray, nearest: bool) -> np.ndarray:
-    """How many stored voxels a patch needs, wherever it lies."""
-    needed = (
-        np.ceil(np.subtract(size, 1) * ratios).astype(np.int64) + 2 + 2 * _radii(ratios, nearest)
-    )
-    return np.where(ratios == 1, size, needed)
+def window_sizes(
+    size: Sequence[int], ratios: np.ndarray, exact: np.ndarray, nearest: np.ndarray
+) -> np.ndarray:
+    """How many stored voxels a patch needs, wherever it lies. `exact` axes are not resampled."""
+    reach = np.ceil(np.subtract(size, 1) * ratios).astype(np.int64)
+    return np.where(exact, size, reach + 2 + 2 * _radii(ratios) * ~nearest[:, None])
 
 
-def locate(corners: np.ndarray, ratios: np.ndarray, nearest: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For patches at these output voxels: where their windows start, and `Grids.first`."""
-    position = (corners + 0.5) * ratios - 0.5 + (_TIE if nearest else 0)
-    starts = np.floor(position).astype(np.int64) - _radii(ratios, nearest)
-    return starts, position - starts
+def locate(grids: Grids, size: Sequence[int]) -> tuple[np.ndarray, Grids]:
+    """From positions in the arrays: where the windows start, and the positions in those."""
+    nearest = grids.nearest[:, None]
+    first = grids.first + _TIE * nearest
+    lowest = np.column_stack([grids.voxels(axis, n).min(axis=1) for axis, n in enumerate(size)])
+    starts = np.floor(first + lowest * grids.ratios).astype(np.int64)
+    starts -= _radii(grids.ratios) * ~nearest
+    return starts, grids._replace(first=first - starts)
 
 
 def resample(
@@ -76,11 +91,14 @@ def resample(
     ratios, nearest = grids.ratios[0], bool(grids.nearest[0])
     result = as_signed(windows) if nearest else windows.float()
     for axis in _order(ratios):
-        positions = grids.first[:, axis, None] + np.arange(size[axis]) * ratios[axis]
-        if nearest:
-            result = separable.take(
-                result, axis, upload(np.floor(positions + 0.5).astype(np.int64))
-            )
+        voxels = grids.voxels(axis, size[axis])
+        is_exact = ratios[axis] == 1 and grids.sizes[0, axis] == size[axis]
+        if is_exact and (voxels == np.arange(size[axis])).all():
+            continue
+        positions = grids.first[:, axis, None] + voxels * ratios[axis]
+        if nearest or is_exact:
+            indices = np.floor(positions + 0.5).astype(np.int64)
+            result = separable.take(result, axis, upload(indices))
         else:
             result = _interpolate(result, axis, positions, ratios[axis], upload)
     if nearest:
@@ -91,13 +109,12 @@ def resample(
 
 
 def _order(ratios: np.ndarray) -> list[int]:
-    """The axes that change, with what shrinks most first.
+    """The axes, with what shrinks most first.
 
     The last axis is by far the slowest. It goes where the volume is smallest: after all others
     that shrink, and before all that grow.
     """
-    ranks = [*ratios[:-1], 1]
-    return [axis for axis in np.argsort(ranks)[::-1].tolist() if ratios[axis] != 1]
+    return np.argsort([*ratios[:-1], 1])[::-1].tolist()
 
 
 def _interpolate(
@@ -107,7 +124,7 @@ def _interpolate(
     from gpuload.transforms.functional import separable
 
     sigma = torch.from_numpy(np.array([max((ratio - 1) / 2, 0)]))
-    size, radius = values.shape[axis + 2], int(_radii(np.array(ratio), nearest=False))
+    size, radius = values.shape[axis + 2], int(_radii(np.array(ratio)))
     taps = separable.smoothing_taps(torch.from_numpy(positions), size, sigma, radius)
     return separable.sum_rows(values, axis, *[upload(table.numpy()) for table in taps])
 
@@ -119,6 +136,7 @@ def _fill_outside(values: Tensor, grids: Grids, dtype: np.dtype, upload: Upload)
     for axis, length in enumerate(values.shape[2:]):
         voxels = np.arange(length)
         outside = (voxels < grids.low[:, axis, None]) | (voxels >= grids.high[:, axis, None])
+        outside &= grids.mode[:, None] == "constant"
         if outside.any():
             fill = separable.along(
                 as_signed(upload(grids.fill.astype(dtype)[:, None])), axis, values

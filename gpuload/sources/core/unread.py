@@ -30,8 +30,9 @@ class PatchWindows(NamedTuple):
     """The windows of a patch at an array's origin: one for each run of adjacent channels."""
 
     windows: Windows
-    # Shaped like `windows.origin`: the coordinate of a corner that moves each axis; -1 for none.
+    # Shaped like `windows.origin`: the coordinate of a corner that moves each axis, and which way.
     moved_by: np.ndarray
+    direction: np.ndarray  # 1, -1 for a flipped axis, or 0 if none moves it
 
 
 @functools.lru_cache(4096)
@@ -41,11 +42,13 @@ def patch_windows(
     axes: tuple[str, ...],
     size: tuple[int, ...],
     shift: tuple[int, ...] | int = 0,
+    flipped: tuple[bool, ...] | bool = False,
 ) -> PatchWindows:
     """The windows that fill an output of (C, *size) from an array with `stored_axes`.
 
     `axes` names a corner's coordinates. `size` covers the first few, and the others have length 1.
-    The array is repeated along those that it lacks. `shift` is where it starts, by stored axis.
+    The array is repeated along those that it lacks. `shift` is added to a corner, by stored axis.
+    Along a `flipped` axis, the coordinate `i` then means the array's voxel `-1 - i`.
     """
     lengths = dict(zip(axes, size, strict=False))
     strides = dict(zip(("c", *axes), c_strides(np.array([1, *size])).tolist(), strict=False))
@@ -57,17 +60,22 @@ def patch_windows(
     per_run = (len(run_starts), 1)
     windows = Windows(
         array=np.zeros_like(run_starts),
-        origin=numbers[run_starts, None] * is_channel - shift,
+        origin=numbers[run_starts, None] * is_channel + shift,
         extent=np.where(is_channel, run_lengths, [lengths.get(axis, 1) for axis in stored_axes]),
         target=run_starts * strides["c"],
         stride=np.tile([strides.get(axis, 0) for axis in stored_axes], per_run),
     )
-    moved_by = [axes.index(axis) if axis in axes else -1 for axis in stored_axes]
+    windows.origin = np.where(flipped, -windows.origin - windows.extent, windows.origin)
+    windows.target += ((windows.extent - 1) * windows.stride * flipped).sum(axis=1)
+    windows.stride = np.where(flipped, -windows.stride, windows.stride)
+    moved_by = [axes.index(axis) if axis in axes else 0 for axis in stored_axes]
+    direction = np.isin(stored_axes, axes) * np.where(flipped, -1, 1)
     for axis in lengths.keys() - set(stored_axes):
         plane, row = np.divmod(np.arange(lengths[axis] * len(windows)), len(windows))
         windows = windows[row]
         windows.target += plane * strides[axis]
-    return PatchWindows(windows, np.tile(moved_by, (len(windows), 1)))
+    per_window = (len(windows), 1)
+    return PatchWindows(windows, np.tile(moved_by, per_window), np.tile(direction, per_window))
 
 
 @dataclass
@@ -273,11 +281,12 @@ def _to_windows(entries: Sequence[UnreadPatches]) -> tuple[list[Array], Windows,
     rows = starts(window_counts)[input_of_patch[patch]] + within_patch
     windows = Windows.join([each.windows for each in at_origin])[rows]
     moved_by = np.concatenate([each.moved_by for each in at_origin])[rows]
+    direction = np.concatenate([each.direction for each in at_origin])[rows]
 
     # Move them to the patch's corner, and to its place in the output.
     sizes = np.repeat([math.prod(each.shape) for each in entries], [len(each) for each in entries])
     windows.array = np.array(array_of_input)[input_of_patch[patch]]
-    windows.origin += patches.corners[patch[:, None], moved_by] * (moved_by >= 0)
+    windows.origin += patches.corners[patch[:, None], moved_by] * direction
     windows.target += starts(sizes)[patch]
     pads = patches.pads
     pad = pads[0] if pads.count(pads[0]) == len(pads) else [pads[i] for i in patch.tolist()]
@@ -286,14 +295,14 @@ def _to_windows(entries: Sequence[UnreadPatches]) -> tuple[list[Array], Windows,
 
 def _with_ndim(patch: PatchWindows, ndim: int) -> PatchWindows:
     """Add leading axes of length 1."""
-    windows, moved_by = patch
+    windows, moved_by, direction = patch
     if moved_by.shape[1] == ndim:
         return patch
     origin = _widen(windows.origin, ndim, 0)
     extent = _widen(windows.extent, ndim, 1)
     stride = _widen(windows.stride, ndim, 0)
     windows = Windows(windows.array, origin, extent, windows.target, stride)
-    return PatchWindows(windows, _widen(moved_by, ndim, -1))
+    return PatchWindows(windows, _widen(moved_by, ndim, 0), _widen(direction, ndim, 0))
 
 
 def _widen(values: np.ndarray, width: int, fill: int, *, right: bool = False) -> np.ndarray:

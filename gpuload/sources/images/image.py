@@ -1,5 +1,6 @@
 """`Image`: one array of a collection, with what its axes and channels mean."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,19 +14,37 @@ from gpuload.sources.core.unread import PatchWindows, UnreadPatches, patch_windo
 _AXIS_ALIASES = {"channel": "c", "channels": "c"}
 
 
-class Overlay(NamedTuple):
-    """How an image lies over another, whose coordinates it then takes."""
+class Line(NamedTuple):
+    """Along one axis, a grid's voxel `i` starts at `start + i * ratio` in the array's voxels.
+
+    A negative ratio is a flip.
+    """
+
+    start: float
+    ratio: float
+
+    def in_whole_voxels(self) -> "Line":
+        return Line(round(self.start), math.copysign(1, self.ratio))
+
+    def shift(self) -> int:
+        """The whole voxels of `start`, counted in the line's own direction."""
+        return math.floor(self.start if self.ratio > 0 else -self.start)
+
+    def past_shift(self) -> "Line":
+        """What is left to resample, once the reader has shifted and flipped."""
+        return Line((self.start if self.ratio > 0 else -self.start) % 1, abs(self.ratio))
+
+
+class Grid(NamedTuple):
+    """The voxels that an image is delivered as, where those are not its array's."""
 
     lengths: dict[str, int]
-    shift: dict[str, int]  # the other's voxel at which it starts
+    lines: dict[str, Line]
+    spans: dict[str, tuple[int, ...]]  # where the array starts and ends, unless the grid does too
     repeated: tuple[str, ...] = ()  # the axes along which its one plane holds everywhere
 
-
-class Scaling(NamedTuple):
-    """How an image is resampled. Both grids start at the same outer corner."""
-
-    lengths: dict[str, int]  # after resampling
-    ratios: dict[str, float]  # stored voxels for each delivered one
+    def line(self, axis: str) -> Line:
+        return self.lines.get(axis, Line(0, 1))
 
 
 class Image(NamedTuple):
@@ -40,9 +59,8 @@ class Image(NamedTuple):
     by_timepoint: bool = False
     space: Space = UNKNOWN
     is_label: bool = False  # by its OME-Zarr metadata
-    overlay: Overlay | None = None
     dtype: np.dtype | None = None  # to deliver, if not the stored one
-    scaling: Scaling | None = None
+    grid: Grid | None = None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         """The chosen channels, with the axes in the order of `axes`."""
@@ -71,19 +89,18 @@ class Image(NamedTuple):
     @property
     def lengths(self) -> dict[str, int]:
         """The length of each axis but the channels'."""
-        if self.scaling is not None:
-            return self.scaling.lengths
-        if self.overlay is not None:
-            return self.overlay.lengths
+        if self.grid is not None:
+            return self.grid.lengths
         return {a: n for a, n in zip(self.axes, self.array.shape, strict=True) if a != "c"}
 
     def windows(self, axes: tuple[str, ...], size: tuple[int, ...]) -> PatchWindows:
         """The windows of a patch at the origin. The arguments are those of `patch_windows`."""
-        if self.overlay is None:
+        if self.grid is None:
             return patch_windows(self.axes, self.channels, axes, size)
-        stored = tuple("" if axis in self.overlay.repeated else axis for axis in self.axes)
-        shift = tuple(self.overlay.shift.get(axis, 0) for axis in self.axes)
-        return patch_windows(stored, self.channels, axes, size, shift)
+        stored = tuple("" if axis in self.grid.repeated else axis for axis in self.axes)
+        lines = [self.grid.line(axis) for axis in self.axes]
+        shift, flipped = tuple(e.shift() for e in lines), tuple(e.ratio < 0 for e in lines)
+        return patch_windows(stored, self.channels, axes, size, shift, flipped)
 
     @property
     def channel_keys(self) -> list[str]:

@@ -21,7 +21,7 @@ def read_patches(patches: Sequence[Patch], axes: tuple[str, ...]) -> list[np.nda
         size = tuple((high - low).tolist())
         inputs = [(image.array, image.windows(axes, size))]
         shape = (len(image.channels), *size)
-        pad = None if image.overlay is None else 0
+        pad = None if image.grid is None else 0
         unread.append(UnreadPatches(inputs, low[None], shape, [pad], image.array.dtype))
     return [each.numpy()[0] for each in read_all(unread, Reader(None), together=True)]
 

@@ -1,7 +1,6 @@
 """Arrays in separate files as the channels of one array, such as the modalities of an MRI scan."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from gpuload.formats.array import Array, Finder, ReadMode
 from gpuload.formats.single_file import SingleFileArray
 from gpuload.reading.read import read
+from gpuload.sources.images.maps import HALF_VOXEL
 from gpuload.storage.files import Extent
 
 
@@ -66,10 +66,11 @@ class StackedArray(Array):
 def _check_same_grid(first: Array, other: Array) -> None:
     ours, theirs = first.space, other.space.in_units_of(first.space)
     same_place = ours.further == theirs.further
-    for axis in ours.scale.keys() & theirs.scale.keys():
-        starts = [(each.translation or {}).get(axis, 0) for each in (ours, theirs)]
-        same_place &= math.isclose(ours.scale[axis], theirs.scale[axis], rel_tol=1e-3)
-        same_place &= abs(starts[0] - starts[1]) <= ours.scale[axis] / 2
+    sized = zip(first.axes or (), first.shape, strict=False)
+    if lengths := {a: n for a, n in sized if ours.scale.get(a) and theirs.scale.get(a)}:
+        starts, ratios, error = ours.locate(theirs, lengths)
+        drift = np.abs(np.subtract(ratios, 1)) * list(lengths.values())
+        same_place &= max(error, *np.abs(starts), *drift) <= HALF_VOXEL
     if (first.shape, first.axes) != (other.shape, other.axes) or not same_place:
         raise ValueError(
             f"{first.name} and {other.name} cannot be channels of one image: their shapes are "

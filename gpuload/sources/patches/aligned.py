@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuload.runtime import threads
-from gpuload.sources.images import overlay
+from gpuload.sources.images import grids
 from gpuload.sources.images.collection import Images
 from gpuload.sources.images.image import Image, axis_names
-from gpuload.sources.patches import spacing
 from gpuload.tables.column import Column
 
 
@@ -32,7 +31,7 @@ def by_axis(option: Mapping[str, Any]) -> dict[str, Any]:
 
 def _own_lengths(image: Image) -> dict[str, int]:
     """Without the axes along which a label is repeated."""
-    repeated = image.overlay.repeated if image.overlay else ()
+    repeated = image.grid.repeated if image.grid else ()
     return {axis: length for axis, length in image.lengths.items() if axis not in repeated}
 
 
@@ -42,6 +41,7 @@ class AlignedImages:
 
     Attributes:
         lead, lead_name: The first field. Images are numbered as they are there.
+        spacing: The first field's. Corners and lengths count voxels of that size.
         axes: The coordinates of a corner: the axes of `size`, then all others but the channels'.
         extent: A patch's length along each of `axes`. It is 1 for those that `size` leaves out.
     """
@@ -50,13 +50,15 @@ class AlignedImages:
     size: dict[str, int]
     within: dict[str, tuple[int, int | None]]
     padded: bool  # whether a patch may leave its image
-    spacing: dict[str, float] | None = None  # in micrometres. All lengths are then at that spacing
-    unit: str | None = None  # in which the user gave it
+    masks: frozenset[str]
+    spacings: dict[str, dict[str, float]]  # by field, in micrometres. Empty without `spacing=`
+    unit: str | None  # in which the user gave them
 
     def __post_init__(self) -> None:
         self.lead_name, self.lead = next(iter(self.fields.items()))
         self._partners = {name: self.pair(name, field) for name, field in self.fields.items()}
-        self._overlaid: dict[tuple[str, int], Image] = {}  # those that are not read as stored
+        self.spacing = self.spacings.get(self.lead_name, {})
+        self._regridded: dict[tuple[str, int], Image] = {}  # by field, of each open image
         first = {name: self.image(name, 0) for name in self.fields}
         stored_axes = [axis for image in first.values() for axis in image.lengths]
         self.axes = tuple(dict.fromkeys([*self.size, *stored_axes]))
@@ -68,6 +70,8 @@ class AlignedImages:
         self._high = np.array([2**62 if high is None else high for _, high in bounds])
         self._lengths = np.zeros((len(self.lead), len(self.axes)), np.int64)
         self._chunks = np.zeros_like(self._lengths)
+        self._ratios = {name: np.ones(self._lengths.shape) for name in self.fields}
+        self._stored_axes = np.zeros((*self._lengths.shape, 3), np.int64)
         self._known = np.zeros(len(self.lead), bool)
         for name, image in first.items():
             self.check_axis_order(name, image)
@@ -91,7 +95,7 @@ class AlignedImages:
                 )
 
     def image(self, name: str, number: int) -> Image:
-        return self._overlaid.get((name, number)) or self._stored(name, number)
+        return self._regridded.get((name, number)) or self._stored(name, number)
 
     def _stored(self, name: str, number: int) -> Image:
         return self.fields[name][self._partners[name][number]]
@@ -122,64 +126,87 @@ class AlignedImages:
 
     def _open(self, number: int) -> None:
         """Check that an image's fields agree, and record its lengths and chunks."""
-        images = self._overlay(number)
+        reference = self.reference(number)
+        images = self._on_grids(number, reference)
+        self._regridded |= {(name, number): image for name, image in images.items()}
         owners: dict[str, str] = {}  # the first field that has each axis
-        if self.spacing:
-            images = self._resample(number, images, self.spacing)
-        self._overlaid |= {(n, number): e for n, e in images.items() if e.overlay or e.scaling}
         for name, image in images.items():
             self._check_patch_fits(name, image)
+            has_own_grid = self.spacings.get(name, {}) != self.spacing
             for axis, length in _own_lengths(image).items():
                 other = images[owners.setdefault(axis, name)]
-                if other.lengths[axis] != length:
+                if other.lengths[axis] != length and not (has_own_grid and axis in self.size):
                     raise ValueError(
                         f"the fields differ in size along {axis!r}: {owners[axis]!r} "
                         f"({other.array.name}) is {other.array.shape} {other.lengths}, but "
-                        f"{name!r} ({image.array.name}) is {image.array.shape} {image.lengths}. "
-                        "Choose levels of equal size with level="
+                        f"{name!r} ({image.array.name}) is {image.array.shape} {image.lengths}"
                     )
         lead = images[self.lead_name]
         chunks = dict(zip(lead.axes, lead.array.chunks, strict=True))
-        ratios = lead.scaling.ratios if lead.scaling else {}
-        chunks |= {a: max(round(chunks[a] / r), 1) for a, r in ratios.items() if a in chunks}
+        for axis, line in lead.grid.lines.items() if lead.grid else ():
+            chunks[axis] = max(round(chunks[axis] / abs(line.ratio)), 1)
         lengths = {axis: images[name].lengths[axis] for axis, name in owners.items()}
         self._chunks[number] = [chunks.get(axis, 1) for axis in self.axes]
         self._lengths[number] = [lengths.get(axis, 1) for axis in self.axes]
+        for at, axis in enumerate(self.axes):
+            stored, flipped = reference.space.stored.get(axis, (axis, False))
+            length = reference.lengths.get(axis, 1)
+            self._stored_axes[number, at] = self.axes.index(stored), flipped, length
         self._known[number] = True
 
-    def _overlay(self, number: int) -> dict[str, Image]:
-        """An image's fields, in the coordinates of the first."""
-        lead = self._stored(self.lead_name, number)
-        images = {name: overlay.lay_over(self._stored(name, number), lead) for name in self.fields}
-        longest: dict[str, int] = {}
-        for image in images.values():
+    def reference(self, number: int) -> Image:
+        """The image whose voxels the coordinates count, before any spacing.
+
+        That is the first field's. If it has no map, a NIfTI scan of its shape lends it one.
+        """
+        lead = self.lead[number]
+        if lead.space.translation is None:
+            for image in (self._stored(name, number) for name in self.fields):
+                stored = {image.space.stored.get(a, (a,))[0]: n for a, n in image.lengths.items()}
+                if image.space.stored and stored == lead.lengths:
+                    return image
+        return lead
+
+    def _on_grids(self, number: int, reference: Image) -> dict[str, Image]:
+        """An image's fields, on the voxels that they are delivered as."""
+        if self.spacings and self.unit is None:
+            reference.space.check_micrometres(self.spacing, reference.array.name)
+        levels = {
+            name: self.fields[name].coarser_levels(self._partners[name][number])
+            for name in self.spacings
+        }
+        images, longest = {}, dict[str, int]()
+        for name in self.fields:
+            ratios = {}
+            if name in self.spacings:
+                ratios = grids.ratios_at(reference, levels[self.lead_name], self.spacings[name])
+                self._ratios[name][number] = [ratios.get(axis, 1) for axis in self.axes]
+            image = self._stored(name, number)
+            try:
+                images[name] = image = grids.on_grid(image, reference, ratios, levels.get(name, ()))
+            except ValueError as error:
+                raise ValueError(f"for {name!r}, {error}") from None
             longest |= {axis: max(n, longest.get(axis, 0)) for axis, n in image.lengths.items()}
-        for name, image in images.items():
-            images[name] = image = overlay.repeat_planes(image, longest)
-            if not (image.is_label or self.padded or overlay.covers(image)):
+            if not (name in self.masks or self.padded or grids.covers(image)):
                 raise ValueError(
                     f"by its translation, {name!r} ({image.array.name}) covers only a part of "
-                    f"{lead.array.name}: pass pad= for the rest, or make {name!r} the first field"
+                    f"{reference.array.name}: pass pad= for the rest, list it in masks=, or make "
+                    f"{name!r} the first field"
                 )
-        return images
+        return {name: grids.repeat_planes(image, longest) for name, image in images.items()}
 
-    def _resample(
-        self, number: int, images: dict[str, Image], sizes: dict[str, float]
-    ) -> dict[str, Image]:
-        lead = images[self.lead_name]
-        if self.unit is None:
-            lead.space.check_micrometres(sizes, lead.array.name)
-        grid = spacing.target_grid(lead, sizes)
-        return {
-            name: spacing.at_best_level(
-                image, self.fields[name].coarser_levels(self._partners[name][number]), lead, grid
-            )
-            for name, image in images.items()
-        }
+    def ratios(self, numbers: np.ndarray, name: str | None = None) -> np.ndarray:
+        """The first field's finest voxels for each voxel of a field: (n, axes)."""
+        self.lengths(numbers)
+        return self._ratios[name or self.lead_name][numbers]
+
+    def stored_axes(self, numbers: np.ndarray) -> np.ndarray:
+        """Three tables of (n, axes): which axis each is in the file, if flipped, and its length."""
+        self.lengths(numbers)
+        return self._stored_axes[numbers].transpose(2, 0, 1)
 
     def voxels_per_voxel(self, number: int) -> dict[str, float]:
-        """How many voxels of the first field, as it is stored, make one of a patch."""
-        return spacing.target_grid(self.lead[number], self.spacing or {}).ratios
+        return dict(zip(self.axes, self.ratios(np.array([number]))[0].tolist(), strict=True))
 
     def column(self, name: str) -> Column | None:
         """A value for each image, from the first field that has one."""
@@ -200,7 +227,7 @@ class AlignedImages:
         lengths = image.lengths
         where = f"{name!r} ({image.array.name})"
         for axis, wanted in self.size.items():
-            if image.overlay and axis in image.overlay.repeated:
+            if image.grid and axis in image.grid.repeated:
                 continue
             if axis not in lengths:
                 raise ValueError(

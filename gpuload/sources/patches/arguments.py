@@ -54,11 +54,32 @@ def parse_pads(pad: Any, fields: dict[str, Images]) -> dict[str, Pad]:
     return pads
 
 
-def parse_spacing(spacing: Any, unit: str | None, size: dict[str, int]) -> dict[str, float]:
-    """In micrometres. One number is for every axis of space, and a tuple for the last axes."""
+def parse_spacings(
+    given: Any, unit: str | None, size: dict[str, int], pads: dict[str, Pad]
+) -> dict[str, dict[str, float]]:
+    """For each field, in micrometres. A field that a dict leaves out follows the first."""
     factor = check_unit(unit or "um")
-    if spacing is None:
+    if given is None:
         return {}
+    lead = next(iter(pads))
+    if not (isinstance(given, Mapping) and given.keys() <= pads.keys() - size.keys()):
+        given = {lead: given}
+    if lead not in given:
+        raise ValueError(f"spacing={given!r} must have a value for the first field, {lead!r}")
+    result = {name: _parse_spacing(given.get(name, given[lead]), factor, size) for name in pads}
+    for name, own in result.items():
+        if own.keys() != result[lead].keys():
+            raise ValueError(f"spacing={given!r} must name the same axes for every field")
+        if pads[name] is None and any(own[axis] > result[lead][axis] for axis in own):
+            raise ValueError(
+                f"at its spacing, {name!r} covers more than {lead!r}, so it leaves the image near "
+                "a border: pass pad=, such as 0 or 'reflect'"
+            )
+    return result
+
+
+def _parse_spacing(spacing: Any, factor: float, size: dict[str, int]) -> dict[str, float]:
+    """One number is for every axis of space, and a tuple for the last axes."""
     if isinstance(spacing, numbers.Real):
         spacing = {axis: spacing for axis in size if axis != "t"}
     sizes = _for_axes("spacing", spacing, size)

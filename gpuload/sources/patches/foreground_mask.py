@@ -8,7 +8,7 @@ import numpy as np
 from gpuload.runtime.lru import Lru
 from gpuload.runtime.turns import Turn
 from gpuload.sources.core.unread import array_version
-from gpuload.sources.images import overlay, scan
+from gpuload.sources.images import grids, scan
 from gpuload.sources.images.collection import Images, images
 from gpuload.sources.images.discover import ImagesLike
 from gpuload.sources.images.image import Image
@@ -53,7 +53,8 @@ class ForegroundMask:
         return self._images
 
     def image(self, number: int) -> Image:
-        return overlay.lay_over(self._images[self._partners[number]], self._aligned.lead[number])
+        mask = self._images[self._partners[number]]
+        return grids.at_own_size(mask, self._aligned.reference(number))
 
     def refresh(self) -> None:
         """Check each mask for changes at its next use."""

@@ -12,6 +12,7 @@ from gpuload.common.options import as_names, check_choice
 from gpuload.runtime.turns import Turn
 from gpuload.sources.core.details import Details, hash_columns
 from gpuload.sources.images import match_names
+from gpuload.sources.patches import stored_order
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
 from gpuload.tables import opening
@@ -58,8 +59,7 @@ class TablePlaces(Places):
         images = aligned.lead.image_paths
         self._image_columns = match_names.image_columns(table, images, options.image)
         self._image = match_names.image_numbers(table, images, self._image_columns)
-        coordinates = [self._coordinate(a, name, options.downsample) for a, name in names.items()]
-        self._corner = np.column_stack(coordinates)  # (rows, given axes)
+        self._corner = self._read_corners(names, options.downsample)
         self._select_rows(may_drop=options.border is not None)
         table = self._table
         self._channel = None if options.channel is None else table.column(options.channel)
@@ -85,26 +85,22 @@ class TablePlaces(Places):
         channels = {} if self._channel is None else {"": self._channel}
         return {"table values": lambda: (hash_columns(columns | channels), self._given_axes)}
 
-    def _coordinate(self, axis: str, name: str, downsample: float) -> np.ndarray:
-        """The corners' coordinate on one axis. A half rounds up, but `t` must be an integer."""
-        values = self._table.numbers(name)
-        length = self.aligned.size.get(axis, 0)
-        scale = downsample if axis in ("y", "x") else 1
-        positions = values.astype(np.float64) / scale
-        if axis in (self.aligned.spacing or ()):  # the table counts stored voxels
-            used, rows = np.unique(self._image, return_inverse=True)
-            ratios = np.array([self.aligned.voxels_per_voxel(n)[axis] for n in used.tolist()])
-            half = 0.5 if self._centred else 0
-            positions = (positions + half) / ratios[rows] - half
+    def _read_corners(self, names: dict[str, str], downsample: float) -> np.ndarray:
+        """(rows, given axes). A half rounds up, but `t` must be an integer."""
+        aligned, axes = self.aligned, list(names)
+        values = np.column_stack([self._table.numbers(name) for name in names.values()])
+        positions = values / [downsample if axis in ("y", "x") else 1.0 for axis in axes]
+        positions = stored_order.on_grid(aligned, self._image, axes, positions, self._centred)
         rounded = np.floor(positions + 0.5)
-        too_far = np.abs(rounded) > _MAX_COORDINATE - length
-        if (bad := np.flatnonzero(too_far | ((rounded != values) & (axis == "t")))).size:
+        sizes = np.array([aligned.size.get(axis, 0) for axis in axes])
+        too_far = np.abs(rounded) > _MAX_COORDINATE - sizes
+        for row, at in np.argwhere(too_far | ((rounded != values) & np.equal(axes, "t")))[:1]:
             raise ValueError(
-                f"{self._table.describe(bad[0])} has {name}={values[bad[0]]}, which is no position "
-                f"along {axis!r}"
+                f"{self._table.describe(row)} has {names[axes[at]]}={values[row, at]}, which is no "
+                f"position along {axes[at]!r}"
             )
-        dtype = np.int32 if np.abs(rounded).max() < 2**31 - length else np.int64
-        return (rounded - (length // 2 if self._centred else 0)).astype(dtype)
+        dtype = np.int32 if (np.abs(rounded) < 2**31 - sizes).all() else np.int64
+        return (rounded - sizes // 2 * self._centred).astype(dtype)
 
     def _is_within(self, *, whole_patch: bool) -> np.ndarray:
         """Whether each row's point, or its whole patch, lies in the ranges of `within`."""

@@ -13,7 +13,8 @@ from gpuload.sources.patches.aligned import AlignedImages
 from gpuload.tables.column import Column, joint_groups
 from gpuload.tables.table import Table
 
-RESERVED = ("index", "image_index", "origin", "row", "source_index")  # names of a batch's entries
+# The names of a batch's own entries.
+RESERVED = ("index", "image_index", "origin", "stored_origin", "row", "source_index")
 
 
 class PatchCorners(NamedTuple):

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuload.common.padding import pad_mode
 from gpuload.reading.plan.windows import Pad, padding
 from gpuload.sources.core import resample
 from gpuload.sources.core.unread import UnreadPatches
-from gpuload.sources.images.image import Image
+from gpuload.sources.images.image import Grid, Image
 
 
 class FieldReading(NamedTuple):
@@ -19,26 +20,32 @@ class FieldReading(NamedTuple):
     pad: Pad
     dtype: np.dtype
     is_mask: bool
+    at_spacing: bool
 
     def unread(
         self, images: Sequence[Image], rows: list[int], corners: np.ndarray
     ) -> UnreadPatches:
-        """Sample `i` comes from `images[rows[i]]`."""
+        """Sample `i` comes from `images[rows[i]]`. Corners between voxels are floats."""
         shape = (len(images[0].channels), *self.size)
-        if any(image.scaling or not self._can_pad(image) for image in images):
+        if self.at_spacing or not all(map(self._reader_can_pad, images)):
             return self._resampled(images, rows, corners, shape)
         inputs = [(image.array, image.windows(self.axes, self.size)) for image in images]
-        pads = [0 if _is_cutout(image) and not self._is_constant else self.pad for image in images]
+        pads = [0 if _has_own_extent(image) else self.pad for image in images]
         return UnreadPatches(
             [inputs[row] for row in rows], corners, shape, [pads[row] for row in rows], self.dtype
         )
 
     @property
-    def _is_constant(self) -> bool:
-        return not (self.pad is None or isinstance(self.pad, str))
+    def _mode(self) -> str:
+        """NumPy's name for the padding, or "" for none."""
+        if isinstance(self.pad, str):
+            return pad_mode(self.pad) or ""
+        return "" if self.pad is None else "constant"
 
-    def _can_pad(self, image: Image) -> bool:
-        """Whether the reader can. A constant such as -1 may fit only the delivered dtype."""
+    def _reader_can_pad(self, image: Image) -> bool:
+        """It pads at an array's own border, and -1 may fit only the delivered dtype."""
+        if _has_own_extent(image):
+            return self.pad is None
         if image.array.dtype != self.dtype:
             try:
                 padding(self.pad, image.array.dtype)
@@ -46,49 +53,66 @@ class FieldReading(NamedTuple):
                 return False
         return True
 
-    def ratios(self, image: Image) -> list[float]:
-        ratios = image.scaling.ratios if image.scaling else {}
-        return [ratios.get(axis, 1.0) for axis in self.axes[: len(self.size)]]
-
     def _resampled(
         self, images: Sequence[Image], rows: list[int], corners: np.ndarray, shape: tuple[int, ...]
     ) -> UnreadPatches:
-        sized = len(self.size)
-        nearest = self.is_mask or not any(image.scaling for image in images)
-        ratios = np.array([self.ratios(image) for image in images])
-        sizes = resample.window_sizes(self.size, ratios, nearest)
+        axes = self.axes[: len(self.size)]
+        own, outer = corners[:, : len(axes)], corners[:, len(axes) :].astype(np.int64)
+        grids = [image.grid or Grid(image.lengths, {}, {}) for image in images]
+        lines = np.array([[grid.line(axis).past_shift() for axis in axes] for grid in grids])
+        offsets, ratios = lines[..., 0], lines[..., 1]
+        exact = (ratios == 1) & (offsets == 0) & (own.dtype.kind == "i")
+        nearest = exact.all(axis=1) | self.is_mask
+        sizes = resample.window_sizes(self.size, ratios, exact, nearest)
         windows = [
             e.windows(self.axes, tuple(n)) for e, n in zip(images, sizes.tolist(), strict=True)
         ]
-        starts, first = resample.locate(corners[:, :sized], ratios[rows], nearest)
-        low, high = np.zeros_like(starts), np.tile(self.size, (len(rows), 1))
-        if self._is_constant:
-            lengths = np.array([[e.lengths.get(a, 1) for a in self.axes[:sized]] for e in images])
-            low = np.maximum(low, -corners[:, :sized])
-            high = np.minimum(high, lengths[rows] - corners[:, :sized])
-        fill = np.full(len(rows), self.pad if self._is_constant else 0)
-        kind = np.full(len(rows), nearest)
-        grids = resample.Grids(sizes[rows], first, ratios[rows], low, high, fill, kind)
+
+        inside = np.array([[self._inside(grid, axis) for axis in axes] for grid in grids])
+        low, high = np.ceil(inside[rows] - own[..., None] - 0.5).astype(np.int64).transpose(2, 0, 1)
+        modes = np.array([self._mode_on_grid(image) for image in images])[rows]
+        fill = np.full(len(rows), 0 if isinstance(self.pad, str | None) else self.pad)
+        first = (own + 0.5) * ratios[rows] + offsets[rows] - 0.5
+        sampling = resample.Grids(
+            sizes[rows], first, ratios[rows], low, high, modes, fill, nearest[rows]
+        )
+        starts, sampling = resample.locate(sampling, self.size)
         pads = [self._stored_pad(image) for image in images]
         return UnreadPatches(
             [(images[row].array, windows[row]) for row in rows],
-            np.column_stack([starts, corners[:, sized:]]),
+            np.column_stack([starts, outer]),
             shape,
             [pads[row] for row in rows],
             self.dtype,
-            grids,
+            sampling,
         )
 
+    def _inside(self, grid: Grid, axis: str) -> tuple[int, int]:
+        """The range that is not padded. A mask is 0 where only the first field has voxels."""
+        if axis in grid.repeated:
+            return -(2**31), 2**31
+        length = grid.lengths[axis]
+        low, high = (0, length) if self.is_mask else grid.spans.get(axis, (0, length))
+        return max(low, 0), max(min(high, length), low + 1)
+
+    def _mode_on_grid(self, image: Image) -> str:
+        """The padding that follows resampling.
+
+        A constant would otherwise blur into the image. A field of another extent must be mirrored
+        where the first field is, and not at its own border.
+        """
+        if self._mode == "wrap" and _has_own_extent(image):
+            raise ValueError(
+                f"{image.array.name} does not end where the first field does, so it cannot take "
+                f"pad={self.pad!r}: pass another mode, or a number"
+            )
+        return self._mode if self._mode == "constant" or _has_own_extent(image) else ""
+
     def _stored_pad(self, image: Image) -> Pad:
-        """A constant is filled in after resampling, so that it does not blur into the image."""
-        if image.overlay is not None and image.overlay.shift:
-            if self._is_constant and self._can_pad(image):
-                return self.pad
-            if image.is_label:
-                return 0
-        return self.pad if isinstance(self.pad, str) else "edge"
+        if _has_own_extent(image):
+            return 0 if self.is_mask else "edge"
+        return "edge" if self._mode in ("", "constant") else self.pad
 
 
-def _is_cutout(image: Image) -> bool:
-    """Where a translated label does not cover its image, it is 0 unless `pad` is a number."""
-    return bool(image.is_label and image.overlay is not None and image.overlay.shift)
+def _has_own_extent(image: Image) -> bool:
+    return image.grid is not None and bool(image.grid.spans)

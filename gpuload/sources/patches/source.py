@@ -20,11 +20,13 @@ from gpuload.sources.core.unread import UnreadPatches
 from gpuload.sources.images.cohort import check_complete
 from gpuload.sources.images.collection import Images, images
 from gpuload.sources.images.discover import ImagesLike
-from gpuload.sources.patches import arguments
+from gpuload.sources.patches import arguments, stored_order
 from gpuload.sources.patches.aligned import AlignedImages, by_axis
 from gpuload.sources.patches.placement import RESERVED, PatchCorners, Placement, Places
 from gpuload.sources.patches.reading import FieldReading
 from gpuload.tables.column import Column, joint_groups
+
+Spacing = float | Sequence[float] | Mapping[str, float]
 
 
 class Patches(BuiltinSource):
@@ -39,10 +41,8 @@ class Patches(BuiltinSource):
         places: Places,
         pads: dict[str, Pad],
         read_sizes: dict[str, tuple[int, ...]],
-        masks: frozenset[str],
     ) -> None:
         self._read_sizes = read_sizes
-        self._masks = masks
         self._of_images = _table_entries(aligned, places)
         self._aligned = aligned
         self._places = places
@@ -50,7 +50,7 @@ class Patches(BuiltinSource):
         self._size = aligned.size
         self._pads = pads
         self._other_axes = aligned.axes[len(self._size) :]
-        self._relative_spacings = _relative_spacings(aligned, read_sizes)
+        self._extents_differ = _extents_differ(aligned, read_sizes)
 
     def __len__(self) -> int:
         return len(self._places)
@@ -83,12 +83,15 @@ class Patches(BuiltinSource):
             ],
             "padding": lambda: pads,
             "voxels": lambda: tree.probe_voxels(self),
-            "spacing": lambda: (
-                self._aligned.spacing and (self._aligned.spacing, sorted(self._masks))
-            ),
+            "spacing": self._describe_spacing,
             "read size": lambda: sorted(self._read_sizes.items()),
             "image table": self._hash_image_table,
         }
+
+    def _describe_spacing(self) -> Any:
+        aligned = self._aligned
+        others = sorted(pair for pair in aligned.spacings.items() if pair[1] != aligned.spacing)
+        return (aligned.spacing, sorted(aligned.masks), *others) if aligned.spacing else None
 
     def _hash_image_table(self) -> list[str]:
         """Without the images' names, which change when the data moves."""
@@ -100,9 +103,11 @@ class Patches(BuiltinSource):
         entries: Entries = {}
         for name in self._collections:
             entries |= self._field_entries(name, at)
-        for name, spacing in self._relative_spacings.items():
-            entries[name + RELATIVE_SPACING] = np.tile(spacing, (len(indices), 1))
+        for name in self._collections if self._extents_differ else ():
+            entries[name + RELATIVE_SPACING] = self._relative_spacing(name, at).astype(np.float32)
         entries["origin"] = at.corner[:, : len(self._size)].copy()
+        if self._aligned.spacing:
+            entries["stored_origin"] = stored_order.stored_corners(self._aligned, at)
         entries["image_index"] = at.image.astype(np.int64)
         for i, axis in enumerate(self._other_axes, len(self._size)):
             entries[axis] = at.corner[:, i].copy()
@@ -123,11 +128,7 @@ class Patches(BuiltinSource):
         chosen = {(n, c): aligned.image(name, n).pick(c) for n, c in dict.fromkeys(choices)}
         positions = {choice: position for position, choice in enumerate(chosen)}
         reading = self._reading(name)
-        corners = at.corner
-        if name in self._read_sizes:  # rounded so that `T.center_crop` takes the smaller of the two
-            margins = np.subtract(reading.size, list(self._size.values()))
-            corners = corners.copy()
-            corners[:, : len(margins)] -= np.sign(margins) * (abs(margins) // 2)
+        corners = self._corners(name, reading.size, at)
         rows = [positions[choice] for choice in choices]
         entries: Entries = {name: reading.unread(list(chosen.values()), rows, corners)}
         if statistics := self._collections[name].statistic_names:
@@ -138,12 +139,30 @@ class Patches(BuiltinSource):
                 entries[f"{name}_{statistic}"] = row
         return entries
 
+    def _relative_spacing(self, name: str, at: PatchCorners) -> np.ndarray:
+        ratios = self._aligned.ratios(at.image, name) / self._aligned.ratios(at.image)
+        return ratios[:, : len(self._size)]
+
+    def _corners(self, name: str, size: tuple[int, ...], at: PatchCorners) -> np.ndarray:
+        """Where a field's patches of `size` start in its own voxels, to share the centre."""
+        placed = np.array(list(self._size.values()))
+        own, outer = at.corner[:, : len(size)], at.corner[:, len(size) :]
+        if self._aligned.spacings.get(name, {}) != self._aligned.spacing:
+            own = (own + placed / 2) / self._relative_spacing(name, at) - np.divide(size, 2)
+        elif name in self._read_sizes:  # rounded so that `T.center_crop` takes the smaller one
+            margins = size - placed
+            own = own - np.sign(margins) * (abs(margins) // 2)
+        else:
+            return at.corner
+        return np.column_stack([own, outer])
+
     def _reading(self, name: str) -> FieldReading:
-        field, is_mask = self._collections[name], name in self._masks
+        field, is_mask = self._collections[name], name in self._aligned.masks
         size = self._read_sizes.get(name) or tuple(self._size.values())
-        interpolated = self._aligned.spacing and not is_mask and field[0].dtype is None
+        at_spacing = bool(self._aligned.spacing)
+        interpolated = at_spacing and not is_mask and field[0].dtype is None
         dtype = np.dtype(np.float32) if interpolated else field.dtype
-        return FieldReading(self._aligned.axes, size, self._pads[name], dtype, is_mask)
+        return FieldReading(self._aligned.axes, size, self._pads[name], dtype, is_mask, at_spacing)
 
     def column(self, name: str) -> Column:
         if self._places.has_column(name) or (of_images := self._aligned.column(name)) is None:
@@ -166,7 +185,7 @@ class Patches(BuiltinSource):
         return self._at(self._places.stratified(joint_groups(columns, len(self._aligned))))
 
     def _at(self, places: Places) -> "Patches":
-        return Patches(self._aligned, places, self._pads, self._read_sizes, self._masks)
+        return Patches(self._aligned, places, self._pads, self._read_sizes)
 
     def _numeric_columns(self) -> Iterator[tuple[str, np.ndarray]]:
         return itertools.chain(numeric(self._places.columns), numeric(self._of_images))
@@ -200,17 +219,11 @@ class Patches(BuiltinSource):
         return Partition(units, lambda kept: self._at(places.restricted_to(kept)))
 
 
-def _relative_spacings(
-    aligned: AlignedImages, read_sizes: dict[str, tuple[int, ...]]
-) -> dict[str, np.ndarray]:
-    """What tells a warp that the fields only share their centre. Empty if they share their extent.
-
-    A single plane beside a volume does not count, since a warp keeps it apart anyway.
-    """
+def _extents_differ(aligned: AlignedImages, read_sizes: dict[str, tuple[int, ...]]) -> bool:
+    """A single plane beside a volume does not count, since a warp keeps it apart anyway."""
     sizes = np.array([read_sizes.get(name, [*aligned.size.values()]) for name in aligned.fields])
-    if all(len(set(lengths) - {1}) <= 1 for lengths in sizes.T.tolist()):
-        return {}
-    return dict.fromkeys(aligned.fields, np.ones(len(aligned.size), np.float32))
+    other_sizes = any(len(set(lengths) - {1}) > 1 for lengths in sizes.T.tolist())
+    return other_sizes or any(each != aligned.spacing for each in aligned.spacings.values())
 
 
 def _table_entries(aligned: AlignedImages, places: Places) -> dict[str, Column]:
@@ -235,7 +248,7 @@ def patches(
     within: Mapping[str, int | tuple[int, int | None] | slice | range] | None = None,
     pad: Pad | Mapping[str, Pad] = None,
     read_size: Sequence[int] | Mapping[str, int | Sequence[int] | Mapping[str, int]] | None = None,
-    spacing: float | Sequence[float] | Mapping[str, float] | None = None,
+    spacing: Spacing | Mapping[str, Spacing] | None = None,
     unit: Unit | None = None,
     masks: str | Sequence[str] | None = None,
 ) -> Patches:
@@ -255,10 +268,12 @@ def patches(
         read_size: Place a patch of `size`, but deliver this much around its centre, for a warp
             and a `T.center_crop` to follow. A dict by field gives each its own.
         spacing: Resample every image to this voxel size, such as `{"y": 0.5, "x": 0.5}`. Each is
-            read at its best level. Images become float32, unless they have a `dtype=`.
+            read at its best level. Images become float32, unless they have a `dtype=`. A dict by
+            field gives concentric patches of several magnifications. The batch gains
+            `stored_origin`: the patch's corner in the voxels of the finest level.
         unit: Of `spacing`: "um", "nm" or "mm". It is needed unless the files are in micrometres.
-        masks: The fields that `spacing` resamples by nearest neighbour. OME-Zarr labels always
-            are. It is needed unless there is one image, beside a field named "mask" or "label".
+        masks: The fields that take the nearest voxel, and are 0 where they have none. OME-Zarr
+            labels always do. `spacing` needs it for any further field but "mask" or "label".
     """
     given = dict(fields) if isinstance(fields, Mapping) else {"image": fields}
     if not given:
@@ -275,12 +290,12 @@ def patches(
         collections[lead] = collections[lead].unaligned()
     pads = arguments.parse_pads(pad, collections)
     read_sizes = arguments.parse_read_sizes(read_size, lengths, pads)
-    sizes = arguments.parse_spacing(spacing, unit, lengths)
-    nearest = arguments.parse_masks(masks, collections, bool(sizes))
-    aligned = AlignedImages(collections, lengths, ranges, pad is not None, sizes or None, unit)
+    spacings = arguments.parse_spacings(spacing, unit, lengths, pads)
+    nearest = arguments.parse_masks(masks, collections, bool(spacings))
+    aligned = AlignedImages(collections, lengths, ranges, pad is not None, nearest, spacings, unit)
     if taken := collections.keys() & {*RESERVED, *aligned.axes[len(lengths) :]}:
         raise ValueError(f"a field cannot be named {taken.pop()!r}: the batch uses that name")
     for name, field in collections.items():
         if field.statistics == "timepoint" and "t" in lengths:
             raise ValueError(f"{name!r} has statistics by timepoint, but a patch spans several")
-    return Patches(aligned, at.bind(aligned), pads, read_sizes, nearest)
+    return Patches(aligned, at.bind(aligned), pads, read_sizes)
