@@ -239,3 +239,22 @@ def test_a_level_within_two_percent_is_delivered_as_stored(tmp_path):
     assert batch["image"].dtype == np.float32
     np.testing.assert_array_equal(batch["image"][3, 0], levels[1][25:, 25:])
     np.testing.assert_array_equal(batch["stored_origin"], 2 * batch["origin"])
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_reading_stitching_and_reading_back_returns_every_voxel(tmp_path, seed, monkeypatch):
+    monkeypatch.setattr("gpuload.tools.stitch.blender._CHUNK_VOXELS", 64)
+    rng = np.random.default_rng(seed)
+    place = rng.uniform(0.5, 3, 3), rng.uniform(50, 300, 3), random_rotation(rng)
+    scan = save_turned(tmp_path / "scan.nii", noise((9, 10, 11)), *place, rng)
+    tiles = gl.patches(scan, (4, 5, 6)[seed % 2 :], gl.grid(1, border="pad"), pad=0)
+    for path, options in [(None, {}), ("array.zarr", {}), ("ome.zarr", {"ome": True})]:
+        with gl.stitch(tiles, path and tmp_path / path, **options) as stitcher:
+            for batch in gl.Loader(tiles, 16, device="cpu"):
+                stitcher.add(batch, batch["image"])
+        if path is None:
+            np.testing.assert_array_equal(stitcher.result.squeeze().T, nib.load(scan).dataobj)
+            continue
+        both = gl.patches({"image": scan, "result": tmp_path / path}, (3, 3, 3), gl.grid())
+        batch = everything(both)
+        np.testing.assert_array_equal(batch["result"], batch["image"])

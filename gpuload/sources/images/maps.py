@@ -89,7 +89,13 @@ def _by_maps(image: Image, lead: Image) -> dict[str, Line]:
     unsized = set(shared) - (_long_axes(image).keys() & _long_axes(lead).keys())
     scale = {a: (a not in unsized and space.scale.get(a)) or lead.space.scale[a] for a in shared}
     lengths = {axis: image.lengths[axis] for axis in shared}
-    starts, ratios, error = space._replace(scale=scale).locate(lead.space, lengths)
+    space = space._replace(scale=scale)
+    if not (space.directions and lead.space.directions):
+        # OME-Zarr cannot say that it is oblique. With a scan's corner, it has that scan's axes too.
+        alike = space._replace(directions=lead.space.directions)
+        starts, _, _ = alike.locate(lead.space, lengths)
+        space = alike if all(abs(start) <= HALF_VOXEL for start in starts) else space
+    starts, ratios, error = space.locate(lead.space, lengths)
     if error > HALF_VOXEL:
         raise ValueError(
             f"{image.array.name} is rotated against {lead.array.name}, by up to {error:.1f} "

@@ -205,9 +205,6 @@ class AlignedImages:
         self.lengths(numbers)
         return self._stored_axes[numbers].transpose(2, 0, 1)
 
-    def voxels_per_voxel(self, number: int) -> dict[str, float]:
-        return dict(zip(self.axes, self.ratios(np.array([number]))[0].tolist(), strict=True))
-
     def column(self, name: str) -> Column | None:
         """A value for each image, from the first field that has one."""
         for field, images in self.fields.items():

@@ -14,6 +14,7 @@ from gpuload.sources.patches.source import Patches
 from gpuload.tools.stitch.canvas import Canvas, Pending
 from gpuload.tools.stitch.cells import Cells, cells_for, with_tile_axes
 from gpuload.tools.stitch.outputs import ArraySpec, Output
+from gpuload.tools.stitch.pyramid import Transposed
 from gpuload.tools.stitch.sketches import Sketches
 from gpuload.tools.stitch.writer import Download
 
@@ -219,8 +220,7 @@ class Blender:
         lengths = aligned.lengths(np.array([number]))[0].tolist()
         own, outer = self._cells.lengths(lengths[:sized]), lengths[sized:]
         side = round(_CHUNK_VOXELS ** (1 / sized))
-        ratios = aligned.voxels_per_voxel(number)
-        cells = zip(aligned.size, self._cells.sizes, strict=True)
+        voxels = aligned.ratios(np.array([number]))[0, :sized] * self._cells.sizes
         spec = ArraySpec(
             number,
             name=self.names[number] if len(self.names) > 1 else None,
@@ -228,12 +228,24 @@ class Blender:
             shape=(*outer, channels, *own),
             chunks=(*[1] * len(outer), channels, *[min(side, n) for n in own]),
             dtype=np.dtype(self._dtype or dtype),
-            voxels={axis: cell * ratios.get(axis, 1) for axis, cell in cells},
+            voxels=dict(zip(aligned.size, voxels.tolist(), strict=True)),
             is_averaged=dtype.kind == "f" and not self._may_be_classes,
         )
         tiles = self._by_image[self._bounds[number] : self._bounds[number + 1]]
         corners = self._corners(tiles).repeat(self.passes, axis=0)
-        return Canvas(spec, self.output.create(spec), corners, self._weights)
+        stored = {} if self.output.has_map else aligned.reference(number).space.stored
+        turns = [stored.get(axis, (axis, False)) for axis in spec.axes]
+        flipped = np.array([is_flipped for name, is_flipped in turns if name != "c"])
+        array = self._new_array(spec, [name for name, _ in turns])
+        return Canvas(spec, array, corners, self._weights, flipped)
+
+    def _new_array(self, spec: ArraySpec, names: list[str]) -> Any:
+        """The output's array, in which the axes of `spec` have these names."""
+        order = [names.index(axis) for axis in spec.axes]
+        shape, chunks = (tuple(each[at] for at in order) for each in (spec.shape, spec.chunks))
+        array = self.output.create(spec._replace(shape=shape, chunks=chunks))
+        is_turned = order != sorted(order)
+        return Transposed(array, spec.axes, names, len(spec.voxels)) if is_turned else array
 
     def publish(self) -> None:
         """It raises while tiles are missing. No `add` may be running."""

@@ -48,12 +48,19 @@ class Pending:
 class Canvas:
     """`array` is (*outer, C, *spatial). Corners are (*outer, *spatial).
 
+    Corners and tiles are mirrored along the coordinates that `flipped` marks.
+
     Attributes:
         due: How many tiles each unfinished chunk still waits for.
     """
 
     def __init__(
-        self, spec: ArraySpec, array: Any, corners: np.ndarray, weights: np.ndarray
+        self,
+        spec: ArraySpec,
+        array: Any,
+        corners: np.ndarray,
+        weights: np.ndarray,
+        flipped: np.ndarray,
     ) -> None:
         self._number = spec.number
         self._array = array
@@ -61,7 +68,15 @@ class Canvas:
         self._outer = corners.shape[1] - weights.ndim
         self._shape = spec.shape[-weights.ndim :]
         self._chunks = spec.chunks[-weights.ndim :]
-        self.due = collections.Counter(c for each in corners.tolist() for c in self._touched(each))
+        self._flipped = flipped
+        self._last_corner = np.delete(spec.shape, self._outer) - [
+            *[1] * self._outer,
+            *weights.shape,
+        ]
+        self.due = collections.Counter(c for e in self._mirrored(corners) for c in self._touched(e))
+
+    def _mirrored(self, corners: Any) -> Any:
+        return np.where(self._flipped, self._last_corner - corners, corners).tolist()
 
     def _touched(self, corner: list[int]) -> Iterator[Index]:
         """The chunks that a tile at this corner overlaps."""
@@ -79,6 +94,8 @@ class Canvas:
             yield slice(start, stop), slice(low - at, high - at), slice(low - start, high - start)
 
     def add(self, corner: list[int], tile: np.ndarray, pending: Pending) -> None:
+        corner = self._mirrored(corner)
+        tile = np.flip(tile, tuple(1 + np.flatnonzero(self._flipped[self._outer :])))
         for chunk in self._touched(corner):
             window, in_tile, in_chunk = zip(*self._overlap(chunk, corner), strict=True)
             shape = [each.stop - each.start for each in window]

@@ -25,6 +25,8 @@ def _ome(**entries: Any) -> dict[str, Any]:
 
 
 class OmeOutput(ZarrOutput):
+    has_map = True
+
     def __init__(
         self, path: Path, aligned: AlignedImages, overwrite: bool, channels: Sequence[str] | None
     ) -> None:
@@ -85,7 +87,7 @@ class OmeOutput(ZarrOutput):
             )
             (pyramid.copy_means if spec.is_averaged else pyramid.copy_nearest)(finer, level, steps)
             levels.append(level)
-        image = self._aligned.lead[spec.number]
+        image = self._aligned.reference(spec.number)
         units = dict.fromkeys(image.spacing, "micrometer")
         units |= {"t": image.space.units["t"]} if "t" in image.space.units else {}
         sizes = np.array([image.spacing.get(a) or image.space.scale.get(a, 1) for a in axes])
