@@ -22,6 +22,7 @@ WORKLOADS = {
     "cells3d-one-thread": ["transforms.cells3d_one_thread"],
     "tiles2d": ["tiles.tiles2d"],
     "dino": ["experiments.dino"],
+    "jpeg-slide": ["jpeg_slide.jpeg_slide"],
     "spacing": ["experiments.spacing"],
     "call-overhead": ["compiling.call_overhead"],
     "compile-time": ["compiling.compile_time"],

@@ -24,6 +24,8 @@ PACKAGES = (
     "monai",
     "kornia",
     "torchvision",
+    "openslide-bin",
+    "fastslide",
 )
 
 

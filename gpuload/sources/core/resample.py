@@ -5,6 +5,7 @@ This module places the grids. The kernel is in `transforms/functional/separable.
 which is imported at first use so that `import gpuload` stays quick.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,9 +15,12 @@ from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
 from gpuload.common.padding import folded
+from gpuload.reading.host.buffers import OUTPUTS
+from gpuload.runtime.device import Cuda
 
 Upload = Callable[[np.ndarray], Tensor]
 _TIE = 1e-4  # a position halfway between two voxels goes to the later, whatever the rounding
+_VALUES_AT_ONCE = 3 << 20  # on a CPU. Larger temporaries get fresh pages, at three times the cost
 
 
 class Grids(NamedTuple):
@@ -31,7 +35,7 @@ class Grids(NamedTuple):
     fill: np.ndarray
     nearest: np.ndarray
 
-    def take(self, rows: np.ndarray | list[int]) -> "Grids":
+    def take(self, rows: np.ndarray | list[int] | slice) -> "Grids":
         return Grids(*[each[rows] for each in self])
 
     @classmethod
@@ -83,9 +87,24 @@ def locate(grids: Grids, size: Sequence[int]) -> tuple[np.ndarray, Grids]:
 
 
 def resample(
-    windows: Tensor, grids: Grids, size: Sequence[int], dtype: np.dtype, upload: Upload
+    windows: Tensor, grids: Grids, size: Sequence[int], dtype: np.dtype, gpu: Cuda | None
 ) -> Tensor:
     """(B, C, *size) of `dtype`, from windows that are all of one kind."""
+    if gpu is not None:
+        return _resample(windows, grids, size, dtype, lambda a: gpu.upload(torch.from_numpy(a)))
+    shape = (*windows.shape[:2], *size)
+    memory = OUTPUTS.take(math.prod(shape) * dtype.itemsize)
+    result = torch.from_numpy(memory.view(dtype).reshape(shape))
+    step = max(_VALUES_AT_ONCE // max(windows[0].numel(), result[0].numel()), 1)
+    for first in range(0, len(result), step):
+        rows = slice(first, first + step)
+        result[rows] = _resample(windows[rows], grids.take(rows), size, dtype, torch.from_numpy)
+    return result
+
+
+def _resample(
+    windows: Tensor, grids: Grids, size: Sequence[int], dtype: np.dtype, upload: Upload
+) -> Tensor:
     from gpuload.transforms.functional import separable
 
     ratios, nearest = grids.ratios[0], bool(grids.nearest[0])

@@ -158,12 +158,8 @@ def read_all(
 
 
 def _finish(stored: Tensor, entry: UnreadPatches, rows: list[int], reader: Reader) -> Tensor:
-    def upload(values: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(values)
-        return reader.gpu.upload(tensor) if reader.gpu else tensor
-
     if entry.grids is not None:
-        return resample(stored, entry.grids.take(rows), entry.shape[1:], entry.dtype, upload)
+        return resample(stored, entry.grids.take(rows), entry.shape[1:], entry.dtype, reader.gpu)
     return stored.to(getattr(torch, entry.dtype.name))
 
 
