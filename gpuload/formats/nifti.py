@@ -12,6 +12,7 @@ import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from gpuload.common.optional import require
 from gpuload.errors import ReadError
@@ -35,9 +36,19 @@ class _Encoding(NamedTuple):
     flipped: tuple[int, ...]  # stored axes
     order: tuple[int, ...]  # the stored axis of x, y, z and any others
 
+    @property
+    def colours(self) -> tuple[int, ...]:
+        """The length of the further axis that RGB24 and RGBA32 have."""
+        return (len(self.stored.names),) if self.stored.names else ()
+
+    def turned(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*[shape[axis] for axis in self.order], *self.colours)
+
     def decode(self, data: Any, shape: tuple[int, ...], offset: int = 0) -> np.ndarray:
         values = np.frombuffer(data, self.stored, math.prod(shape), offset)
         values = np.flip(values.reshape(shape, order="F"), self.flipped).transpose(self.order)
+        if self.colours:
+            return structured_to_unstructured(values)
         if self.scaling is None:
             return values
         result = np.multiply(values, self.scaling[0], dtype=self.dtype)
@@ -60,9 +71,12 @@ def parse_nifti(extent: Extent, key: None) -> Contents:
         turns, space = _orientation(nibabel, header)
         slope, intercept = header.get_slope_inter()
         offset = max(header.get_data_offset(), header.single_vox_offset)
-    check_dtype(extent.name, stored := header.get_data_dtype())
-    scaling = None if slope is None or (slope, intercept) == (1, 0) else (slope, intercept or 0)
-    dtype = stored if scaling is None else np.result_type(stored, np.float32)
+    stored = header.get_data_dtype()
+    in_colour = bool(stored.names) and len(shape) < 5
+    check_dtype(extent.name, dtype := np.dtype(np.uint8) if in_colour else stored)
+    is_scaled = not (in_colour or slope is None or (slope, intercept) == (1, 0))
+    scaling = (slope, intercept or 0) if is_scaled else None
+    dtype = np.result_type(dtype, np.float32) if is_scaled else dtype
     flipped = tuple(np.flatnonzero(turns[:, 1] < 0).tolist())
     order = (*turns[:, 0].argsort().tolist(), *range(3, len(shape)))
     encoding = _Encoding(stored, dtype, scaling, flipped, order)
@@ -70,10 +84,12 @@ def parse_nifti(extent: Extent, key: None) -> Contents:
         contents = _whole(extent, shape, encoding, offset)
     else:
         contents = Contents.uncompressed(extent, shape, stored, offset, fortran=True)
-        if scaling or flipped or order != tuple(sorted(order)):
+        if scaling or in_colour or flipped or order != tuple(sorted(order)):
             contents = _by_slice(shape, encoding, offset)
-    contents.axes, contents.space = _axes(header, len(shape)), space
+    contents.axes, contents.space = _axes(header, len(shape), in_colour), space
     contents.attrs = {"stored_orientation": "".join(nibabel.orientations.ornt2axcodes(turns))}
+    if is_scaled and stored.kind in "iu":
+        contents.attrs["quantization_step"] = abs(slope)
     return contents
 
 
@@ -98,10 +114,11 @@ def _shape(header: Any, name: str) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _axes(header: Any, ndim: int) -> tuple[str, ...]:
-    """A fourth axis is time if it has a unit of time. Otherwise it holds modalities."""
-    is_time = ndim == 5 or header.get_xyzt_units()[1] in _TIME_UNITS
-    return tuple("xyztc" if is_time else "xyzc")[:ndim]
+def _axes(header: Any, ndim: int, in_colour: bool) -> tuple[str, ...]:
+    """A unit of time leaves a fourth axis open, since ITK writes one for modalities too."""
+    if in_colour or ndim == 5:
+        return (*"xyzt"[:ndim], "c")
+    return tuple("xyz?" if header.get_xyzt_units()[1] in _TIME_UNITS else "xyzc")[:ndim]
 
 
 def _orientation(nibabel: Any, header: Any) -> tuple[np.ndarray, Space]:
@@ -130,7 +147,7 @@ def _rounded(values: dict[str, float]) -> dict[str, float]:
 
 
 def _whole(extent: Extent, shape: tuple[int, ...], encoding: _Encoding, offset: int) -> Contents:
-    turned = tuple(shape[axis] for axis in encoding.order)
+    turned = encoding.turned(shape)
     contents = Contents(turned, encoding.dtype, turned, None, compact(0), compact(extent.nbytes))
     contents.decode = functools.partial(_inflate, encoding, shape, offset)
     contents.one_stream = True
@@ -154,7 +171,7 @@ def _by_slice(shape: tuple[int, ...], encoding: _Encoding, offset: int) -> Conte
     offsets = compact(
         offset + nbytes * np.flip(numbers, encoding.flipped).transpose(encoding.order)
     )
-    turned, chunks = (tuple(each[axis] for axis in encoding.order) for each in (shape, plane))
+    turned, chunks = encoding.turned(shape), encoding.turned(plane)
     contents = Contents(
         turned, encoding.dtype, chunks, None, offsets, np.full(len(offsets), nbytes)
     )

@@ -44,6 +44,7 @@ class Contents:
     unscanned: bool = False  # whether the chunks that were never written are so for that reason
     one_stream: bool = False  # as in `Array`
     located: bool = True  # if false, no chunk is listed, and `decode` finds each in the file
+    decode_colours: Callable[..., np.ndarray] | None = None  # with a palette: `decode`, but to RGB
 
     @classmethod
     def uncompressed(
@@ -131,6 +132,13 @@ class SingleFileArray(Array):
         self.anchor = location.local_path()
         self._signature = contents.signature
         self._decode = contents.decode
+
+    def parsed_by(self, wrap: Callable[[Parser], Parser]) -> "SingleFileArray":
+        """The same bytes with other values. `wrap` returns a parser that can be hashed."""
+        parser = wrap(self._parser)
+        array = SingleFileArray(self._location, parser, self._key)
+        array.encoding, array.missing = (array.encoding, parser), self.missing
+        return array
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_decode": None}  # a closure; the next `finder` brings it back

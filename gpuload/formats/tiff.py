@@ -20,6 +20,8 @@ from gpuload.storage.location import LocalPath, Location
 # By the value of TIFF's compression tag.
 _CODECS = {1: Codec.RAW, 8: Codec.ZLIB, 32946: Codec.ZLIB, 50000: Codec.ZSTD}
 _JPEG = (6, 7, 33007, 34892)
+_APERIO_YCBCR = 33003
+_YCBCR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 _JPEG_END = b"\xff\xd9"
 _NO_PREDICTOR, _FLOAT_PREDICTOR = 1, 3
 _COMPARED_BYTES = 4 << 20
@@ -85,6 +87,8 @@ def _parse(extent: Extent, part: Part, stale: str = "") -> tuple[Contents | None
         if _has(levels, part.level):
             contents = _contents(file, levels[part.level], extent)
             contents.space = tiff_series.space_of(file, root, main[0], part.level)
+            names = tiff_series.channel_names(file, root, main[0])
+            rearranged = tiff_series.rearrangement(file, levels[0].keyframe)
     if faults:
         return None, faults
     if not _has(levels, part.level):
@@ -93,10 +97,11 @@ def _parse(extent: Extent, part: Part, stale: str = "") -> tuple[Contents | None
         )
     check_dtype(name, contents.dtype)
     contents.axes = _axes(levels[part.level].axes)
-    contents.attrs = {
-        "channel_names": tiff_series.channel_names(root, main[0]),
+    contents.attrs |= {
+        "channel_names": names,
         "levels": [list(each.shape) for each in levels],
     } | ({"series": main} if len(main) > 1 else {})
+    contents.attrs |= {"rearranged": rearranged} if rearranged else {}
     files = {os.path.realpath(each.name): each.file for each in found if each}
     folder = os.path.dirname(os.path.realpath(name))
     paths = [os.path.realpath(os.path.join(folder, each)) for each in contents.file_names]
@@ -123,12 +128,20 @@ def _contents(file: Any, series: Any, extent: Extent) -> Contents:
     name = extent.name
     shape = tuple(map(int, series.shape))
     dtype = np.dtype(series.dtype).newbyteorder(page.parent.byteorder)
-    if series.dataoffset is not None and page.parent is file and page.is_final:
+    has_palette = tiff_series.has_palette(file, series)
+    if series.dataoffset is not None and page.parent is file and page.is_final and not has_palette:
         return Contents.uncompressed(extent, shape, dtype, series.dataoffset)
     pages = list(series)
     if any(each is None for each in pages):
         raise damaged(name, "some of its planes are absent, or lie in files that cannot be opened")
-    contents = _by_tile(pages, shape, dtype, extent) or _by_page(pages, shape, dtype, name)
+    contents = None if has_palette and page.is_final else _by_tile(pages, shape, dtype, extent)
+    contents = contents or _by_page(pages, shape, dtype, name)
+    if has_palette:
+        decode = contents.decode or _TileDecoder(pages, shape, contents.chunks or shape, name)
+        palettes = [_palette(each.aspage().colormap) for each in pages]
+        grid = chunk_counts(shape, contents.chunks or shape)
+        contents.decode_colours = functools.partial(_look_up, decode, palettes, grid)
+        contents.attrs = {"palette": True}
     contents.fill_value = page.nodata
     if any(each.parent is not file for each in pages):
         folder = os.path.dirname(file.filehandle.path)
@@ -137,6 +150,18 @@ def _contents(file: Any, series: Any, extent: Extent) -> Contents:
         contents.file_names = tuple(names.tolist())
         contents.file_numbers = compact(numbers.repeat(len(contents.sizes) // len(pages)))
     return contents
+
+
+def _palette(colormap: np.ndarray) -> np.ndarray:
+    """(colours, 3). TIFF asks for 16 bits, but some programs write 8."""
+    return (colormap.T >> (8 if colormap.max() > 255 else 0)).astype(np.uint8)
+
+
+def _look_up(
+    decode: Any, palettes: list[np.ndarray], grid: tuple[int, ...], extent: Extent, index: Any
+) -> np.ndarray:
+    page = np.ravel_multi_index(index, grid) * len(palettes) // math.prod(grid)
+    return palettes[page].take(decode(extent, index), axis=0, mode="clip")
 
 
 def _by_tile(
@@ -257,6 +282,7 @@ class _TileDecoder:
         self.jpeg_tables = [getattr(each, "jpegtables", None) for each in pages]
         # NDPI has a JPEG header: its tiles are cut from one stream, and have no end marker.
         self.has_end = page.compression in _JPEG and page.jpegheader is None
+        self.is_ycbcr = page.compression == _APERIO_YCBCR and page.shaped[-1] == 3
         self.chunks = chunks
         self.grid = chunk_counts(shape, chunks)
 
@@ -269,6 +295,21 @@ class _TileDecoder:
             raise damaged(extent.name, f"the JPEG stream of tile {index} has no end")
         try:
             tile, *_ = self.decode(data, number, jpegtables=self.jpeg_tables[page])
+            if self.is_ycbcr and _stays_ycbcr(data):
+                tile = _to_rgb(tile)
             return tile.reshape(self.chunks)
         except Exception as fault:  # each codec has its own exception types
             raise damaged(extent.name, f"tile {index} cannot be decoded: {fault!r}") from fault
+
+
+def _stays_ycbcr(stream: bytes) -> bool:
+    """JPEG 2000's decoder gives RGB if the chroma is subsampled, or the stream has a transform."""
+    is_bare = stream.startswith(b"\xff\x4f\xff\x51")  # the markers SOC and SIZ
+    is_subsampled = stream[46:48] != b"\1\1"  # the second component's steps
+    has_transform = stream[stream.find(b"\xff\x52", 51) + 8]  # in the marker COD, which follows
+    return is_bare and not (is_subsampled or has_transform)
+
+
+def _to_rgb(ycbcr: np.ndarray) -> np.ndarray:
+    centred = ycbcr - np.array([0, 128, 128], np.float32)
+    return np.rint(centred @ _YCBCR_TO_RGB).clip(0, 255).astype(np.uint8)

@@ -10,14 +10,16 @@ from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
 
-from gpuload.formats.space import UNKNOWN, Space, level_factor, micrometres_in
+from gpuload.formats import pixel_sizes
+from gpuload.formats.space import UNKNOWN, Space, level_factor
 from gpuload.storage.files import as_damage, damaged
 
 # The tags without which pixels cannot be decoded or arranged.
 _NEEDED_TAGS = {*range(254, 267), 270, 273, 277, 278, 279, 284, 317, *range(322, 348), 530, 32997}
 _UNKNOWN_TYPE = re.compile(r"TiffTag (\d+) @\d+> invalid data type")
 _SIDE_PICTURES = ("thumbnail", "label", "macro", "overview", "map", "preview")
-_CENTIMETRE = 3  # a value of the tag ResolutionUnit
+_PALETTE = 3  # a value of the tag PhotometricInterpretation
+_OVERLAP = re.compile(r"Overlap[XY]=[\"']-?[0.]*[1-9]")
 WITHOUT_DESCRIPTION = {"is_shaped": False, "is_imagej": False, "is_ome": False}
 
 
@@ -94,58 +96,64 @@ def _pixels(root: ElementTree.Element | None, series: int) -> ElementTree.Elemen
     return found[0] if found else None
 
 
-def channel_names(root: ElementTree.Element | None, series: int) -> list[str]:
-    pixels = _pixels(root, series)
-    names = [] if pixels is None else [c.get("Name", "") for c in pixels.findall("{*}Channel")]
+def channel_names(file: Any, root: ElementTree.Element | None, series: int) -> list[str]:
+    if file.is_qpi:
+        names = [_marker(page.description) for page in file.series[series]]
+    else:
+        pixels = _pixels(root, series)
+        names = [] if pixels is None else [c.get("Name", "") for c in pixels.findall("{*}Channel")]
     return names if all(names) else []
+
+
+def _marker(description: str) -> str:
+    """Of a QPTIFF's page. Without a marker, it has the name of its dye."""
+    with contextlib.suppress(ElementTree.ParseError):
+        root = ElementTree.fromstring(description)
+        names = [
+            root.findtext(path, "").strip() for path in ("Biomarker/Name", "Biomarker", "Name")
+        ]
+        return next(filter(None, names), "")
+    return ""
+
+
+def has_palette(file: Any, series: Any) -> bool:
+    """Microscopy programs store intensities, and their palette only says how to display those."""
+    page = series.keyframe
+    is_microscopy = file.is_imagej or file.is_ome or file.is_lsm or file.is_stk or file.is_nih
+    is_indexed = page.photometric == _PALETTE and page.colormap is not None
+    return is_indexed and not (is_microscopy or series.is_truncated or set(series.axes) & {*"CS"})
+
+
+def rearrangement(file: Any, page: Any) -> str:
+    """Why a viewer would not show the pixels where they are stored. Empty if it would."""
+    if (orientation := page.tags.valueof("Orientation")) in range(2, 9):
+        return (
+            f"has the orientation {int(orientation)}, so some programs flip or turn it and others "
+            "do not: save it upright"
+        )
+    if file.is_bif and page.is_tiled and _OVERLAP.search(pixel_sizes.xmp_of(file)):
+        return "has tiles that overlap: stitch it first, as `vips openslideload` does"
+    return ""
 
 
 def space_of(file: Any, root: ElementTree.Element | None, number: int, level: int) -> Space:
     """In micrometres. A size that is absent, not positive or not a length is left out."""
     series = file.series[number]
     pixels = _pixels(root, number)
-    stated = _stated_sizes(file, series.keyframe) if pixels is None else _ome_sizes(pixels)
     finest = dict(zip(series.axes.lower(), series.shape, strict=True))
     chosen = dict(zip(series.axes.lower(), series.levels[level].shape, strict=False))
-    sizes = {a: size for a, size in _lengths(stated).items() if size > 0 and a in chosen}
+    sizes = {
+        a: size for a, size in pixel_sizes.of_tiff(file, number, pixels).items() if a in chosen
+    }
     if not sizes:
         return UNKNOWN
     scale = {axis: size * level_factor(finest[axis], chosen[axis]) for axis, size in sizes.items()}
-    stage = {} if pixels is None else _lengths(_ome_position(pixels))
+    stage = {} if pixels is None else pixel_sizes.in_micrometres(_ome_position(pixels))
     position = {a: stage.get(a, 0) + (scale[a] - sizes[a]) / 2 for a in scale}
-    return Space(scale, None, dict.fromkeys(scale, "micrometer"), position=position)
+    return pixel_sizes.space_with(scale)._replace(position=position)
 
 
-def _lengths(stated: dict[str, tuple[Any, Any]]) -> dict[str, float]:
-    """Pairs of a number and a unit, in micrometres."""
-    result: dict[str, float] = {}
-    for axis, (number, unit) in stated.items():
-        with contextlib.suppress(TypeError, ValueError):
-            length = float(str(number).replace(",", ".")) * (micrometres_in(unit) or math.nan)
-            result |= {axis: length} if math.isfinite(length) else {}
-    return result
-
-
-def _ome_sizes(pixels: ElementTree.Element) -> dict[str, tuple[Any, Any]]:
-    names = {axis: f"PhysicalSize{axis.upper()}" for axis in "zyx"}
-    return {a: (pixels.get(name), pixels.get(f"{name}Unit", "um")) for a, name in names.items()}
-
-
-def _ome_position(pixels: ElementTree.Element) -> dict[str, tuple[Any, Any]]:
+def _ome_position(pixels: ElementTree.Element) -> pixel_sizes.Stated:
     planes = [each for each in pixels.findall("{*}Plane") if each.get("TheZ", "0") == "0"]
     names = {axis: f"Position{axis.upper()}" for axis in "zyx" if planes}
     return {a: (planes[0].get(name), planes[0].get(f"{name}Unit")) for a, name in names.items()}
-
-
-def _stated_sizes(file: Any, page: Any) -> dict[str, tuple[Any, Any]]:
-    """From SVS, ImageJ or the resolution tags. Dots per inch are for printing, so do not count."""
-    if page.is_svs and (found := re.search(r"\bMPP\s*=\s*([\d.,]+)", page.description)):
-        return dict.fromkeys("yx", (found[1], "um"))
-    notes = (file.imagej_metadata if file.is_imagej else None) or {}
-    unit = notes.get("unit") or ("cm" if page.resolutionunit == _CENTIMETRE else None)
-    sizes = {"z": notes.get("spacing", 1 if "unit" in notes else None)}  # ImageJ leaves out a 1
-    for axis, tag in (("y", "YResolution"), ("x", "XResolution")):
-        ratio = page.tags.valueof(tag)
-        sizes[axis] = ratio[1] / ratio[0] if isinstance(ratio, tuple) and ratio[0] else None
-    units = {axis: str(notes.get(f"{axis}unit", unit)).replace("\\u00B5", "u") for axis in sizes}
-    return {axis: (size, units[axis]) for axis, size in sizes.items()}

@@ -111,11 +111,8 @@ def test_png(tmp_path, mode):
         Image.fromarray(DATA[..., 0].astype("u2")) if mode == "I;16" else picture.convert(mode)
     )
     picture.save(tmp_path / "a.png")
-    expected = np.asarray(Image.open(tmp_path / "a.png")).copy()
+    expected = np.array(picture.convert("RGB") if mode == "P" else picture)
     np.testing.assert_array_equal(np.asarray(gl.images(tmp_path / "a.png")[0]), expected)
-    if mode == "P":
-        with pytest.raises(ValueError, match="indices and not colours"):
-            gl.patches(tmp_path / "a.png", (2, 2), gl.grid())
 
 
 def test_png_keeps_sixteen_bits_of_colour_and_refuses_a_cut_file(tmp_path):

@@ -14,6 +14,7 @@ import numpy as np
 
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import DTypeLike, as_names, check_choice
+from gpuload.formats import meaning
 from gpuload.formats.array import Missing
 from gpuload.formats.open import target_of
 from gpuload.formats.registry import FOLDER
@@ -33,6 +34,7 @@ from gpuload.tables.table import Table
 
 _WIDENING = threading.Lock()
 _IMAGES_DESCRIBED = 1024
+_PALETTE_HINT = ". If its palette stands for labels, list the field in masks="
 
 
 class Images:
@@ -62,7 +64,14 @@ class Images:
         self._list(refs)
         if table is not None:
             self.table, self._naming_columns = cohort.rows_for(self.image_paths, table, image)
-        self[0]  # so that mistakes show at once
+        first = self[0].array  # so that mistakes show at once
+        may_widen = options.dtype is None and first.dtype.itemsize > 1 and first.dtype != np.float32
+        if may_widen and dtypes.is_scan(first):  # so that all batches have one dtype
+            threads.map_lookups(self._try_to_open, range(len(self)))
+
+    def _try_to_open(self, index: int) -> None:
+        with contextlib.suppress(Exception):  # it is raised again for the batch that needs it
+            self[index]
 
     def _list(self, refs: list[ImageRef]) -> None:
         self._refs = refs
@@ -162,6 +171,17 @@ class Images:
         result = copy.copy(self)
         result._aligned = False
         result._opened = {0: self[0]}
+        return result
+
+    def as_masks(self) -> "Images":
+        """A copy in which a palette gives indices, and labels with a slope are whole."""
+        result = copy.copy(self)
+        result._options = self._options._replace(is_mask=True)
+        result._opened = {
+            index: image
+            for index, image in self._opened.copy().items()
+            if not (meaning.has_palette(image.array) or meaning.has_slope(image.array))
+        }
         return result
 
     def identities(self) -> np.ndarray:
@@ -282,6 +302,7 @@ class Images:
                     f"{image.array.name} has the channels {_shown_channels(image)}, but "
                     f"{other.array.name} has {_shown_channels(other)}: choose with channels=, by "
                     "name, or by number if the same stains have other names"
+                    + (_PALETTE_HINT if meaning.has_palette(image.array) else "")
                 )
 
     def _widen(self, image: Image, first: Image) -> None:

@@ -28,6 +28,11 @@ def check_conversion(array: Array, dtype: np.dtype) -> None:
         )
 
 
+def is_scan(array: Array) -> bool:
+    """Whether it is from a NIfTI file, whose values have one scale whatever their dtype."""
+    return "stored_orientation" in array.attrs
+
+
 def widen(dtype: np.dtype, array: Array, first: Array, is_label: bool) -> np.dtype:
     """A dtype that also holds `array`. Programs store masks in the narrowest integers that fit.
 
@@ -35,6 +40,8 @@ def widen(dtype: np.dtype, array: Array, first: Array, is_label: bool) -> np.dty
     """
     common = np.result_type(dtype, array.dtype)
     could_be_pictures = not is_label and min(dtype.itemsize, array.dtype.itemsize) == 1
+    if common.kind == "f" and is_scan(array) and is_scan(first) and not could_be_pictures:
+        return np.dtype(np.float32)
     if common.kind not in "iu" or could_be_pictures:
         raise TypeError(
             f"{array.name} holds {array.dtype}, but {first.name} holds {first.dtype}. If their "

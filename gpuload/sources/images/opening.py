@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuload.formats import meaning, pixel_sizes
 from gpuload.formats.array import Array, Missing, replaced
 from gpuload.formats.open import Target, open_array, target_of
 from gpuload.formats.space import UNKNOWN, Space
@@ -42,6 +43,8 @@ class Options(NamedTuple):
     dtype: np.dtype | None = None
     spacing: Mapping[str, float | str] | None = None  # a number in `unit`, or a column's name
     unit: str | None = None
+    is_mask: bool = False  # by its use. If so, a palette gives indices and not colours
+    is_member: bool = False  # one channel of an image, so it has no colours either
 
 
 class _Stored(NamedTuple):
@@ -79,7 +82,8 @@ def level_count(ref: ImageRef, image: Image, options: Options) -> int:
 
 def _open_stacked(ref: ImageRef, options: Options) -> _Stored:
     """`axes=` names the axes of each file."""
-    members = [open_image(each, options._replace(channels=None))[0] for _, each in ref.channels]
+    of_member = options._replace(channels=None, is_member=True)
+    members = [open_image(each, of_member)[0] for _, each in ref.channels]
     for member in members:
         if "c" in member.axes:
             raise ValueError(f"{member.array.name} has a channel axis, so it cannot be one channel")
@@ -132,8 +136,25 @@ def _open_bare(ref: ImageRef, target: Target | None, options: Options) -> _Store
             f"{array.name} holds {len(series)} images, the series {series[:8]}: choose one with "
             f"level='{series[0]}/0', or list several, as in '{ref.name}/{series[1]}/0'"
         )
+    if is_image and "rearranged" in array.attrs:
+        raise ValueError(
+            f"{array.name} {array.attrs['rearranged']}. To read its pixels as they are stored, "
+            "pass gl.open_array(path) in place of the path"
+        )
     names = tuple(array.attrs.get("channel_names", ())) if is_image else ()
+    array = _with_meaning(array, options)
     return _Stored(array, array.axes, names, array.space)
+
+
+def _with_meaning(array: Array, options: Options) -> Array:
+    """Apply a picture's palette, and make labels whole that were stored with a slope."""
+    if meaning.has_palette(array) and not (options.is_mask or options.is_member):
+        return meaning.in_colour(array)
+    if meaning.has_slope(array) and options.dtype is not None and options.dtype.kind in "iu":
+        return meaning.as_labels(array, options.dtype)
+    if meaning.has_slope(array) and options.is_mask:
+        return meaning.as_labels(array, array.dtype)
+    return array
 
 
 def _select(stored: _Stored, options: Options) -> Image:
@@ -141,11 +162,18 @@ def _select(stored: _Stored, options: Options) -> Image:
     array, stored_axes, names, space, is_label, is_stacked = stored
     options = options._replace(axes=None) if is_stacked else options
     axes = options.axes or axis_names(stored_axes or _IMPLIED_AXES.get(array.ndim, ()))
+    if meaning.has_palette(array):  # `axes=` may name its indices or its colours
+        axes = (*[axis for axis in axes if axis != "c"], "c")[: array.ndim] if axes else ()
     if len(axes) != array.ndim or len(set(axes)) != len(axes):
         fault = f"the axes {axes} do not name each once" if axes else "nothing names its axes"
         problem = f"{array.name} has shape {array.shape}, and {fault}"
         example = "tczyx"[-array.ndim :]
         raise AxesError(f"{problem}: pass axes=, like {example!r}", array.ndim, problem, example)
+    if axes[3:] == ("?",):
+        raise ValueError(
+            f"{array.name} has the shape {array.shape}, and its last axis may be time or channels: "
+            "pass axes='xyzt' or axes='xyzc' to gl.images"
+        )
     count = array.shape[axes.index("c")] if "c" in axes else 1
     names = names if len(names) == count else ()
     wanted = range(count) if options.channels is None else options.channels
@@ -154,6 +182,8 @@ def _select(stored: _Stored, options: Options) -> Image:
     implied = not (options.axes or stored_axes)
     if options.axes and stored_axes:
         space = space.renamed(dict(zip(axis_names(stored_axes), axes, strict=False)))
+    if space == UNKNOWN:
+        space = pixel_sizes.of_attributes(array.attrs, axes)
     array = open_array(array, missing=options.missing)
     return Image(
         array, axes, channels, names, implied, space=space, is_label=is_label, dtype=options.dtype

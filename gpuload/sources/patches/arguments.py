@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuload.common.names import is_mask_name
 from gpuload.common.options import as_names, check_int
+from gpuload.formats.meaning import has_palette
 from gpuload.formats.space import check_unit
 from gpuload.reading.plan.windows import Pad, padding
 from gpuload.sources.images.collection import Images
@@ -124,16 +125,14 @@ def parse_masks(given: Any, fields: dict[str, Images], resampled: bool) -> froze
         return frozenset(masks | set(as_names(given)))
     masks |= fields.keys() & {"mask", "label"}
     main = "image" if "image" in fields else next(iter(fields))
-    if fields[main][0].array.attrs.get("palette") is True and not is_mask_name(main):
-        raise ValueError(
-            f"{fields[main][0].array.name} has a palette, so {main!r} holds indices and not "
-            f"colours: save it as RGB, or pass masks=[{main!r}] if they are labels"
-        )
-    for name, field in fields.items() if resampled else ():
-        is_image = _same_data(field, fields[main]) and not is_mask_name(name)
-        if not (is_image or name in masks):
+    for name, field in fields.items():
+        is_indexed = has_palette(field[0].array)
+        if name in masks or not (resampled or is_indexed):
+            continue
+        if is_mask_name(name) or not _same_data(field, fields[main]):
+            cause = "a palette would colour" if is_indexed else "spacing= would resample"
             raise ValueError(
-                f"spacing= would resample {name!r}, which may be an image or a mask. If it holds "
+                f"{cause} {name!r}, which may be an image or a mask. If it holds "
                 f"labels, pass masks={sorted({*masks, name})}. If not, pass masks={sorted(masks)}"
             )
     return frozenset(masks)

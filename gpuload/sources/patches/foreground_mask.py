@@ -42,7 +42,9 @@ class ForegroundMask:
             raise ValueError(
                 f"there is no field {mask!r} to use as a mask, only {list(aligned.fields)}"
             )
-        self._images = mask if isinstance(mask, Images) else images(mask)
+        else:
+            mask = (mask if isinstance(mask, Images) else images(mask)).as_masks()
+        self._images: Images = mask
         self.identity = self._images.identity()
         self._partners = aligned.pair("the mask", self._images)
         aligned.check_axis_order("the mask", self._images[0])

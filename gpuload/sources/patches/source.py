@@ -285,13 +285,14 @@ def patches(
         axis: arguments.parse_range(axis, each) for axis, each in by_axis(within or {}).items()
     }
     collections = {name: v if isinstance(v, Images) else images(v) for name, v in given.items()}
+    nearest = arguments.parse_masks(masks, collections, spacing is not None)
+    collections |= {name: collections[name].as_masks() for name in nearest}
     if at.picks_channel:
         lead = next(iter(collections))
         collections[lead] = collections[lead].unaligned()
     pads = arguments.parse_pads(pad, collections)
     read_sizes = arguments.parse_read_sizes(read_size, lengths, pads)
     spacings = arguments.parse_spacings(spacing, unit, lengths, pads)
-    nearest = arguments.parse_masks(masks, collections, bool(spacings))
     aligned = AlignedImages(collections, lengths, ranges, pad is not None, nearest, spacings, unit)
     if taken := collections.keys() & {*RESERVED, *aligned.axes[len(lengths) :]}:
         raise ValueError(f"a field cannot be named {taken.pop()!r}: the batch uses that name")
