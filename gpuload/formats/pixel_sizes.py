@@ -51,10 +51,9 @@ def of_png(per_metre: Mapping[str, int]) -> Space:
 
 def of_attributes(attrs: Mapping[str, Any], axes: Sequence[str]) -> Space:
     """Fiji's `element_size_um`, or a size with its `units`. Both are in the array's axis order."""
+    sizes, units = attrs.get("voxel_size", attrs.get("resolution")), attrs.get("units")
     if "element_size_um" in attrs:
         sizes, units = attrs["element_size_um"], "um"
-    else:
-        sizes, units = attrs.get("voxel_size", attrs.get("resolution")), attrs.get("units")
     if not isinstance(sizes, list):
         return UNKNOWN
     units = units if isinstance(units, list) else [units] * len(sizes)

@@ -49,21 +49,23 @@ def philips(path):
 
 
 def ventana(path, overlap=0):
-    joint = (
-        '<TileJointInfo FlagJoined="1" Confidence="100" Direction="RIGHT" Tile1="1" Tile2="2" '
-        f'OverlapX="{overlap}" OverlapY="0"/>'
+    joints = [("RIGHT", 1, 2, overlap), ("RIGHT", 4, 3, overlap), ("UP", 1, 4, 0), ("UP", 2, 3, 0)]
+    joint = "".join(
+        f'<TileJointInfo FlagJoined="1" Confidence="100" Direction="{direction}" Tile1="{first}" '
+        f'Tile2="{second}" OverlapX="{x}" OverlapY="0"/>'
+        for direction, first, second, x in joints
     )
     scanner = '<iScan Magnification="40" ScanRes="0.25"/>'
     layout = (
         f"<EncodeInfo><SlideInfo>{scanner}</SlideInfo><SlideStitchInfo>"
-        '<ImageInfo AOIScanned="1" NumRows="1" NumCols="2" Width="64" Height="64" Pos-X="0" '
+        '<ImageInfo AOIScanned="1" NumRows="2" NumCols="2" Width="64" Height="64" Pos-X="0" '
         f'Pos-Y="0">{joint}</ImageInfo></SlideStitchInfo>'
         '<AoiOrigin><AOI0 OriginX="0" OriginY="0"/></AoiOrigin></EncodeInfo>'
     )
     with tifffile.TiffWriter(path) as file:
         for text, xmp in (("Label Image", scanner), ("level=0 mag=40 quality=95", layout)):
             tags = [(700, "B", len(xmp), xmp.encode(), True)]
-            file.write(PICTURE[:64, :128], description=text, extratags=tags, **TILED)
+            file.write(PICTURE[:, :128], description=text, extratags=tags, **TILED)
 
 
 @pytest.mark.parametrize("write", [aperio, generic, philips, ventana])
@@ -78,7 +80,7 @@ def test_pixel_sizes_and_colours(tmp_path, write):
 
 def test_ventana_tiles_that_overlap_are_refused(tmp_path):
     ventana(path := tmp_path / "slide.bif", overlap=16)
-    assert openslide.OpenSlide(path).dimensions == (112, 64)
+    assert openslide.OpenSlide(path).dimensions == (112, 128)
     with pytest.raises(ValueError, match="tiles that overlap"):
         gl.images(path)
 
