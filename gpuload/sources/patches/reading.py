@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuload.common.padding import pad_mode
+from gpuload.common.padding import folded, pad_mode
 from gpuload.reading.plan.windows import Pad, padding
 from gpuload.sources.core import resample
 from gpuload.sources.core.unread import UnreadPatches
@@ -70,6 +70,8 @@ class FieldReading(NamedTuple):
 
         inside = np.array([[self._inside(grid, axis) for axis in axes] for grid in grids])
         low, high = np.ceil(inside[rows] - own[..., None] - 0.5).astype(np.int64).transpose(2, 0, 1)
+        outer, is_filled = self._padded_planes(grids, rows, outer)
+        high[is_filled] = low[is_filled]
         modes = np.array([self._mode_on_grid(image) for image in images])[rows]
         fill = np.full(len(rows), 0 if isinstance(self.pad, str | None) else self.pad)
         first = (own + 0.5) * ratios[rows] + offsets[rows] - 0.5
@@ -87,9 +89,28 @@ class FieldReading(NamedTuple):
             sampling,
         )
 
+    def _padded_planes(
+        self, grids: list[Grid], rows: list[int], planes: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A field may also end early along an axis that `size` leaves out, such as z.
+
+        Returns:
+            The planes to read in place of these, and which samples are all the constant `pad`.
+        """
+        is_filled = np.zeros(len(rows), bool)
+        for at, axis in enumerate(self.axes[len(self.size) :]):
+            if not any(axis in grid.spans for grid in grids):
+                continue
+            low, high = np.array([self._inside(grid, axis) for grid in grids])[rows].T
+            if self._mode == "constant":
+                is_filled |= (planes[:, at] < low) | (planes[:, at] >= high)
+            elif self._mode:
+                planes[:, at] = low + folded(planes[:, at] - low, high - low, self._mode)
+        return planes, is_filled
+
     def _inside(self, grid: Grid, axis: str) -> tuple[int, int]:
         """The range that is not padded. A mask is 0 where only the first field has voxels."""
-        if axis in grid.repeated:
+        if axis in grid.repeated or axis not in grid.lengths:
             return -(2**31), 2**31
         length = grid.lengths[axis]
         low, high = (0, length) if self.is_mask else grid.spans.get(axis, (0, length))
