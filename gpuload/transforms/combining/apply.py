@@ -1,12 +1,13 @@
 """`T.apply`: any tensor-to-tensor function, such as one of kornia's, as a step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpuload.common.names import RELATIVE_SPACING
 from gpuload.transforms import functional as F
 from gpuload.transforms.functional.resampling import fill_outside
 from gpuload.transforms.running.factory import Spec, factory
@@ -67,6 +68,7 @@ class Apply(Step):
         reference = reference_of(batch, names, roles, self.name)
         if self.on is None:
             refuse_left_behind(batch, (*names, *valid), (), roles, reference, self.name)
+            self._refuse_other_extents(batch, names)
         result = dict(batch)
         coords, inside = (
             self._positions(reference, arguments) if masks or valid else ([], reference)
@@ -84,6 +86,14 @@ class Apply(Step):
             before = F.resample_nearest(batch[name], coords, "border") if name in batch else True
             result[name] = inside & before
         return result
+
+    def _refuse_other_extents(self, batch: Batch, names: Sequence[str]) -> None:
+        """The function counts each entry's own voxels, whatever their size."""
+        if len(fields := [name for name in names if name + RELATIVE_SPACING in batch]) > 1:
+            raise ValueError(
+                f"{fields} were cut with different extents, so apply cannot move them alike: use "
+                "T.warp, or name those that cover the same place in on="
+            )
 
     def _positions(self, image: Tensor, arguments: Arguments) -> tuple[list[Tensor], Tensor]:
         """Where each output voxel comes from, and whether that is inside the image.
