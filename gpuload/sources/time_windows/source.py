@@ -98,9 +98,9 @@ class TimeWindows(BuiltinSource):
 
     def _refresh(self) -> None:
         """Values are read for each batch, but what they mean was read once."""
-        if self._open_again is not None and self._meaning(self._open_again()) != self._meaning(
-            self
-        ):
+        if self._open_again is None:
+            return
+        if self._meaning(self._open_again()) != self._meaning(self):
             raise ValueError(
                 f"the times, levels or packing of {self._name} have changed since it was opened: "
                 "call gl.time_windows again, and make a new loader"
