@@ -40,6 +40,7 @@ class Frame(NamedTuple):
 
 
 def _about_centres(coords: Coords, old: Shape, new: Shape, scale: Tensor) -> Coords:
+    scale = scale[:, -len(coords) :]  # an earlier step may have projected Z away
     return [
         (c - (old[axis] - 1) / 2) * append_axes(scale[:, axis], c.ndim) + (new[axis] - 1) / 2
         for axis, c in enumerate(coords)

@@ -109,7 +109,7 @@ class _Warp:
             if edge.padding.mode == "constant":
                 fill = edge.move.step.fill(edge.move.draws) if filled else 0.0
                 result = resampling.fade_to_fill(result, edge.coords, edge.shape, fill)
-        return result
+        return _blank_beyond(result, image, frame, coords, edges)
 
     def _goes_by_axis(self, coords: Coords) -> bool:
         """Whether a step asks for it, and no coordinate depends on another axis."""
@@ -118,7 +118,8 @@ class _Warp:
 
     def mask(self, mask: Tensor, name: str, frame: Frame) -> Tensor:
         coords, edges = self.coords(name, frame)
-        return _pad_mask(F.resample_nearest(mask, coords, "border"), name, edges)
+        result = _pad_mask(F.resample_nearest(mask, coords, "border"), name, edges)
+        return _blank_beyond(result, mask, frame, coords, edges)
 
     def valid(self, batch: Batch, name: str, reference: Tensor) -> Tensor:
         coords, edges = self.coords(name, frames.own_frame(reference))
@@ -129,6 +130,15 @@ class _Warp:
         for edge in edges:
             known = known & resampling.inside(edge.coords, edge.shape)
         return known
+
+
+def _blank_beyond(
+    result: Tensor, entry: Tensor, frame: Frame, coords: Coords, edges: Sequence[Edge]
+) -> Tensor:
+    """A crop has no padding, yet it may leave an entry that covers less than the image."""
+    if frame.spacing is None or edges:
+        return result
+    return resampling.fill_outside(result, resampling.inside(coords, tuple(entry.shape[2:])), 0)
 
 
 def _in_plane(coords: Coords) -> Coords:

@@ -103,8 +103,11 @@ def input_coords(
         elif deferred is not None and padding is not None:
             coords = pad(coords, shapes[i + 1], deferred)
         coords = frame.to_image(coords, image_shapes[i + 1])
-        coords = move.map(coords, image_shapes[i], forward=False)
-        coords = frame.from_image(coords, image_shapes[i])
+        moved = move.map(coords, image_shapes[i], forward=False)
+        if frame.spacing is not None:
+            axes = [axis for axis in range(len(coords)) if moved[axis] is not coords[axis]]
+            _check_centred(shapes[0], image_shapes[0], axes, move.step.name)
+        coords = frame.from_image(moved, image_shapes[i])
         if padding is not None and padding.revealing:
             deferred = move
         elif padding is not None:
@@ -113,6 +116,15 @@ def input_coords(
     if deferred is not None:
         coords = add_edge(coords, shapes[0], deferred)  # resampling confines these itself
     return coords, edges
+
+
+def _check_centred(shape: Shape, image_shape: Shape, axes: Sequence[int], step: str) -> None:
+    """With an odd margin, one side has a voxel more, and a flip would put it on the other."""
+    if any([(shape[axis] - image_shape[axis]) % 2 for axis in axes]):
+        raise ValueError(
+            f"{step} moves fields of different extents about their centre, but {shape} and "
+            f"{image_shape} share none: make their lengths differ by an even number, in read_size="
+        )
 
 
 def shrinking(
