@@ -1,5 +1,6 @@
 """`Image`: one array of a collection, with what its axes and channels mean."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -26,13 +27,15 @@ class Line(NamedTuple):
     def in_whole_voxels(self) -> "Line":
         return Line(round(self.start), math.copysign(1, self.ratio))
 
-    def shift(self) -> int:
-        """The whole voxels of `start`, counted in the line's own direction."""
-        return math.floor(self.start if self.ratio > 0 else -self.start)
 
-    def past_shift(self) -> "Line":
-        """What is left to resample, once the reader has shifted and flipped."""
-        return Line((self.start if self.ratio > 0 else -self.start) % 1, abs(self.ratio))
+_AS_STORED = Line(0, 1)
+
+
+@functools.lru_cache(4096)
+def _shifts_and_flips(lines: tuple[Line, ...]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+    """What the reader does. A shift is the whole voxels of a start, in the line's own direction."""
+    shifts = tuple(math.floor(start if ratio > 0 else -start) for start, ratio in lines)
+    return shifts, tuple(ratio < 0 for _, ratio in lines)
 
 
 class Grid(NamedTuple):
@@ -44,7 +47,7 @@ class Grid(NamedTuple):
     repeated: tuple[str, ...] = ()  # the axes along which its one plane holds everywhere
 
     def line(self, axis: str) -> Line:
-        return self.lines.get(axis, Line(0, 1))
+        return self.lines.get(axis, _AS_STORED)
 
 
 class Image(NamedTuple):
@@ -97,9 +100,10 @@ class Image(NamedTuple):
         """The windows of a patch at the origin. The arguments are those of `patch_windows`."""
         if self.grid is None:
             return patch_windows(self.axes, self.channels, axes, size)
-        stored = tuple("" if axis in self.grid.repeated else axis for axis in self.axes)
-        lines = [self.grid.line(axis) for axis in self.axes]
-        shift, flipped = tuple(e.shift() for e in lines), tuple(e.ratio < 0 for e in lines)
+        stored = self.axes
+        if self.grid.repeated:
+            stored = tuple("" if axis in self.grid.repeated else axis for axis in stored)
+        shift, flipped = _shifts_and_flips(tuple(map(self.grid.line, self.axes)))
         return patch_windows(stored, self.channels, axes, size, shift, flipped)
 
     @property

@@ -59,8 +59,9 @@ class FieldReading(NamedTuple):
         axes = self.axes[: len(self.size)]
         own, outer = corners[:, : len(axes)], corners[:, len(axes) :].astype(np.int64)
         grids = [image.grid or Grid(image.lengths, {}, {}) for image in images]
-        lines = np.array([[grid.line(axis).past_shift() for axis in axes] for grid in grids])
-        offsets, ratios = lines[..., 0], lines[..., 1]
+        lines = np.array([[grid.line(axis) for axis in axes] for grid in grids], float)
+        # The reader flips, and shifts by whole voxels. The rest is left to resample.
+        offsets, ratios = lines[..., 0] * np.sign(lines[..., 1]) % 1, abs(lines[..., 1])
         exact = (ratios == 1) & (offsets == 0) & (own.dtype.kind == "i")
         nearest = exact.all(axis=1) | self.is_mask
         sizes = resample.window_sizes(self.size, ratios, exact, nearest)
@@ -72,14 +73,13 @@ class FieldReading(NamedTuple):
         low, high = np.ceil(inside[rows] - own[..., None] - 0.5).astype(np.int64).transpose(2, 0, 1)
         outer, is_filled = self._padded_planes(grids, rows, outer)
         high[is_filled] = low[is_filled]
-        modes = np.array([self._mode_on_grid(image) for image in images])[rows]
+        modes, pads = zip(*map(self._paddings, images), strict=True)
         fill = np.full(len(rows), 0 if isinstance(self.pad, str | None) else self.pad)
         first = (own + 0.5) * ratios[rows] + offsets[rows] - 0.5
         sampling = resample.Grids(
-            sizes[rows], first, ratios[rows], low, high, modes, fill, nearest[rows]
+            sizes[rows], first, ratios[rows], low, high, np.array(modes)[rows], fill, nearest[rows]
         )
         starts, sampling = resample.locate(sampling, self.size)
-        pads = [self._stored_pad(image) for image in images]
         return UnreadPatches(
             [(images[row].array, windows[row]) for row in rows],
             np.column_stack([starts, outer]),
@@ -113,26 +113,26 @@ class FieldReading(NamedTuple):
         if axis in grid.repeated or axis not in grid.lengths:
             return -(2**31), 2**31
         length = grid.lengths[axis]
-        low, high = (0, length) if self.is_mask else grid.spans.get(axis, (0, length))
+        if self.is_mask or axis not in grid.spans:
+            return 0, length
+        low, high = grid.spans[axis]
         return max(low, 0), max(min(high, length), low + 1)
 
-    def _mode_on_grid(self, image: Image) -> str:
-        """The padding that follows resampling.
+    def _paddings(self, image: Image) -> tuple[str, Pad]:
+        """The mode of padding that follows resampling, and how the reader pads before it.
 
-        A constant would otherwise blur into the image. A field of another extent must be mirrored
-        where the first field is, and not at its own border.
+        A constant follows, or it would blur into the image. A field of another extent must be
+        mirrored where the first field is, and not at its own border.
         """
-        if self._mode == "wrap" and _has_own_extent(image):
+        mode = self._mode
+        if not _has_own_extent(image):
+            return (mode, "edge") if mode in ("", "constant") else ("", self.pad)
+        if mode == "wrap":
             raise ValueError(
                 f"{image.array.name} does not end where the first field does, so it cannot take "
                 f"pad={self.pad!r}: pass another mode, or a number"
             )
-        return self._mode if self._mode == "constant" or _has_own_extent(image) else ""
-
-    def _stored_pad(self, image: Image) -> Pad:
-        if _has_own_extent(image):
-            return 0 if self.is_mask else "edge"
-        return "edge" if self._mode in ("", "constant") else self.pad
+        return mode, 0 if self.is_mask else "edge"
 
 
 def _has_own_extent(image: Image) -> bool:
