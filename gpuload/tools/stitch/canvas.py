@@ -69,10 +69,8 @@ class Canvas:
         self._shape = spec.shape[-weights.ndim :]
         self._chunks = spec.chunks[-weights.ndim :]
         self._flipped = flipped
-        self._last_corner = np.delete(spec.shape, self._outer) - [
-            *[1] * self._outer,
-            *weights.shape,
-        ]
+        tile_lengths = [*[1] * self._outer, *weights.shape]
+        self._last_corner = np.delete(spec.shape, self._outer) - tile_lengths
         self.due = collections.Counter(c for e in self._mirrored(corners) for c in self._touched(e))
 
     def _mirrored(self, corners: Any) -> Any:

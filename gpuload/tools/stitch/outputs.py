@@ -33,9 +33,7 @@ class Output:
     """In memory. Subclasses write stores."""
 
     folder: Path | None = None  # for unfinished work
-    has_map = (
-        False  # whether it says where its voxels lie. If not, it takes its image's stored order
-    )
+    has_map = False  # it says where its voxels lie. If not, it takes its image's stored order
 
     def __init__(self) -> None:
         self.arrays: dict[str | None, np.ndarray] = {}
