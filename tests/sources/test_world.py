@@ -154,6 +154,28 @@ def test_a_mask_is_0_where_it_has_no_voxels_and_padded_like_its_image(tmp_path, 
     np.testing.assert_array_equal(batch["mask"], batch["image"])
 
 
+@pytest.mark.parametrize("spacing", [None, 1])
+@pytest.mark.parametrize("pad", [-1, "reflect", "edge"])
+def test_planes_beyond_a_shorter_field_are_padding(tmp_path, pad, spacing):
+    ct = save(tmp_path / "ct.nii", noise((8, 8, 12)))
+    nib.load(ct).slicer[:, :, 3:8].to_filename(pet := tmp_path / "pet.nii")
+    fields, options = {"ct": ct, "pet": pet, "mask": pet}, {"spacing": spacing, "unit": "mm"}
+    batch = everything(gl.patches(fields, (8, 8), gl.grid(), pad=pad, masks="mask", **options))
+    planes, margins = batch["ct"][3:8], [(3, 4), (0, 0), (0, 0), (0, 0)]
+    how = {"mode": pad} if isinstance(pad, str) else {"constant_values": pad}
+    np.testing.assert_array_equal(batch["pet"], np.pad(planes, margins, **how))
+    np.testing.assert_array_equal(batch["mask"], np.pad(planes, margins))
+
+
+def test_sources_with_and_without_a_spacing_share_batches(tmp_path):
+    path = save_ome(tmp_path / "a.zarr", [noise((8, 12), dtype="f4")], 2)
+    plain, spaced = (gl.patches(path, (4, 4), gl.grid(), spacing=each) for each in (None, 2))
+    batch = everything(gl.concat([plain, spaced]))
+    np.testing.assert_array_equal(batch["image"][:6], batch["image"][6:])
+    assert "stored_origin" not in batch
+    assert "stored_origin" in everything(gl.concat([spaced, spaced]))
+
+
 def test_maps_are_compared_across_the_whole_image(tmp_path):
     def field(name, radians=0.2, sizes=(0.5, 0.5, 0.5)):
         matrix = nib.eulerangles.euler2mat(x=radians) @ np.diag(sizes)
@@ -230,6 +252,54 @@ def test_a_warp_moves_detail_and_context_alike_in_the_world(slide, how):
     detail, context = (batch[name][:, 0, 19:21, 19:21] for name in ("detail", "context"))
     np.testing.assert_allclose(detail.mean((1, 2)), context.mean((1, 2)), atol=0.01)
     np.testing.assert_allclose(4 * np.diff(detail), np.diff(context), atol=0.01)
+
+
+def test_detail_and_context_still_move_alike_after_a_projection(tmp_path):
+    ramp = np.indices((64, 64, 2), "f4")[1]
+    path = save(tmp_path / "a.nii", ramp, np.eye(4))
+    spacing = {"detail": (1, 1), "context": (2, 2)}
+    at = gl.corners({"x": [28] * 4, "y": [28] * 4, "z": [0] * 4})
+    source = gl.patches(
+        dict.fromkeys(spacing, path), (2, 8, 8), at, spacing=spacing, unit="mm", pad=0
+    )
+    steps = T.project_z("max", keepdim=False), T.random_crop(4)
+    batch = everything(source, T.compose(*steps, images=list(spacing)))
+    detail, context = (batch[name].mean((1, 2, 3)) for name in spacing)
+    np.testing.assert_allclose(detail, context, atol=0.01)
+
+
+def central_target(tmp_path, read_size):
+    np.save(path := tmp_path / "a.npy", noise((20, 40, 40), dtype="f4") + 1)
+    at = gl.corners({"z": [8] * 8, "y": range(12, 20), "x": range(12, 20)})
+    fields = dict.fromkeys(["image", "mask"], gl.images(path, axes="zyx"))
+    return gl.patches(fields, (2, 8, 8), at, read_size={"image": read_size}, pad=0)
+
+
+def test_an_odd_margin_is_refused_along_the_axes_that_move(tmp_path):
+    flip = T.compose(T.random_flip(axes=(-2, -1)), images="image", masks="mask")
+    batch = everything(central_target(tmp_path, (5, 16, 16)), flip)
+    np.testing.assert_array_equal(batch["mask"], batch["image"][..., 1:3, 4:12, 4:12])
+    with pytest.raises(ValueError, match="differ by an even number"):
+        everything(central_target(tmp_path, (2, 16, 17)), flip)
+
+
+def test_a_crop_invents_no_labels_beyond_a_central_target(tmp_path):
+    source = central_target(tmp_path, (2, 16, 16))
+    batch = everything(source, T.compose(T.random_crop((8, 8)), images="image", masks="mask"))
+    centres = batch["image"][..., 2:6, 2:6]
+    assert 0 < np.count_nonzero(batch["mask"]) < centres.size
+    np.testing.assert_array_equal(batch["mask"], np.where(batch["mask"], centres, 0))
+
+
+def test_a_function_cannot_move_detail_and_context_alike(slide):
+    def shifted(**options):
+        step = T.apply(lambda image: image.roll(2, -1), moves=True, **options)
+        return everything(concentric(slide, (8, 8)), T.compose(step, images=["detail", "context"]))
+
+    with pytest.raises(ValueError, match=r"different extents.*T\.warp"):
+        shifted()
+    plain = everything(concentric(slide, (8, 8)))["detail"]
+    np.testing.assert_array_equal(shifted(on="detail")["detail"], np.roll(plain, 2, -1))
 
 
 def test_a_level_within_two_percent_is_delivered_as_stored(tmp_path):

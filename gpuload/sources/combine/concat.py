@@ -67,6 +67,11 @@ class Concat(BuiltinSource):
     def _inner_depths(self) -> np.ndarray:
         return np.array([tree.depth(member, Stream.REDRAW) for member in self._members])
 
+    @lazy_property
+    def _mixes_spacings(self) -> bool:
+        """Whether only some of its patches have the entry `stored_origin`."""
+        return len({each._at_spacing for each in tree.walk(self) if each._collections}) > 1
+
     def _locate(self, indices: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's member, and its number in that member."""
         owner = self._starts.searchsorted(indices, "right") - 1
@@ -83,6 +88,8 @@ class Concat(BuiltinSource):
         for number, rows in batch.rows_by_value(owner):
             entries = self._members[number]._gather_entries(inner[rows], keys[rows], reader)
             entries.pop("source_index", None)
+            if self._mixes_spacings:  # `gl.related` puts a prefix before the name
+                entries = {n: e for n, e in entries.items() if not n.endswith("stored_origin")}
             self._promote(entries)
             if number not in self._checked:
                 self._check_entries(number, entries)

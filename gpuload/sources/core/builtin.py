@@ -62,6 +62,7 @@ class BuiltinSource(Source):
     _reads_storage = False  # it pays to load several batches at once
     _runs_user_code = False
     _reads_only_patches = False  # all that can change in a sample is in `_patches_to_read`
+    _at_spacing = False  # it gives the entry `stored_origin`
     _shares_data = False  # a sample reads other samples' data
     _table: Table | None = None  # if the samples are simply its rows
     _collections: Mapping[str, Any] = MappingProxyType({})  # that it cuts patches from, by field

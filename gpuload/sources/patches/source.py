@@ -49,6 +49,7 @@ class Patches(BuiltinSource):
         self._collections = aligned.fields
         self._size = aligned.size
         self._pads = pads
+        self._at_spacing = bool(aligned.spacing)
         self._other_axes = aligned.axes[len(self._size) :]
         self._extents_differ = _extents_differ(aligned, read_sizes)
 
@@ -106,7 +107,7 @@ class Patches(BuiltinSource):
         for name in self._collections if self._extents_differ else ():
             entries[name + RELATIVE_SPACING] = self._relative_spacing(name, at).astype(np.float32)
         entries["origin"] = at.corner[:, : len(self._size)].copy()
-        if self._aligned.spacing:
+        if self._at_spacing:
             entries["stored_origin"] = stored_order.stored_corners(self._aligned, at)
         entries["image_index"] = at.image.astype(np.int64)
         for i, axis in enumerate(self._other_axes, len(self._size)):
@@ -159,7 +160,7 @@ class Patches(BuiltinSource):
     def _reading(self, name: str) -> FieldReading:
         field, is_mask = self._collections[name], name in self._aligned.masks
         size = self._read_sizes.get(name) or tuple(self._size.values())
-        at_spacing = bool(self._aligned.spacing)
+        at_spacing = self._at_spacing
         interpolated = at_spacing and not is_mask and field[0].dtype is None
         dtype = np.dtype(np.float32) if interpolated else field.dtype
         return FieldReading(self._aligned.axes, size, self._pads[name], dtype, is_mask, at_spacing)
