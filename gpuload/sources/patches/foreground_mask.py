@@ -35,6 +35,7 @@ class ForegroundMask:
         self._aligned = aligned
         self._test = test
         self._wholes = Lru(_WHOLE_CACHE_BYTES)
+        self._placed: dict[int, Image] = {}  # each mask on its image, once it has been used
         self.refresh()
         if isinstance(mask, str) and mask in aligned.fields:
             mask = aligned.fields[mask]
@@ -55,8 +56,10 @@ class ForegroundMask:
         return self._images
 
     def image(self, number: int) -> Image:
-        mask = self._images[self._partners[number]]
-        return grids.at_own_size(mask, self._aligned.reference(number))
+        if number not in self._placed:
+            mask = self._images[self._partners[number]]
+            self._placed[number] = grids.at_own_size(mask, self._aligned.reference(number))
+        return self._placed[number]
 
     def refresh(self) -> None:
         """Check each mask for changes at its next use."""
