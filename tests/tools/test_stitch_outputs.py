@@ -69,7 +69,7 @@ def test_a_heatmap_has_the_scale_of_its_tiles(tmp_path):
 
 
 def test_a_scale_is_written_without_rounding_errors(tmp_path):
-    slide = gl.images(DATA[0, 0, 0], axes="yx", spacing={"y": 0.499, "x": 0.499})
+    slide = gl.images(DATA[0, 0, 0], axes="yx", spacing={"y": 0.47, "x": 0.47})
     tiles = gl.patches(slide, (32, 32), gl.grid(), spacing=1)
     run(tiles, out := tmp_path / "out.zarr", lambda image: image.mean((1, 2, 3)), ome=True)
     assert gl.images(out)[0].spacing == {"y": 32, "x": 32}

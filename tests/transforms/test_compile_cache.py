@@ -228,6 +228,7 @@ def test_steps_import_nothing_of_ours_that_the_key_misses():
     }
     outside_graphs = ["gpuload.common.options", "gpuload.common.padding"]
     outside_graphs += ["gpuload.runtime.cores", "gpuload.errors", "gpuload.runtime.private"]
+    outside_graphs += ["gpuload.runtime.interrupts"]
     allowed = tuple(f"{name}." for name in (*fingerprint.TRACED_MODULES, *outside_graphs))
     assert not {name for name in imported if not name.startswith(allowed)}
     for traced in fingerprint.TRACED_MODULES:

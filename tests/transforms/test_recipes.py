@@ -130,7 +130,7 @@ def test_a_target_without_z_follows(name):
         (T.random_affine([9, 9, 9]), (24, 24), "tilts or bends"),
         (T.random_flip(), (5, 20, 20), "whole factor"),
         (T.random_flip(), (5, 12, 48), "whole factor"),
-        (T.center_crop((7, 7)), (5, 12, 12), "coarser than the image"),
+        (T.center_crop((7, 7)), (5, 12, 12), "another shape than the image"),
     ],
 )
 def test_a_target_that_cannot_follow_is_refused(step, shape, message):

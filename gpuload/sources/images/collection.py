@@ -336,7 +336,7 @@ def images(
     missing: Missing | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Images:
-    """A lazy collection of images. Only the first is opened now, so that mistakes show at once.
+    """A lazy collection of images. The first is opened now, so that mistakes show at once.
 
     Args:
         where: An OME-Zarr image, well or plate; anything that `open_array` takes; a glob or a

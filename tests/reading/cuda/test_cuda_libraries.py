@@ -181,5 +181,5 @@ def test_the_core_and_the_kernels_run_clean_under_address_sanitizer(tmp_path):
         GPULOAD_TEST_EXAMPLES="60",
     )
     assert int(re.search(r"(\d+) passed", output)[1]) > 80
-    (core,) = (tmp_path / "gpuload").iterdir()
+    (core,) = tmp_path.glob("gpuload-*/*")
     assert b"__asan_report" in core.read_bytes()
