@@ -1,5 +1,7 @@
-"""Reading at a spacing against MONAI, and DINO's crops against torchvision and kornia."""
+"""Reading at a spacing, and DINO's crops, each against the libraries that people use for it."""
 
+import copy
+import functools
 import importlib.util
 import tempfile
 from pathlib import Path
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 
 import gpuload as gl
-from benchmarks import stores, timing
+from benchmarks import stores, timing, transforms
 from benchmarks.sizes import sized
 from gpuload import transforms as T
 
@@ -57,6 +59,77 @@ def with_monai(folder, lazy):
     return batch
 
 
+def loaded_scans(folder):
+    """For each scan, a float32 image and a label, both (1, X, Y, Z), and the size of a voxel."""
+    import nibabel
+
+    def load(name):
+        voxels = np.asarray(nibabel.load(folder / name).dataobj)
+        return torch.from_numpy(np.ascontiguousarray(voxels[None]))
+
+    return [
+        (load(f"image_{i}.nii.gz").float(), load(f"label_{i}.nii.gz"), np.array(sizes))
+        for i, (_, sizes) in enumerate(SCANS)
+    ]
+
+
+def patch_batches(patch, scans):
+    """`patch` takes a scan, and gives an image and a label."""
+
+    def batch(_):
+        patches = timing.side_by_side(patch, [scans[i % len(scans)] for i in range(8)])
+        images, labels = zip(*patches, strict=True)
+        return {"image": torch.stack(images), "label": torch.stack(labels)}
+
+    return batch
+
+
+def with_batchgenerators(folder):
+    """It knows no spacings, but a fixed scale for each axis does the job on the patch alone."""
+    from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
+
+    def prepare(image, label, sizes):
+        scale = SPACING / sizes
+        warp = SpatialTransform(
+            PATCH,
+            list(scale * PATCH / 2),
+            random_crop=True,
+            p_scaling=1,
+            scaling=lambda dim, **_: scale[dim],
+            mode_seg="nearest",
+        )
+        return functools.partial(warp, image=image, segmentation=label)
+
+    def patch(warp):
+        sample = warp()
+        return sample["image"], sample["segmentation"]
+
+    return patch_batches(patch, [prepare(*scan) for scan in loaded_scans(folder)])
+
+
+def with_torchio(folder):
+    """Its target is the patch's own grid, so that it does not resample the whole scan."""
+    tio = transforms.import_torchio()
+
+    def prepare(image, label, sizes):
+        affine = np.diag([*sizes, 1])
+        return tio.Subject(
+            image=tio.ScalarImage(tensor=image, affine=affine),
+            label=tio.LabelMap(tensor=label, affine=affine),
+        )
+
+    def patch(subject):
+        room = np.multiply(subject.spatial_shape, subject.spacing) - np.multiply(PATCH, SPACING)
+        affine = np.diag([SPACING, SPACING, SPACING, 1])
+        affine[:3, 3] = np.random.uniform(0, room)
+        # It replaces the voxels of the images that it is given, so those are shallow copies.
+        own = tio.Subject({name: copy.copy(image) for name, image in subject.items()})
+        sample = tio.Resample((PATCH, affine), copy=False)(own)
+        return sample.image.data, sample.label.data
+
+    return patch_batches(patch, [prepare(*scan) for scan in loaded_scans(folder)])
+
+
 def spacing(device, rounds):
     if not importlib.util.find_spec("nibabel"):
         return {"skipped": "nibabel is not installed"}
@@ -65,6 +138,8 @@ def spacing(device, rounds):
         peers = {
             "MONAI": lambda: with_monai(folder, False),
             "MONAI, lazy": lambda: with_monai(folder, True),
+            "batchgeneratorsv2": lambda: with_batchgenerators(folder),
+            "TorchIO": lambda: with_torchio(folder),
         }
         peers = timing.available(peers)
         fields = {name: folder / f"{name}_*.nii.gz" for name in ("image", "label")}

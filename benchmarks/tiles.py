@@ -1,6 +1,7 @@
 """Augmenting RGB tiles with masks. MONAI and viscy-transforms borrow kornia's colour jitter."""
 
 import math
+import os
 
 import kornia.augmentation as K
 import numpy as np
@@ -122,6 +123,34 @@ def with_viscy():
     return augment
 
 
+def with_albumentations(batch):
+    """It gets the tiles with their channels last, and its result stays so in memory."""
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network for a release
+    import albumentations as A
+    import cv2
+
+    cv2.setNumThreads(1)  # each core has a sample of its own
+    steps = A.Compose(
+        [
+            A.Affine(scale=SCALE, rotate=(-180, 180), keep_ratio=True, p=1),
+            A.CenterCrop(*CROP),
+            A.HorizontalFlip(),
+            A.VerticalFlip(),
+            A.ColorJitter(*JITTER, p=1),
+            A.Normalize(normalization="image_per_channel"),
+        ]
+    )
+    images = batch["image"].permute(0, 2, 3, 1).contiguous().numpy()
+    masks = batch["mask"][:, 0].numpy()
+
+    def augment(_):
+        samples = timing.side_by_side(lambda i, m: steps(image=i, mask=m), images, masks)
+        image, mask = (torch.from_numpy(np.stack([s[name] for s in samples])) for name in batch)
+        return {"image": image.permute(0, 3, 1, 2), "mask": mask[:, None]}
+
+    return augment
+
+
 def alike(results):
     """Standardized images all have the same statistics, so the masks are what tells."""
     transforms.alike({name: batch["image"] + 1 for name, batch in results.items()})
@@ -138,5 +167,7 @@ def tiles2d(device, rounds):
         "MONAI": with_monai,
         "viscy-transforms": with_viscy,
     }
+    if device == "cpu":
+        peers["albumentations"] = lambda: with_albumentations(batch)
     contenders = {"gpuload": T.compile(recipe()), **timing.available(peers)}
     return timing.summary(timing.race(contenders, lambda: batch, alike, device, rounds))

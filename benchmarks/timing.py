@@ -5,6 +5,7 @@ import os
 import platform
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -24,6 +25,9 @@ PACKAGES = (
     "monai",
     "kornia",
     "torchvision",
+    "albumentations",
+    "batchgeneratorsv2",
+    "torchio",
     "openslide-bin",
     "fastslide",
 )
@@ -75,6 +79,16 @@ def available(makers):
         except ImportError as error:
             print(f"  {name} is left out: {error}", flush=True)
     return built
+
+
+def side_by_side(function, *columns):
+    """`map` with one sample on each core, as a `DataLoader`'s workers would take them."""
+    threads = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[1]) as pool:
+            return list(pool.map(function, *columns))
+    finally:
+        torch.set_num_threads(threads)
 
 
 def machine(device):

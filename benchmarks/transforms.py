@@ -1,4 +1,4 @@
-"""Augmenting a batch, against viscy-transforms, kornia and MONAI.
+"""Augmenting a batch, against viscy-transforms, kornia, MONAI, batchgeneratorsv2 and TorchIO.
 
 Each library draws in its own way, so outputs are compared by shape and statistics. The tests
 compare values with SciPy and NumPy.
@@ -104,6 +104,61 @@ def with_kornia():
     return augment
 
 
+def with_batchgenerators():
+    """The warp goes straight to the cropped size. NumPy finds percentiles sooner than torch."""
+    from batchgeneratorsv2.transforms.intensity import brightness, gamma, gaussian_noise
+    from batchgeneratorsv2.transforms.spatial import mirroring, spatial
+    from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
+
+    def angle(dim, **_):
+        return np.random.uniform(-math.pi, math.pi) if dim == 0 else 0
+
+    warp = spatial.SpatialTransform(
+        CROP, 0, random_crop=False, p_rotation=1, rotation=angle, p_scaling=1, scaling=SCALE
+    )
+    every_channel = {"p_per_channel": 1, "synchronize_channels": True}
+    steps = ComposeTransforms(
+        [
+            warp,
+            mirroring.MirrorTransform((0, 1, 2)),
+            gamma.GammaTransform(GAMMA, p_invert_image=0, p_retain_stats=0, **every_channel),
+            brightness.MultiplicativeBrightnessTransform(GAIN, **every_channel),
+            gaussian_noise.GaussianNoiseTransform((0, STD), **every_channel),
+        ]
+    )
+
+    def augment(sample):
+        ends = np.percentile(sample.numpy(), [1, 99], axis=(1, 2, 3), keepdims=True)
+        low, high = torch.from_numpy(ends).float()
+        return steps(image=(sample - low).div_(high - low).clamp_(0, 1))["image"]
+
+    return lambda image: torch.stack(timing.side_by_side(augment, image))
+
+
+def import_torchio():
+    import SimpleITK
+    import torchio
+
+    SimpleITK.ProcessObject.SetGlobalDefaultNumberOfThreads(1)  # each core has a sample of its own
+    return torchio
+
+
+def with_torchio():
+    """Its percentiles are those of all channels together."""
+    tio = import_torchio()
+    steps = [
+        tio.RescaleIntensity((0, 1), percentiles=(1, 99), copy=False),
+        tio.RandomAffine(SCALE, degrees=(180, 0, 0), default_pad_value=0, copy=False),
+        tio.CropOrPad(CROP, copy=False),
+        tio.RandomFlip((0, 1, 2), copy=False),
+        tio.RandomGamma(tuple(map(math.log, GAMMA)), copy=False),
+        tio.Lambda(lambda sample: sample * np.random.uniform(*GAIN), copy=False),
+        tio.RandomNoise(std=(0, STD), copy=False),
+    ]
+    augment = tio.Compose(steps)
+    return lambda image: torch.stack(timing.side_by_side(augment, image))
+
+
 def alike(results):
     ours = results["gpuload"]
     for name, result in results.items():
@@ -122,6 +177,8 @@ def cells3d_batch(device):
 def cells3d(device, rounds, threads=None):
     images = cells3d_batch(device)
     peers = {"viscy-transforms": with_viscy, "kornia": with_kornia, "MONAI": with_monai}
+    if device == "cpu":
+        peers |= {"batchgeneratorsv2": with_batchgenerators, "TorchIO": with_torchio}
     contenders = {"gpuload": T.compile(cells3d_recipe()), **timing.available(peers)}
     before = torch.get_num_threads()
     torch.set_num_threads(threads or before)
