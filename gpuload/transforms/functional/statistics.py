@@ -83,13 +83,13 @@ def aligned_mask(where: Tensor, image: Tensor) -> Tensor:
 def mean(image: Tensor) -> Tensor:
     """float32, (B, C)."""
     rows = image.flatten(2).float()
-    return materialize(_mean(rows, ~rows.isnan()).float())
+    return materialize(_mean(rows, _is_number(rows)).float())
 
 
 def mean_and_std(image: Tensor, where: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The mean and the population deviation: float32, (B, C). Arguments are as in `percentiles`."""
     rows = image.flatten(2).float()
-    counted = ~rows.isnan() if where is None else _counted(rows, aligned_mask(where, image))
+    counted = _is_number(rows) if where is None else _counted(rows, aligned_mask(where, image))
     centre = _mean(rows, counted)
     variance = _mean((rows - centre.float().unsqueeze(-1)).double().square(), counted)
     return materialize(centre.float()), materialize(square_root(variance).float())
@@ -98,8 +98,13 @@ def mean_and_std(image: Tensor, where: Tensor | None = None) -> tuple[Tensor, Te
 def extremes(image: Tensor) -> tuple[Tensor, Tensor]:
     """The minimum and the maximum: float32, (B, C)."""
     rows = image.flatten(2).float()
-    low = torch.where(rows.isnan(), torch.inf, rows).amin(-1)
-    return low, torch.where(rows.isnan(), -torch.inf, rows).amax(-1)
+    low = torch.where(_is_number(rows), rows, torch.inf).amin(-1)
+    return low, torch.where(_is_number(rows), rows, -torch.inf).amax(-1)
+
+
+def _is_number(values: Tensor) -> Tensor:
+    """False for NaN. On a CPU, Inductor's `isnan` takes the values of a vector one by one."""
+    return values == values
 
 
 def _mean(rows: Tensor, counted: Tensor) -> Tensor:
@@ -108,6 +113,6 @@ def _mean(rows: Tensor, counted: Tensor) -> Tensor:
 
 
 def _counted(rows: Tensor, where: Tensor) -> Tensor:
-    not_nan = ~rows.float().isnan()
+    not_nan = _is_number(rows.float())
     chosen = not_nan & where.flatten(2).bool()
     return torch.where(chosen.any(-1, keepdim=True), chosen, not_nan)
