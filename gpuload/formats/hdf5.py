@@ -5,11 +5,12 @@ chunks is wrong for some files, so the list is checked on opening, and h5py read
 """
 
 import contextlib
+import dataclasses
 import functools
 import io
 import json
+import math
 import sys
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,13 +20,14 @@ from gpuload.common.optional import require
 from gpuload.errors import ReadError
 from gpuload.formats.array import check_dtype, chunk_counts
 from gpuload.formats.cf import NetcdfText
-from gpuload.formats.codecs.layout import Codec, Layout, axis_order
+from gpuload.formats.codecs.layout import MAX_FILTERED_BYTES, Codec, Layout, axis_order
 from gpuload.formats.single_file import Contents, SingleFileArray, compact
-from gpuload.storage.files import Extent, File, as_damage, damaged
+from gpuload.storage.files import Extent, File, as_damage
 from gpuload.storage.location import NAMES_SHOWN, Location
 
 _DEFLATE, _SHUFFLE, _BLOSC, _ZSTD = 1, 2, 32001, 32015  # HDF5's filter IDs
 _CODECS = {(): Codec.RAW, (_DEFLATE,): Codec.ZLIB, (_ZSTD,): Codec.ZSTD}
+_SHUFFLED = ((_SHUFFLE, _DEFLATE), (_SHUFFLE, _ZSTD))
 _BLOSC_CODECS = {1: Codec.LZ4, 2: Codec.LZ4, 4: Codec.ZLIB, 5: Codec.ZSTD}
 _FAULTS = (OSError, RuntimeError, KeyError, OverflowError)
 _MAX_SOFT_LINKS = 16
@@ -256,7 +258,8 @@ def _chunked(dataset: Any, name: str, view: io.BufferedReader) -> Contents:
 
     # A chunk may skip a filter, and a file may leave border chunks unfiltered without saying so.
     at_border = (corners[order] + chunks > shape).any(axis=1)
-    unfiltered = ids and (sizes[at_border] == np.prod(chunks) * dtype.itemsize).any()
+    nbytes = math.prod(chunks) * dtype.itemsize
+    unfiltered = ids and (sizes[at_border] == nbytes).any()
     if _has_numpy_bytes(dataset) and not (unfiltered or any(each.filter_mask for each in stored)):
         if ids in _CODECS:
             contents.layout = Layout(dtype, axis_order(len(shape)), _CODECS[ids])
@@ -264,8 +267,11 @@ def _chunked(dataset: Any, name: str, view: io.BufferedReader) -> Contents:
             values = filters[0][2]  # the seventh, if present, names the compressor
             codec = _BLOSC_CODECS.get(values[6] if len(values) > 6 else 0, Codec.OTHER)
             contents.layout = Layout(dtype, axis_order(len(shape)), codec, blosc=True)
-        elif ids == (_SHUFFLE, _DEFLATE):
-            contents.decode = functools.partial(_inflate_and_unshuffle, dtype, chunks)
+        elif (
+            ids in _SHUFFLED and filters[0][2] == (dtype.itemsize,) and nbytes < MAX_FILTERED_BYTES
+        ):
+            plain = Layout(dtype, axis_order(len(shape)), _CODECS[ids[1:]])
+            contents.layout = dataclasses.replace(plain, row_nbytes=nbytes, byte_planes=True)
     if contents.layout is None:
         _require_plugins(ids, name)
     return contents
@@ -278,23 +284,6 @@ def _require_plugins(filter_ids: tuple[int, ...], name: str) -> None:
             require("hdf5plugin", f"decode the HDF5 filter {number} of {name}")  # registers filters
         if not is_available(number):
             raise ReadError(f"{name} uses the HDF5 filter {number}, for which h5py has no plugin")
-
-
-def _inflate_and_unshuffle(
-    dtype: np.dtype, chunks: tuple[int, ...], extent: Extent, index: tuple[int, ...]
-) -> np.ndarray:
-    result = np.empty(chunks, dtype)
-    stream = zlib.decompressobj()
-    try:
-        data = stream.decompress(extent.read().data, result.nbytes + 1)
-    except zlib.error as fault:
-        raise damaged(extent.name, fault) from None
-    if len(data) != result.nbytes or not stream.eof:
-        raise damaged(extent.name, f"chunk {index} does not decode to {result.nbytes} bytes")
-    target = result.reshape(-1).view(np.uint8).reshape(-1, dtype.itemsize)
-    for byte, plane in enumerate(np.frombuffer(data, np.uint8).reshape(dtype.itemsize, -1)):
-        target[:, byte] = plane
-    return result
 
 
 def _decode_with_h5py(

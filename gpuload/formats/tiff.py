@@ -9,23 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuload.common.optional import require
-from gpuload.formats import tiff_series
+from gpuload.formats import tiff_layout, tiff_series
 from gpuload.formats.array import check_dtype, chunk_counts
-from gpuload.formats.codecs import decoders
-from gpuload.formats.codecs.layout import Codec, Layout, axis_order
+from gpuload.formats.codecs.layout import TIFF_CODECS
 from gpuload.formats.single_file import Contents, SingleFileArray, compact
-from gpuload.storage.files import Extent, File, LocalFile, as_damage, damaged
+from gpuload.storage.files import Extent, LocalFile, as_damage, damaged
 from gpuload.storage.location import LocalPath, Location
 
-# By the value of TIFF's compression tag.
-_CODECS = {1: Codec.RAW, 8: Codec.ZLIB, 32946: Codec.ZLIB, 50000: Codec.ZSTD}
+# Values of TIFF's compression tag.
 _JPEG = (6, 7, 33007, 34892)
 _APERIO_YCBCR = 33003
 _YCBCR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 _JPEG_END = b"\xff\xd9"
-_NO_PREDICTOR, _FLOAT_PREDICTOR = 1, 3
-_COMPARED_BYTES = 4 << 20
-_AGREED: set[int] = set()  # the encodings of which a tile has been compared with tifffile's
 
 
 class Part(NamedTuple):
@@ -177,33 +172,15 @@ def _by_tile(
     count = math.prod(chunk_counts(shape, chunks))
     if len(offsets) != count or len(sizes) != count:
         raise damaged(extent.name, f"it lists {len(offsets)} tiles or strips instead of {count}")
-    layout = _layout(page, dtype, chunks, tile, sizes)
+    layout = tiff_layout.layout_of(pages, dtype, len(chunks), tile, sizes)
     if layout and pages[0].parent.filehandle.size == extent.nbytes:
-        layout = layout if _agrees(layout, page, chunks, extent.file) else None
+        nbytes = math.prod(chunks) * dtype.itemsize
+        layout = layout if tiff_layout.agrees(layout, page, nbytes, extent.file) else None
     contents = Contents(shape, dtype, chunks, layout, offsets, np.where(offsets > 0, sizes, 0))
     contents.unscanned = page.is_tiled and not contents.sizes.all()
-    if layout is None:
+    if layout is None or layout.codec in TIFF_CODECS:  # for tiles that libtiff refuses
         contents.decode = _TileDecoder(pages, shape, chunks, extent.name)
     return contents
-
-
-def _agrees(layout: Layout, page: Any, chunks: tuple[int, ...], file: File) -> bool:
-    """Whether tifffile decodes a page's first tile as `layout` does. Once for each encoding."""
-    nbytes = math.prod(chunks) * layout.stored_dtype.itemsize
-    if page.hash in _AGREED or layout.codec == Codec.RAW or file.remote or nbytes > _COMPARED_BYTES:
-        return True
-    try:
-        data = file.read(page.dataoffsets[0], page.databytecounts[0])
-        expected = page.decode(data.tobytes(), 0, _fullsize=True)[0].astype(layout.stored_dtype)
-    except Exception:  # the tile is absent or damaged, which reading it will show
-        return True
-    try:
-        ours = decoders.STREAM_DECODERS[layout.codec](data, np.empty(nbytes, np.uint8))
-    except decoders.FAULTS:
-        return False
-    if bytes(ours) == expected.tobytes():
-        _AGREED.add(page.hash)
-    return page.hash in _AGREED
 
 
 def _by_page(pages: list[Any], shape: tuple[int, ...], dtype: np.dtype, name: str) -> Contents:
@@ -254,21 +231,6 @@ def _chunk_shape(
     return None if unmatched or len(chunks) < len(shape) else tuple(map(int, chunks[::-1]))
 
 
-def _layout(
-    page: Any, dtype: np.dtype, chunks: tuple[int, ...], tile: tuple[int, ...], sizes: np.ndarray
-) -> Layout | None:
-    """None unless the reader has the codec, and every tile decodes to a full chunk of values."""
-    codec = _CODECS.get(page.compression)
-    filtered = page.predictor != _NO_PREDICTOR or page.fillorder != 1 or page.is_subsampled
-    if codec is None or filtered or page.bitspersample != 8 * dtype.itemsize:
-        return None
-    if codec == Codec.RAW:
-        full = np.isin(sizes, (0, math.prod(chunks) * dtype.itemsize)).all()
-    else:
-        full = page.is_tiled or page.imagelength % tile[2] == 0  # or the last strip is short
-    return Layout(dtype, axis_order(len(chunks)), codec) if full else None
-
-
 class _TileDecoder:
     """Decodes one tile or strip with tifffile."""
 
@@ -276,7 +238,8 @@ class _TileDecoder:
         self, pages: list[Any], shape: tuple[int, ...], chunks: tuple[int, ...], name: str
     ) -> None:
         page = pages[0].keyframe
-        if page.compression not in _CODECS or page.predictor == _FLOAT_PREDICTOR:
+        is_stream = page.compression in tiff_layout.STREAM_CODECS
+        if not is_stream or page.predictor == tiff_layout.FLOAT_PREDICTOR:
             require("imagecodecs", f"decode the tiles of {name}")
         self.decode = functools.partial(page.decode, jpegheader=page.jpegheader, _fullsize=True)
         self.jpeg_tables = [getattr(each, "jpegtables", None) for each in pages]

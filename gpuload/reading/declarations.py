@@ -32,7 +32,7 @@ class Declarations:
 
     def _fields(self, struct: str) -> tuple[str, ...]:
         body = self.find(rf"struct {struct} {{(.*?)}}")
-        body = re.sub(r"\(\*(\w+)\)\(.*?\)", r" \1", body)  # a function pointer's name alone
+        body = re.sub(r"\(\*(\w+)\)\([^)]*\)", r" \1", body)  # a function pointer's name alone
         return tuple(re.findall(r"(\w+)[,;]", body))
 
     def _enum(self, name: str) -> dict[str, int]:

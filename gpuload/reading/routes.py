@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from gpuload.errors import FallbackWarning, RouteError
 from gpuload.formats.array import Array
-from gpuload.formats.codecs.layout import Codec
+from gpuload.formats.codecs.layout import TIFF_CODECS, Codec
 from gpuload.formats.memory import DeviceArray
 from gpuload.reading.cuda.engine import Engine, StartError, engine_of
 from gpuload.reading.cuda.nvcomp import MAX_BITSTREAM_BYTES
@@ -93,7 +93,7 @@ def _suits_the_host(array: Array) -> str:
     layout = array.layout
     if array.remote:
         return f"{array.name} is remote, so the download sets the pace"
-    if layout is None or layout.blosc or layout.codec == Codec.RAW:
+    if layout is None or layout.blosc or layout.codec in (Codec.RAW, *TIFF_CODECS):
         return ""
     if layout.codec == Codec.ZLIB and not (layout.checksum or array.grid):  # an index shows it
         return f"{array.name} is bare zlib, whose truncation would show only after decoding"
@@ -114,6 +114,8 @@ def _obstacle(
         layout = array.layout
         if layout is None:
             return f"{array.name} has no layout that the GPU can decode"
+        if layout.codec in TIFF_CODECS:
+            return f"{array.name} uses {layout.codec.name}, which the GPU does not decode"
         if layout.codec == Codec.OTHER or array.dtype.kind == "c":
             what = "complex numbers" if array.dtype.kind == "c" else "blosclz or snappy"
             return f"{array.name} uses {what}, which the GPU does not decode"

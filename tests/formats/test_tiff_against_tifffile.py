@@ -6,7 +6,7 @@ import tifffile
 from PIL import Image
 
 import gpuload as gl
-from gpuload.formats import tiff
+from gpuload.formats import tiff_layout
 from gpuload.formats.codecs import decoders
 from gpuload.formats.codecs.layout import Codec
 from tests.stores import assert_reads
@@ -151,7 +151,7 @@ def test_tiles_deeper_than_the_image(tmp_path):
 
 def test_tifffile_takes_over_where_a_tile_decodes_differently(tmp_path, monkeypatch):
     tifffile.imwrite(path := tmp_path / "a.tif", PLANES[0], tile=(16, 16), compression="zlib")
-    monkeypatch.setattr(tiff, "_AGREED", set())
+    monkeypatch.setattr(tiff_layout, "_AGREED", set())
     monkeypatch.setitem(decoders.STREAM_DECODERS, Codec.ZLIB, lambda _, target: bytes(len(target)))
     assert assert_reads(path, PLANES[0]).layout is None
 

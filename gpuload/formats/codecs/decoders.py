@@ -15,7 +15,7 @@ from numcodecs import blosc, lz4, zstd
 from gpuload.common.optional import require
 from gpuload.formats.codecs import headers
 from gpuload.formats.codecs.headers import BLOSC_HEADER, CODEC_SHIFT, SNAPPY, UNSPLIT
-from gpuload.formats.codecs.layout import Codec
+from gpuload.formats.codecs.layout import Codec, Layout
 
 Decoded = np.ndarray | bytes
 Decoder = Callable[[np.ndarray, np.ndarray], Decoded]
@@ -113,6 +113,21 @@ def _without_snappy(frame: np.ndarray) -> bytes:
         *versions, flags, typesize, nbytes, block, first + 4 * count + nbytes
     )
     return b"".join([header, offsets.tobytes(), *blocks])
+
+
+def unfiltered(layout: Layout, data: Decoded) -> np.ndarray:
+    """Decompressed bytes, with the layout's filters undone."""
+    result = np.frombuffer(data, np.uint8)
+    stored = layout.stored_dtype
+    if layout.delta_nbytes:
+        number = np.dtype(f"{stored.byteorder}u{layout.delta_nbytes}")
+        rows = result.view(number).reshape(len(result) // layout.row_nbytes, -1, layout.delta_step)
+        sums = rows.cumsum(axis=1, dtype=number.name)
+        result = sums.astype(number, copy=False).view(np.uint8).ravel()
+    if layout.byte_planes:
+        planes = result.reshape(len(result) // layout.row_nbytes, stored.itemsize, -1)
+        result = np.stack(list(planes.swapaxes(0, 1)), axis=-1).ravel()
+    return result
 
 
 STREAM_DECODERS: dict[int, Decoder] = {

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -16,6 +16,12 @@ class Codec(enum.IntEnum):
     ZLIB = 3
     GZIP = 4
     OTHER = 5  # blosclz and snappy, which occur only inside blosc
+    LZW = 6
+    JPEG = 7
+
+
+TIFF_CODECS = (Codec.LZW, Codec.JPEG)  # libtiff decodes these, on the host
+MAX_FILTERED_BYTES = 2**31  # of a chunk with `row_nbytes`, since unshuffling counts in 32 bits
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,13 @@ class Layout:
     shuffle: str = ""  # blosc's, as the metadata gives it; each frame's own header decides
     checksum: bool = False  # a crc32c follows the encoded bytes
     sharding: Sharding | None = None
+    clipped: bool = False  # a chunk ends at the array's border, as a TIFF file's last strip does
+    # Before it was compressed, each run of `row_nbytes` may have gone through two filters.
+    row_nbytes: int = 0
+    byte_planes: bool = False  # first all its values' first bytes, then their second, and so on
+    delta_nbytes: int = 0  # then numbers of this width were replaced by their difference
+    delta_step: int = 0  # from the number that lies this many before
+    tiff_header: bytes = field(default=b"", repr=False)  # for `TIFF_CODECS`: see `tiff_header.py`
 
     @property
     def codecs(self) -> str:
@@ -51,7 +64,8 @@ class Layout:
         compression = f"blosc-{codec} {self.shuffle}".strip() if self.blosc else codec
         checksum = ", crc32c" if self.checksum else ""
         sharded = ", sharded" if self.sharding else ""
-        return compression + checksum + sharded
+        filtered = ", predictor" if self.delta_nbytes else ", shuffle" if self.byte_planes else ""
+        return compression + filtered + checksum + sharded
 
     def __str__(self) -> str:
         return f"{self.stored_dtype.name}, {self.codecs}"

@@ -13,7 +13,7 @@ from torch import Tensor
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cuda import nvcomp, source
 from gpuload.reading.cuda.engine import Engine
-from gpuload.reading.cuda.launch import Addresses
+from gpuload.reading.cuda.launch import THREADS, Addresses
 from gpuload.reading.cuda.tables import PLACEHOLDERS, TILE, CopyTable, DecoderCall, WaveTables
 from gpuload.reading.cuda.workspace import Claim, Sizes
 from gpuload.runtime.device import Cuda
@@ -59,6 +59,8 @@ def decode_wave(engine: Engine, wave: WaveTables, claim: Claim, out: Tensor) -> 
         _check_crcs(engine, wave, at)
     if wave.calls:
         _decode(engine, wave, at, claim.sizes["scratch"])
+    if slices := -(-wave.summed_rows // THREADS):
+        engine.kernels.launch("undo_differences", len(wave.spans) * slices, at, slices=slices)
     _assemble(engine, wave.copies, at, out)
     report = gpu.pinned((_EMPTY_REPORT.nbytes,), torch.uint8)
     gpu.copy(claim.tensor(at["report"], _EMPTY_REPORT.nbytes), report)

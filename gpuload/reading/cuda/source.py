@@ -10,7 +10,9 @@ from gpuload.reading.declarations import Declarations
 
 OPTIONS = ("--std=c++17",)
 KERNELS = Declarations(
-    "gpuload.reading.cuda", "kernels", ("common.cu", "parse.cu", "verify.cu", "assemble.cu")
+    "gpuload.reading.cuda",
+    "kernels",
+    ("common.cu", "parse.cu", "verify.cu", "predictor.cu", "assemble.cu"),
 )
 fields, enum = KERNELS.fields, KERNELS.enum
 

@@ -63,6 +63,7 @@ class WaveTables(NamedTuple):
     checked_position: np.ndarray  # of the chunks that end with a crc32c
     checked_nbytes: np.ndarray  # without that checksum
     decoded_nbytes: int
+    summed_rows: int  # the most that a span has to undo a predictor in, each sample counted
 
 
 def bitstreams_of(plan: Plan) -> Bitstreams:
@@ -88,6 +89,7 @@ def wave_tables(plan: Plan, schedule: Schedule, bitstreams: Bitstreams) -> list[
     decoded_position = _starts_in_wave(padded, first_rows, wave)
     first_bitstream, calls = _number_bitstreams(bitstreams, first_rows, wave)
     first_block = schedule.block_bounds[:-1]
+    row_nbytes, delta_step = plan.chunks.row_nbytes[chunk], plan.chunks.delta_step[chunk]
     spans = source.rows(
         "Span",
         first_block=first_block - first_block[first_rows][wave],
@@ -100,7 +102,12 @@ def wave_tables(plan: Plan, schedule: Schedule, bitstreams: Bitstreams) -> list[
         in_blosc=plan.chunks.kind[chunk] == ChunkKind.BLOCKS.value,
         placeholder=bitstreams.codec * _SLOT_BYTES,
         placeholder_nbytes=_PAYLOAD_NBYTES[bitstreams.codec],
+        row_nbytes=row_nbytes,
+        delta_nbytes=plan.chunks.delta_nbytes[chunk],
+        delta_step=delta_step,
+        swap=plan.chunks.swap[chunk],
     )
+    summed_rows = bitstreams.decoded_nbytes // np.maximum(row_nbytes, 1) * delta_step
     span_position = np.where(
         bitstreams.splits, decoded_position, schedule.block_position[first_block]
     )
@@ -121,6 +128,7 @@ def wave_tables(plan: Plan, schedule: Schedule, bitstreams: Bitstreams) -> list[
             checked_position=checked_position[own_checks[number]],
             checked_nbytes=checked_nbytes[own_checks[number]],
             decoded_nbytes=nbytes,
+            summed_rows=int(summed_rows[own_spans[number]].max()),
         )
         for number, nbytes in enumerate(np.add.reduceat(padded, first_rows).tolist())
     ]
@@ -179,7 +187,7 @@ def _copy_tables(plan: Plan, schedule: Schedule, span_position: np.ndarray) -> l
         swap=chunks.swap[chunk],
         shuffle=chunks.shuffle[chunk],
         typesize=chunks.typesize[chunk],
-        block_nbytes=chunks.block_nbytes[chunk],
+        block_nbytes=np.where(chunks.row_nbytes, chunks.row_nbytes, chunks.block_nbytes)[chunk],
     )
 
 

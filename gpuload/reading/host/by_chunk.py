@@ -23,6 +23,7 @@ class Task(NamedTuple):
 
     array: Array
     extent: Extent
+    index: tuple[int, ...]  # type: ignore[assignment]  # in the grid of chunks
     start: int | None  # of that span in its chunk; None for a whole chunk
     copies: range
 
@@ -40,7 +41,9 @@ def tasks_of(plan: Plan) -> list[Task]:
         if is_plain[chunk]:
             start = int(spans.start[span])
             extent = extent._replace(offset=extent.offset + start, nbytes=int(spans.nbytes[span]))
-        tasks.append(Task(plan.arrays[chunks.array[chunk]], extent, start, range(low, high)))
+        array = plan.arrays[chunks.array[chunk]]
+        index = tuple(chunks.index[chunk, chunks.index.shape[1] - array.ndim :].tolist())
+        tasks.append(Task(array, extent, index, start, range(low, high)))
     return tasks
 
 
@@ -54,9 +57,9 @@ def execute(plan: Plan, out: np.ndarray) -> None:
         return np.ndarray(shape, out.dtype, out, target * size, (stride * size).tolist())
 
     def run(task: Task) -> None:
-        array, extent, start, rows = task
+        array, extent, index, start, rows = task
         assert array.layout is not None
-        data = whole.decoded_bytes(array, extent) if start is None else extent.read()
+        data = whole.decoded_bytes(array, extent, index) if start is None else extent.read()
         for row in rows:
             source = sources[row] - (start or 0)
             dtype = array.layout.stored_dtype

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuload.formats.codecs.layout import Codec
+from gpuload.formats.codecs.layout import TIFF_CODECS, Codec
 from gpuload.reading.files import warn_of_c_failure
 from gpuload.reading.host import by_chunk, delegated
 from gpuload.reading.native import library
@@ -40,11 +40,18 @@ def execute(plan: Plan, out: np.ndarray) -> None:
         by_chunk.execute(plan, out)
     elif not all(job.run() for job in _jobs(core, plan, out)):
         by_chunk.execute(plan, out)  # which raises an error that names the cause
-        warn_of_c_failure(plan.arrays[0].name)
+        if not _needs_libtiff(plan):  # which leaves unusual tiles to tifffile
+            warn_of_c_failure(plan.arrays[0].name)
+
+
+def _needs_libtiff(plan: Plan) -> bool:
+    return any(array.layout and array.layout.codec in TIFF_CODECS for array in plan.arrays)
 
 
 def _core_for(plan: Plan) -> library.NativeLibrary | None:
     chunks = plan.chunks
+    if _needs_libtiff(plan) and library.from_imagecodecs("Libtiff") is None:
+        return None
     too_long = (chunks.block_nbytes > _LONGEST_BITSTREAM) & (chunks.codec != Codec.ZSTD.value)
     return None if (chunks.snappy | too_long).any() else library.load()
 
@@ -62,11 +69,14 @@ def _decoding(core: library.NativeLibrary, plan: Plan, output: Struct) -> Job:
     even = int(plan.spans.nbytes.sum()) // (_WAVES_A_THREAD * thread_count())
     smallest, largest = _WAVE_BYTES
     schedule = make_schedule(plan, even_waves(plan, min(max(even, smallest), largest)))
+    deflated = (plan.chunks.codec == Codec.ZLIB.value).any()
     read = Struct(
         "Read",
         **vars(schedule),
         **plan.structs,
         codecs=core.codecs,
+        libtiff=library.from_imagecodecs("Libtiff") if _needs_libtiff(plan) else None,
+        libdeflate=library.from_imagecodecs("Libdeflate") if deflated else None,
         fetch=plan.files.request(schedule.ranges),
         copies=Struct.of("Copies", plan.copies),
         out=output,

@@ -9,7 +9,8 @@ import numpy as np
 from gpuload.errors import ReadError
 from gpuload.formats.array import Array
 from gpuload.formats.codecs import decoders, headers
-from gpuload.formats.codecs.layout import Codec
+from gpuload.formats.codecs.layout import TIFF_CODECS, Codec, Layout
+from gpuload.reading.host import libtiff
 from gpuload.storage.files import Extent, damaged
 
 # Planning takes about as long as looking up this many chunks, or decoding this much.
@@ -22,30 +23,48 @@ def decode(array: Array, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
     layout = array.layout
     if layout is None:
         return array.read_chunk(extent, index)
-    stored = decoded_bytes(array, extent).view(layout.stored_dtype)
-    stored = stored.reshape([array.chunks[axis] for axis in layout.order])
+    shape = _stored_shape(array, index)
+    stored = decoded_bytes(array, extent, index).view(layout.stored_dtype)
+    stored = stored.reshape([shape[axis] for axis in layout.order])
     return stored.transpose(np.argsort(layout.order))
 
 
-def decoded_bytes(array: Array, extent: Extent) -> np.ndarray:
+def _stored_shape(array: Array, index: tuple[int, ...]) -> Sequence[int]:
+    if not (array.layout and array.layout.clipped):
+        return array.chunks
+    axes = zip(index, array.chunks, array.shape, strict=True)
+    return [min(step, length - i * step) for i, step, length in axes]
+
+
+def decoded_bytes(array: Array, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
     """A chunk of an array that has a layout, in its stored order of axes and bytes."""
-    layout, data = array.layout, extent.read()
+    layout = array.layout
     assert layout is not None
+    nbytes = math.prod(_stored_shape(array, index)) * array.dtype.itemsize
+    data = extent.read()
     try:
-        if layout.checksum:
-            headers.check_crc32c(data)
-            data = data[:-4]
-        if layout.blosc:
-            data = decoders.blosc_chunk(data, array.chunk_nbytes)
-        elif layout.codec != Codec.RAW:
-            target = np.empty(array.chunk_nbytes, np.uint8)
-            data = np.frombuffer(decoders.STREAM_DECODERS[layout.codec](data, target), np.uint8)
-        elif len(data) != array.chunk_nbytes:
-            raise ValueError(
-                f"an uncompressed chunk has {len(data)} bytes instead of {array.chunk_nbytes}"
-            )
+        decompressed = _decompress(layout, data, nbytes)
     except decoders.FAULTS as fault:
         raise damaged(extent.name, fault) from None
+    if decompressed is None:
+        values = array.read_chunk(extent, index).astype(layout.stored_dtype)
+        return values.ravel().view(np.uint8)[:nbytes]
+    return decoders.unfiltered(layout, decompressed)
+
+
+def _decompress(layout: Layout, data: np.ndarray, nbytes: int) -> decoders.Decoded | None:
+    """None for a tile that is left to tifffile."""
+    if layout.checksum:
+        headers.check_crc32c(data)
+        data = data[:-4]
+    if layout.blosc:
+        return decoders.blosc_chunk(data, nbytes)
+    if layout.codec in TIFF_CODECS:
+        return libtiff.decode(layout, data, nbytes)
+    if layout.codec != Codec.RAW:
+        return decoders.STREAM_DECODERS[layout.codec](data, np.empty(nbytes, np.uint8))
+    if len(data) != nbytes:
+        raise ValueError(f"an uncompressed chunk has {len(data)} bytes instead of {nbytes}")
     return data
 
 

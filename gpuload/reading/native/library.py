@@ -4,7 +4,9 @@ So installing gpuload needs no compiler. Without the core, Python decodes whole 
 """
 
 import ctypes
+import functools
 import hashlib
+import importlib
 import os
 import platform
 import shlex
@@ -13,6 +15,7 @@ import tempfile
 import threading
 import warnings
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +28,7 @@ from gpuload.runtime.private import private_folder
 SOURCE = Declarations(
     "gpuload.reading.native",
     "source",
-    ("common.c", "pool.c", "files.c", "schedule.c", "decode.c", "copy.c", "execute.c"),
+    ("common.c", "pool.c", "files.c", "schedule.c", "decode.c", "libtiff.c", "copy.c", "execute.c"),
 )
 # Nothing here depends on the processor's model, since a cluster's nodes share one home folder.
 FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread")
@@ -67,6 +70,7 @@ def _attempt() -> NativeLibrary | None:
     library.advance.argtypes = (ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
     library.advance.restype = ctypes.c_bool
     library.finish.argtypes, library.finish.restype = (ctypes.c_void_p,), None
+    library.decode_tile.argtypes = (ctypes.c_void_p,)
     tasks = {name: ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _TASKS}
     return NativeLibrary(library, tasks, codecs)
 
@@ -76,7 +80,22 @@ def _codecs() -> np.ndarray:
     from google_crc32c import _crc32c
     from numcodecs import blosc, zstd
 
-    libraries = [ctypes.CDLL(each.__file__) for each in (zstd, blosc, _crc32c)]
+    return _functions("Codecs", [zstd, blosc, _crc32c])
+
+
+@functools.cache
+def from_imagecodecs(struct: str) -> np.ndarray | None:
+    """A "Libtiff" or "Libdeflate". None if imagecodecs is not installed, or was built without."""
+    module = {"Libtiff": "imagecodecs._tiff", "Libdeflate": "imagecodecs._deflate"}[struct]
+    try:
+        return _functions(struct, [importlib.import_module(module)])
+    except (OSError, ImportError):
+        return None
+
+
+def _functions(struct: str, modules: list[ModuleType]) -> np.ndarray:
+    """A struct of functions, from these extension modules and the libraries that they link."""
+    libraries = [ctypes.CDLL(each.__file__) for each in modules]
 
     def address(name: str) -> int:
         for library in libraries:
@@ -84,7 +103,7 @@ def _codecs() -> np.ndarray:
                 return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
         raise OSError(f"no installed library exports {name}")
 
-    return np.array([address(name) for name in SOURCE.fields("Codecs")], np.int64)
+    return np.array([address(name) for name in SOURCE.fields(struct)], np.int64)
 
 
 def _library() -> ctypes.CDLL:

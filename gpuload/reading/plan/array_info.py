@@ -30,6 +30,12 @@ class ArrayInfo(Columns):
     blosc: np.ndarray
     checksum: np.ndarray
     swap: np.ndarray  # 0, or the width of the numbers whose bytes are stored in reverse
+    clipped: np.ndarray  # this and the rest are `Layout`'s
+    row_nbytes: np.ndarray
+    byte_planes: np.ndarray  # 0, or the size of a value
+    delta_nbytes: np.ndarray
+    delta_step: np.ndarray
+    tiff_header: np.ndarray  # its address, which holds as long as the array lives
 
 
 _ROWS: weakref.WeakKeyDictionary[Array, dict[int, np.ndarray]] = weakref.WeakKeyDictionary()
@@ -55,13 +61,16 @@ def _row(array: Array, ndim: int) -> np.ndarray:
     layout = array.layout
     order = np.arange(ndim)
     itemsize = array.dtype.itemsize
-    encoding = [False, Codec.OTHER, False, False, 0]
+    encoding = [False, Codec.OTHER] + [0] * 9
     if layout is not None:
         if array.ndim > 1:
             order[-array.ndim :] = np.add(layout.order, ndim - array.ndim)
         number = itemsize // 2 if array.dtype.kind == "c" else itemsize
         swap = 0 if layout.stored_dtype.isnative else number
-        encoding = [True, layout.codec, layout.blosc, layout.checksum, swap]
+        encoding = [True, layout.codec, layout.blosc, layout.checksum, swap, layout.clipped]
+        encoding += [layout.row_nbytes, layout.byte_planes * itemsize]
+        encoding += [layout.delta_nbytes, layout.delta_step]
+        encoding += [np.frombuffer(layout.tiff_header, np.uint8).ctypes.data]
     files = np.maximum(-(-shape // (chunks * grid)), 1)
     strides = c_strides(grid), c_strides(files), order, c_strides(chunks[order]) * itemsize
     chunk_nbytes = min(array.chunk_nbytes, 2**62)  # an array in memory may be a vast broadcast

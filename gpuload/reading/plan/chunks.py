@@ -11,9 +11,9 @@ from gpuload.common.segments import Columns
 from gpuload.formats.array import Array
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading.cache import Cache, CachedChunk
-from gpuload.reading.plan.array_info import ArrayInfo
-from gpuload.reading.plan.frames import frames_of
+from gpuload.reading.plan.frames import Shuffle, frames_of
 from gpuload.reading.plan.locate import ABSENT, Locations
+from gpuload.reading.plan.pieces import ChunkedWindows
 from gpuload.storage.files import damaged
 
 CHECKSUM_BYTES = 4
@@ -34,6 +34,7 @@ class Chunks(Columns):
     """A row for each chunk that a read touches."""
 
     array: np.ndarray  # position in the list of arrays
+    index: np.ndarray  # (n, ndim) in that array's grid of chunks
     kind: np.ndarray
     file: np.ndarray  # position in the list of files
     offset: np.ndarray  # of the encoded chunk in its file
@@ -43,16 +44,20 @@ class Chunks(Columns):
     decoded_nbytes: np.ndarray
     codec: np.ndarray
     block_nbytes: np.ndarray  # decoded
+    row_nbytes: np.ndarray  # these four are as in `ArrayInfo`
+    delta_nbytes: np.ndarray
+    delta_step: np.ndarray
+    tiff_header: np.ndarray
+    shuffle: np.ndarray  # of each blosc block or, outside blosc, of each row
+    typesize: np.ndarray  # the size of the elements that were shuffled
     # The rest is from the header of a blosc frame: see `Frames`. Outside blosc it is 0.
     header_start: np.ndarray
-    typesize: np.ndarray
-    shuffle: np.ndarray
     splits: np.ndarray
     snappy: np.ndarray
     first_block: np.ndarray
 
 
-_BLOSC_COLUMNS = ("header_start", "typesize", "shuffle", "splits", "snappy", "first_block")
+_BLOSC_COLUMNS = ("header_start", "splits", "snappy", "first_block")
 _NO_BLOCKS = np.empty((0, 2), np.uint32)
 
 
@@ -63,14 +68,11 @@ class ChunkTables(NamedTuple):
 
 
 def describe_chunks(
-    arrays: Sequence[Array],
-    info: ArrayInfo,
-    array_id: np.ndarray,
-    locations: Locations,
-    cache: Cache | None = None,
-    skipped: np.ndarray | None = None,
+    chunked: ChunkedWindows, cache: Cache | None = None, skipped: np.ndarray | None = None
 ) -> ChunkTables:
-    """`array_id` is each chunk's array. `skipped` chunks count as DELEGATED, and are not read."""
+    """`skipped` chunks count as DELEGATED, and are not read."""
+    arrays, info, locations = chunked.arrays, chunked.info, chunked.locations
+    array_id = chunked.chunk_array
     cached = _look_up_in_cache(arrays, array_id, locations, cache) if cache else {}
     planned = (locations.file >= 0) & (info.has_layout[array_id] != 0)
     if cached:
@@ -78,7 +80,7 @@ def describe_chunks(
     if skipped is not None:
         planned &= ~skipped
 
-    chunks = _from_metadata(info, array_id, locations, planned)
+    chunks = _from_metadata(chunked, planned)
     payload_nbytes = chunks.nbytes - CHECKSUM_BYTES * chunks.checksum
     _check_sizes(chunks, payload_nbytes, planned, locations)
 
@@ -100,12 +102,17 @@ def _look_up_in_cache(
     return cached
 
 
-def _from_metadata(
-    info: ArrayInfo, array_id: np.ndarray, locations: Locations, planned: np.ndarray
-) -> Chunks:
+def _from_metadata(chunked: ChunkedWindows, planned: np.ndarray) -> Chunks:
     """All that is known of the chunks before any of them is read."""
+    info, array_id, locations = chunked.info, chunked.chunk_array, chunked.locations
     codec = info.codec[array_id]
     decoded_nbytes = info.chunk_nbytes[array_id]
+    if info.clipped.any():
+        shape = info.chunk_shape.take(array_id, 0)
+        inside = np.minimum(shape, info.shape.take(array_id, 0) - chunked.chunk_index * shape)
+        clipped_nbytes = inside.prod(axis=1) * chunked.arrays[0].dtype.itemsize
+        decoded_nbytes = np.where(info.clipped[array_id], clipped_nbytes, decoded_nbytes)
+    typesize = info.byte_planes[array_id]
     plain = planned & (codec == Codec.RAW.value)
     kind = np.where(planned, ChunkKind.WHOLE.value, ChunkKind.DELEGATED.value)
     kind[plain] = ChunkKind.PLAIN.value
@@ -113,6 +120,7 @@ def _from_metadata(
     zeros = np.zeros((len(_BLOSC_COLUMNS), len(array_id)), np.int64)
     return Chunks(
         array=array_id,
+        index=chunked.chunk_index,
         kind=kind,
         file=locations.file,
         offset=locations.offset,
@@ -122,6 +130,12 @@ def _from_metadata(
         decoded_nbytes=decoded_nbytes,
         codec=codec,
         block_nbytes=np.where(plain, 1, decoded_nbytes),
+        row_nbytes=info.row_nbytes[array_id],
+        delta_nbytes=info.delta_nbytes[array_id],
+        delta_step=info.delta_step[array_id],
+        tiff_header=info.tiff_header[array_id],
+        shuffle=(typesize > 1) * Shuffle.BYTE_SHUFFLE.value,
+        typesize=typesize,
         **dict(zip(_BLOSC_COLUMNS, zeros, strict=True)),
     )
 
@@ -148,6 +162,6 @@ def _add_blosc_headers(
     """Write into these rows what their headers say. Returns the table of their blocks."""
     frames = frames_of(locations, rows, payload_nbytes[rows], chunks.decoded_nbytes[rows])
     chunks.kind[rows] = np.where(frames.block_count, ChunkKind.BLOCKS.value, ChunkKind.PLAIN.value)
-    for name in ("codec", "block_nbytes", *_BLOSC_COLUMNS):
+    for name in ("codec", "block_nbytes", "shuffle", "typesize", *_BLOSC_COLUMNS):
         getattr(chunks, name)[rows] = getattr(frames, name)
     return frames.block_table

@@ -122,9 +122,7 @@ def plan_pieces(
 ) -> Plan:
     """`skipped` marks the chunks whose pieces are left out."""
     arrays, pieces = chunked.arrays, chunked.pieces
-    chunks, block_table, cached = describe_chunks(
-        arrays, chunked.info, chunked.chunk_array, chunked.locations, cache, skipped
-    )
+    chunks, block_table, cached = describe_chunks(chunked, cache, skipped)
     if skipped is not None:
         pieces = pieces[~skipped[pieces.chunk]]
 

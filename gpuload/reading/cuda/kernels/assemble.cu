@@ -15,7 +15,7 @@ struct Copy {
     i64 swap;
     i64 shuffle;
     i64 typesize;
-    i64 block_nbytes;
+    i64 block_nbytes;  // what was shuffled as one: a blosc block, an HDF5 chunk or a row of a TIFF tile
 };
 
 struct Axis {
@@ -25,7 +25,7 @@ struct Axis {
 };
 
 // `width` bytes from byte `at` of a shuffled span. They must lie within one of blosc's elements,
-// whose size need not be the array's. Blosc frames are under 2 GiB, so 32 bits suffice.
+// whose size need not be the array's. Shuffled chunks are under 2 GiB, so 32 bits suffice.
 __device__ inline u64 unshuffle(const Copy& copy, const u8* span, u32 at, int width) {
     const u32 typesize = copy.typesize, within = at % (u32)copy.block_nbytes, start = at - within;
     const u32 left = copy.span_nbytes - start;
@@ -87,9 +87,6 @@ extern "C" __global__ void assemble(
             rest = outer;
         }
         const u64 value = copy.origin == FROM_VALUE ? copy.value : element_at(copy, span, source, itemsize);
-        if (itemsize == 1) out[target] = value;
-        else if (itemsize == 2) ((u16*)out)[target] = value;
-        else if (itemsize == 4) ((u32*)out)[target] = value;
-        else ((u64*)out)[target] = value;
+        store(out + target * itemsize, value, itemsize);
     }
 }

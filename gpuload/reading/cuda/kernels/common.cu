@@ -47,6 +47,14 @@ __device__ inline u64 load(const u8* at, int width) {
     return value;
 }
 
+// The address must be a multiple of the width.
+__device__ inline void store(u8* at, u64 value, int width) {
+    if (width == 1) *at = value;
+    else if (width == 2) *(u16*)at = value;
+    else if (width == 4) *(u32*)at = value;
+    else *(u64*)at = value;
+}
+
 __device__ inline u64 swap_bytes(u64 value, int width) {
     u64 swapped = 0;
     for (int i = 0; i < width; ++i, value >>= 8) swapped = swapped << 8 | (value & 0xff);

@@ -15,6 +15,10 @@ struct Span {
     i64 in_blosc;     // each bitstream has a four-byte length in front
     i64 placeholder;  // in `placeholders`
     i64 placeholder_nbytes;
+    i64 row_nbytes;
+    i64 delta_nbytes;  // 0, or the width of the differences that TIFF's predictor left in each row
+    i64 delta_step;
+    i64 swap;
 };
 
 // The part of a bitstream that nvCOMP takes, and the digest that the rest of it gives.

@@ -10,8 +10,10 @@
 #include <limits.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -26,11 +28,12 @@ typedef long long i64;
 
 enum ChunkKind { PLAIN = 1, BLOCKS = 2, WHOLE = 3 };
 enum Shuffle { NO_SHUFFLE = 0, BYTE_SHUFFLE = 1, BIT_SHUFFLE = 2 };
-enum Codec { ZSTD = 1, LZ4 = 2, ZLIB = 3, GZIP = 4 };
+enum Codec { ZSTD = 1, LZ4 = 2, ZLIB = 3, GZIP = 4, LZW = 6, JPEG = 7 };
 
 struct Chunks {
     i64 count;
     const i64 *kind, *file, *offset, *nbytes, *checksum, *codec, *block_nbytes, *swap;
+    const i64 *row_nbytes, *delta_nbytes, *delta_step, *tiff_header;
     const i64 *header_start, *typesize, *shuffle, *splits, *first_block;  // of a blosc frame
 };
 struct Spans { i64 count; const i64 *chunk, *start, *nbytes; };
@@ -39,7 +42,9 @@ struct Ranges { i64 count; i64 *wave, *file, *offset, *nbytes, *position; };
 
 // What a thread keeps from one task to the next.
 struct Buffer { u8 *memory; i64 nbytes; };
-struct Scratch { struct Buffer fetched, decoded, unshuffled; void *zstd; struct Scratch *next; };
+struct Scratch { struct Buffer fetched, decoded, unshuffled, tiff; void *zstd, *deflate; struct Scratch *next; };
+
+#define INLINE static inline __attribute__((always_inline))  // so that a size becomes a constant
 
 static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
 static inline i64 most(i64 a, i64 b) { return a > b ? a : b; }

@@ -2,7 +2,6 @@
 // library can only unshuffle whole blocks, of which a window often needs a quarter.
 
 enum { MAX_AXES = 40, TILE = 128 };  // elements are unshuffled a tile at a time, and a tile may pass the end
-#define INLINE static inline __attribute__((always_inline))  // so that a size becomes a constant
 
 struct Axis { i64 extent, from, to; };  // steps are in bytes
 struct Decoded { const u8 *memory; i64 nbytes, shuffle, typesize, block_nbytes; };

@@ -27,6 +27,12 @@ struct Codecs {
     u32 (*crc32c_extend)(u32 crc, const void *data, size_t nbytes);
 };
 
+// The functions that imagecodecs' libdeflate exports. It is twice as fast as zlib.
+struct Libdeflate {
+    void *(*libdeflate_alloc_decompressor)(void);
+    int (*libdeflate_zlib_decompress_ex)(void *context, const void *source, size_t nbytes, void *target, size_t room, size_t *used, size_t *made);
+};
+
 // Compressed bytes, and the target that they must fill exactly. Only its first `needed` bytes are
 // used, and `spare` bytes after it may be overwritten.
 struct Bitstream { const u8 *source; i64 nbytes; u8 *target; i64 decoded, needed, spare; };
@@ -61,6 +67,14 @@ static bool decode_deflate(const struct Codecs *codecs, struct Bitstream s, int 
     return ok && z.avail_out == 0;
 }
 
+// False also for several streams in a row, which zlib then takes.
+static bool decode_in_libdeflate(const struct Libdeflate *lib, struct Bitstream s, struct Scratch *scratch) {
+    if (!scratch->deflate && !(scratch->deflate = lib->libdeflate_alloc_decompressor())) return false;
+    size_t used;
+    return !lib->libdeflate_zlib_decompress_ex(scratch->deflate, s.source, s.nbytes, s.target, s.decoded, &used, NULL)
+        && used == (size_t)s.nbytes;
+}
+
 static bool decode_bitstream(const struct Codecs *codecs, i64 codec, struct Bitstream s, struct Scratch *scratch) {
     if (codec == ZSTD) return decode_zstd(codecs, s, scratch);
     if (s.nbytes > INT_MAX || s.decoded > INT_MAX) return false;
@@ -81,4 +95,25 @@ static bool decode_block(const struct Codecs *codecs, i64 codec, struct Bitstrea
         at += 4 + s.nbytes;
     }
     return each * splits == block.decoded;
+}
+
+// TIFF's predictor stores differences along a row. Their sums keep the file's byte order.
+INLINE void sum_row(u8 *row, i64 nbytes, int width, i64 step, bool swap) {
+    for (i64 first = 0; first < step * width; first += width) {
+        u64 sum = 0;
+        for (i64 at = first; at < nbytes; at += step * width) {
+            u64 number = 0;
+            memcpy(&number, row + at, width);
+            sum += swap ? __builtin_bswap64(number) >> (64 - 8 * width) : number;
+            number = swap ? __builtin_bswap64(sum << (64 - 8 * width)) : sum;
+            memcpy(row + at, &number, width);
+        }
+    }
+}
+
+static void undo_differences(u8 *row, i64 nbytes, i64 width, i64 step, bool swap) {
+    if (width == 1) sum_row(row, nbytes, 1, step, false);
+    else if (width == 2) sum_row(row, nbytes, 2, step, swap);
+    else if (width == 4) sum_row(row, nbytes, 4, step, swap);
+    else sum_row(row, nbytes, 8, step, swap);
 }

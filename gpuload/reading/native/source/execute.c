@@ -2,6 +2,8 @@
 
 struct Read {
     const struct Codecs *codecs;
+    const struct Libtiff *libtiff;        // NULL if no chunk needs it
+    const struct Libdeflate *libdeflate;  // or NULL
     struct Fetch *fetch;
     const struct Chunks *chunks;
     const struct Spans *spans;
@@ -20,6 +22,38 @@ bool run_fill(const struct Fill *fill, i64 copy, struct Scratch *scratch) {
     return run_copy(fill->copies, copy, values, fill->out, 0, scratch);
 }
 
+static bool decompress_whole(const struct Read *read, i64 chunk, struct Bitstream s, struct Scratch *scratch) {
+    const struct Chunks *chunks = read->chunks;
+    const i64 codec = chunks->codec[chunk];
+    if (codec == JPEG || codec == LZW) {
+        const u8 *header = (const u8 *)chunks->tiff_header[chunk];
+        const struct Tile tile = {read->libtiff, codec, header, s.source, s.nbytes, chunks->row_nbytes[chunk], s.target, s.decoded};
+        return decode_in_libtiff(&tile, &scratch->tiff) == DECODED;
+    }
+    if (codec == ZLIB && read->libdeflate && decode_in_libdeflate(read->libdeflate, s, scratch)) return true;
+    if (codec == LZ4) {  // numcodecs puts the decoded size first
+        if (s.nbytes < 4 || little_u32(s.source) != s.decoded) return false;
+        s.source += 4, s.nbytes -= 4;
+    }
+    return decode_bitstream(read->codecs, codec, s, scratch);
+}
+
+// A chunk that is one bitstream. Only the rows under the span's copies are made ready.
+static bool decode_whole(const struct Read *read, i64 span, struct Bitstream s, struct Scratch *scratch) {
+    const struct Chunks *chunks = read->chunks;
+    const i64 chunk = read->spans->chunk[span], row = most(chunks->row_nbytes[chunk], 1), width = chunks->delta_nbytes[chunk];
+    i64 low = s.decoded;
+    for (i64 copy = read->copy_bounds[span]; copy < read->copy_bounds[span + 1]; ++copy) {
+        low = least(low, read->copies->source[copy]);
+        s.needed = most(s.needed, read->copies->source[copy] + source_reach(read->copies, copy, read->out));
+    }
+    s.needed = (s.needed + row - 1) / row * row;
+    if (!within(low, s.needed - low, s.decoded) || !decompress_whole(read, chunk, s, scratch)) return false;
+    for (i64 at = low - low % row; width && at < s.needed; at += row)
+        undo_differences(s.target + at, row, width, chunks->delta_step[chunk], chunks->swap[chunk]);
+    return true;
+}
+
 static bool decode_span(const struct Read *read, i64 span, const u8 *fetched, i64 fetched_nbytes, struct Decoded *result, struct Scratch *scratch) {
     const struct Chunks *chunks = read->chunks;
     const i64 chunk = read->spans->chunk[span], nbytes = read->spans->nbytes[span], kind = chunks->kind[chunk];
@@ -31,17 +65,8 @@ static bool decode_span(const struct Read *read, i64 span, const u8 *fetched, i6
     *result = (struct Decoded){s.source, s.nbytes};
     if (kind == PLAIN) return true;
     if (!(s.target = reserve(&scratch->decoded, nbytes + s.spare))) return false;
-    *result = (struct Decoded){s.target, nbytes};
-
-    if (kind == WHOLE) {
-        for (i64 copy = read->copy_bounds[span]; copy < read->copy_bounds[span + 1]; ++copy)
-            s.needed = most(s.needed, read->copies->source[copy] + source_reach(read->copies, copy, read->out));
-        if (codec == LZ4) {  // numcodecs puts the decoded size first
-            if (s.nbytes < 4 || little_u32(s.source) != nbytes) return false;
-            s.source += 4, s.nbytes -= 4;
-        }
-        return decode_bitstream(read->codecs, codec, s, scratch);
-    }
+    *result = (struct Decoded){s.target, nbytes, chunks->shuffle[chunk], chunks->typesize[chunk], chunks->row_nbytes[chunk]};
+    if (kind == WHOLE) return decode_whole(read, span, s, scratch);
 
     const i64 typesize = chunks->typesize[chunk], splits = chunks->splits[chunk];
     if (typesize < 1 || typesize > 255 || splits < 1) return false;
@@ -51,8 +76,7 @@ static bool decode_span(const struct Read *read, i64 span, const u8 *fetched, i6
         // Blosc never splits a short last block.
         if (!decode_block(read->codecs, codec, b, b.decoded == block_nbytes ? splits : 1, scratch)) return false;
     }
-    result->shuffle = chunks->shuffle[chunk];
-    result->typesize = typesize, result->block_nbytes = block_nbytes;
+    result->block_nbytes = block_nbytes;
     return true;
 }
 

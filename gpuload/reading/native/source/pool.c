@@ -51,7 +51,7 @@ static void run_task(struct Job *job) {
     pthread_mutex_unlock(&pool.lock);
 
     const bool done = job->task(job->arguments, number, scratch);
-    trim(&scratch->fetched), trim(&scratch->decoded), trim(&scratch->unshuffled);
+    trim(&scratch->fetched), trim(&scratch->decoded), trim(&scratch->unshuffled), trim(&scratch->tiff);
 
     pthread_mutex_lock(&pool.lock);
     scratch->next = pool.idle, pool.idle = scratch;
