@@ -328,3 +328,11 @@ def test_reading_stitching_and_reading_back_returns_every_voxel(tmp_path, seed, 
         both = gl.patches({"image": scan, "result": tmp_path / path}, (3, 3, 3), gl.grid())
         batch = everything(both)
         np.testing.assert_array_equal(batch["result"], batch["image"])
+
+
+def test_a_field_that_was_resized_alone_no_longer_follows(slide):
+    source, both = concentric(slide, (16, 16)), ["detail", "context"]
+    for steps in ([T.resize(8)], [T.center_crop(8, on="context")]):
+        assert everything(source, T.compose(*steps, T.random_gain(), T.random_flip(), images=both))
+    with pytest.raises(ValueError, match="does not say how 'context' lies on 'detail'"):
+        everything(source, T.compose(T.resize(8, on="context"), T.random_flip(), images=both))

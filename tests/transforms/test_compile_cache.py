@@ -43,6 +43,7 @@ def crop_and_check(image=IMAGE):
 
 @pytest.fixture(scope="module")
 def filled_cache(tmp_path_factory):
+    gl.Loader(IMAGE, 1, T.random_flip()).peek()  # what a loader imports must not change the key
     folder = tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder))

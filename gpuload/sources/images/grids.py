@@ -100,8 +100,8 @@ def _whole_voxels(image: Image, lead: Image, axis: str, line: Line, is_placed: b
         raise ValueError(
             f"the fields differ in size or in voxel size along {axis!r}: {lead.array.name} is "
             f"{lead.lengths} with the scale {dict(lead.space.scale)}, but {image.array.name} is "
-            f"{image.lengths} with {dict(image.space.scale)}. Pass spacing= for that axis to "
-            f"resample them, or choose equal levels with level=. {maps.AS_THEY_ARE}"
+            f"{image.lengths} with {dict(image.space.scale)}. Pass spacing=, with {axis!r} in "
+            f"size, to resample them, or choose equal levels with level=. {maps.AS_THEY_ARE}"
         )
     return Line(0, 1) if abs(line.start) <= maps.HALF_VOXEL else line.in_whole_voxels()
 

@@ -20,6 +20,7 @@ from gpuload.transforms.warping.geometric import Coords, Geometric, Values
 class _Offset(Geometric):
     """It moves the origin by an integer and changes the shape: a crop, or padding."""
 
+    keeps_voxel_size = True
     size: int | tuple[int, ...]
 
     def starts(self, shape: Shape, draws: Draws) -> list[Tensor | int]:

@@ -47,10 +47,26 @@ def _about_centres(coords: Coords, old: Shape, new: Shape, scale: Tensor) -> Coo
     ]
 
 
-def spacing_of(batch: Batch, name: str, first: str) -> Tensor | None:
-    """An entry's voxel size over that of `first`, if the batch gives both."""
-    own, theirs = [batch.get(f"{each}{RELATIVE_SPACING}") for each in (name, first)]
-    return None if name == first or own is None or theirs is None else own / theirs
+def spacing_of(batch: Batch, name: str, first: str, step: str) -> Tensor | None:
+    """An entry's voxel size over that of `first`. None if all entries cover the same extent."""
+    if name == first or not any([str(each).endswith(RELATIVE_SPACING) for each in batch]):
+        return None
+    own, theirs = [f"{each}{RELATIVE_SPACING}" for each in (name, first)]
+    if own not in batch or theirs not in batch:
+        raise ValueError(
+            f"the batch has fields of different extents, but does not say how {name!r} lies on "
+            f"{first!r}: put {step} before the step that made or resized either, or name one in on="
+        )
+    return batch[own] / batch[theirs]
+
+
+def without_stale_spacings(batch: Batch, resized: Sequence[str]) -> Batch:
+    """Relative spacings hold only if all fields are resized together."""
+    known = [name for name in batch if str(name).endswith(RELATIVE_SPACING)]
+    stale = [f"{name}{RELATIVE_SPACING}" for name in resized]
+    if all([name in stale for name in known]):
+        return batch
+    return {name: value for name, value in batch.items() if name not in stale}
 
 
 def own_frame(image: Tensor) -> Frame:

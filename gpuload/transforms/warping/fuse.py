@@ -48,7 +48,7 @@ def apply_moves(batch: Batch, moves: Sequence[Move], apart: Sequence[str]) -> Ba
             )
         if name not in masks:
             entries.image_entry(batch, name, first.name)
-        spacing = frames.spacing_of(batch, name, _reference_name(grids, roles))
+        spacing = frames.spacing_of(batch, name, _reference_name(grids, roles), first.name)
         value, frame = frames.framed_entry(
             batch, name, reference, first.name, spacing, is_mask=name in masks
         )
@@ -62,7 +62,9 @@ def apply_moves(batch: Batch, moves: Sequence[Move], apart: Sequence[str]) -> Ba
         result[name] = frames.with_axes_of(moved, batch[name], value)
     for name in valid:
         result[name] = warp.valid(batch, name, reference)
-    return result
+    steps = zip(moves, warp.shapes, warp.shapes[1:], strict=False)
+    resizes = [before != after and not move.step.keeps_voxel_size for move, before, after in steps]
+    return frames.without_stale_spacings(result, grids) if any(resizes) else result
 
 
 class _Warp:

@@ -29,6 +29,7 @@ class Geometric(Step):
     padding: Padding | None = None  # None if it never reads outside its input
     # Anti-alias only the voxels that are read. That is faster, but rounds differently.
     smooths_by_axis: ClassVar[bool] = False
+    keeps_voxel_size: ClassVar[bool] = False  # though it changes the shape, as a crop does
 
     def move(self, coords: Coords, shape: Shape, draws: Draws, forward: bool) -> Coords:
         """Map coordinates from the input, of `shape`, to the output if `forward`, or else back."""

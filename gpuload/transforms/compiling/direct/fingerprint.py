@@ -23,8 +23,11 @@ from gpuload.transforms.running.transform import Transform
 # The modules that run while a pipeline is traced, with all modules below them.
 _TRACED = ("transforms", "random", "common.dtypes", "common.inductor", "common.names")
 TRACED_MODULES = tuple(f"gpuload.{name}" for name in _TRACED)
-# It is imported only on some occasions, and a graph merely calls it.
-_NEVER_TRACED = "gpuload.transforms.functional.bracket_kernels"
+# These are imported only on some occasions. A graph merely calls the first, and never the second.
+_NEVER_TRACED = (
+    "gpuload.transforms.functional.bracket_kernels",
+    "gpuload.transforms.combining.sample_keys",
+)
 _IMPORTED_LATE = tuple(f"{__package__}.{name}" for name in ("building", "generating"))
 _PACKAGES = ("kornia", "numpy", "sympy", "triton")
 _SCALARS = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -98,7 +101,7 @@ def _loaded_code_digest() -> str:
     """What is in memory can differ from the files: it may have been patched, or reloaded."""
     digest = hashlib.sha256()
     for name, module in sorted(sys.modules.copy().items()):
-        if _is_traced(name) and name not in (_NEVER_TRACED, *_IMPORTED_LATE):
+        if _is_traced(name) and name not in (*_NEVER_TRACED, *_IMPORTED_LATE):
             for part in _definitions(module):
                 digest.update(part)
     return digest.hexdigest()
