@@ -180,7 +180,7 @@ def test_a_pyramid_of_jpeg_tiles(tmp_path):
     with tifffile.TiffFile(file, mode="r+") as opened:
         counts = opened.pages[0].tags["TileByteCounts"]
         counts.overwrite((counts.value[0] // 2, *counts.value[1:]))
-    refused(file, "no end")
+    refused(file, "premature end")
 
 
 def test_ome_tiff_in_several_files(tmp_path):
