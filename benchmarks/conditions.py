@@ -18,7 +18,7 @@ import zarr
 from zarr.codecs import GzipCodec
 
 import gpuload as gl
-from benchmarks import reading, stores, timing
+from benchmarks import reading, stores, tiled_files, timing
 from gpuload.reading.host import executor as host
 from gpuload.storage import files
 
@@ -67,8 +67,8 @@ def gil(device, rounds):
         mock.patch.object(host, "thread_count", lambda: 16),  # the work is cut as for 16 cores
         ThreadPoolExecutor(1) as pool,
     ):
-        for name in reading.WORKLOADS:
-            read = reads_of(name)
+        for name in [*reading.WORKLOADS, *tiled_files.LAYOUTS]:
+            read = reads_of(name) if name in reading.WORKLOADS else tiled_files.reads_of(name)
             share = pool.submit(held_share, rounds)
             while not share.done():
                 read()

@@ -62,6 +62,24 @@ def test_values_are_scipy_s(device):
                 np.testing.assert_allclose(batch[name][row, 0].cpu(), expected, atol=0.01)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "f4"])
+@pytest.mark.parametrize("spacing", [0.3, 0.501, 1.7])
+def test_the_c_core_resamples_planes_as_torch_does(tmp_path, monkeypatch, dtype, spacing):
+    data = np.random.default_rng(0).integers(-30000, 30000, (2, 3, 41, 53)).astype(dtype)
+    if dtype == "f4":
+        data[..., 20, 20] = np.nan
+    sizes = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.4, "PhysicalSizeZ": 2.0, "axes": "CZYX"}
+    tifffile.imwrite(path := tmp_path / "a.ome.tif", data, metadata=sizes, photometric="minisblack")
+    at = gl.grid(border="pad")
+    source = gl.patches(path, (2, 7, 10), at, spacing=(2.0, spacing, spacing), pad="reflect")
+    numbers, keys = np.arange(len(source)), gl.random.keys(len(source), 0)
+    with monkeypatch.context() as patch:
+        patch.delattr("gpuload.sources.core.resample._resample")
+        ours = source.gather(numbers, keys)["image"]
+    monkeypatch.setattr("gpuload.reading.host.planes.can_resample", lambda *_: False)
+    np.testing.assert_allclose(ours, source.gather(numbers, keys)["image"], atol=0.02)
+
+
 def test_each_slide_is_read_at_its_best_level_in_one_plan(tmp_path, monkeypatch):
     for name, size in {"20x": 0.5, "40x": 0.25}.items():
         write_slide(tmp_path / f"{name}.tif", size)

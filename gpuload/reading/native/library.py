@@ -28,11 +28,21 @@ from gpuload.runtime.private import private_folder
 SOURCE = Declarations(
     "gpuload.reading.native",
     "source",
-    ("common.c", "pool.c", "files.c", "schedule.c", "decode.c", "libtiff.c", "copy.c", "execute.c"),
+    (
+        "common.c",
+        "pool.c",
+        "files.c",
+        "schedule.c",
+        "decode.c",
+        "libtiff.c",
+        "copy.c",
+        "execute.c",
+        "resample.c",
+    ),
 )
 # Nothing here depends on the processor's model, since a cluster's nodes share one home folder.
 FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-pthread")
-_TASKS = ("stamp_file", "fetch_part", "fill_schedule", "run_wave", "run_fill")
+_TASKS = ("stamp_file", "fetch_part", "fill_schedule", "run_wave", "run_fill", "resample_plane")
 _DIGEST_BYTES = 32
 
 

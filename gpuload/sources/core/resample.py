@@ -2,7 +2,8 @@
 
 Images are smoothed and interpolated as `T.resize` does it. Masks take the nearest voxel.
 This module places the grids. The kernel is in `transforms/functional/separable.py`,
-which is imported at first use so that `import gpuload` stays quick.
+which is imported at first use so that `import gpuload` stays quick. On a CPU, the C core does
+the commonest case: planes that become float32.
 """
 
 import math
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
 from gpuload.common.padding import folded
+from gpuload.reading.host import planes
 from gpuload.reading.host.buffers import OUTPUTS
 from gpuload.runtime.device import Cuda
 
@@ -95,6 +97,9 @@ def resample(
     shape = (*windows.shape[:2], *size)
     memory = OUTPUTS.take(math.prod(shape) * dtype.itemsize)
     result = torch.from_numpy(memory.view(dtype).reshape(shape))
+    if _only_in_plane(grids, size) and planes.can_resample(windows.numpy().dtype, dtype):
+        _resample_planes(windows.numpy(), grids, size, result.numpy())
+        return _fill_outside(result, grids, dtype, torch.from_numpy)
     step = max(_VALUES_AT_ONCE // max(windows[0].numel(), result[0].numel()), 1)
     for first in range(0, len(result), step):
         rows = slice(first, first + step)
@@ -110,16 +115,15 @@ def _resample(
     ratios, nearest = grids.ratios[0], bool(grids.nearest[0])
     result = as_signed(windows) if nearest else windows.float()
     for axis in _order(ratios):
-        voxels = grids.voxels(axis, size[axis])
-        is_exact = ratios[axis] == 1 and grids.sizes[0, axis] == size[axis]
-        if is_exact and (voxels == np.arange(size[axis])).all():
+        if _is_unchanged(grids, size, axis):
             continue
-        positions = grids.first[:, axis, None] + voxels * ratios[axis]
-        if nearest or is_exact:
+        positions = _positions(grids, size, axis)
+        if nearest or _is_exact(grids, size, axis):
             indices = np.floor(positions + 0.5).astype(np.int64)
             result = separable.take(result, axis, upload(indices))
         else:
-            result = _interpolate(result, axis, positions, ratios[axis], upload)
+            taps = [upload(table.numpy()) for table in _taps(grids, positions, axis)]
+            result = separable.sum_rows(result, axis, *taps)
     if nearest:
         result = result.view(windows.dtype)
     elif dtype.kind in "iu":
@@ -136,16 +140,55 @@ def _order(ratios: np.ndarray) -> list[int]:
     return np.argsort([*ratios[:-1], 1])[::-1].tolist()
 
 
-def _interpolate(
-    values: Tensor, axis: int, positions: np.ndarray, ratio: float, upload: Upload
-) -> Tensor:
-    """The taps are few, so the CPU computes them."""
+def _is_exact(grids: Grids, size: Sequence[int], axis: int) -> bool:
+    """Whether output voxels are stored ones along an axis."""
+    return grids.ratios[0, axis] == 1 and grids.sizes[0, axis] == size[axis]
+
+
+def _is_unchanged(grids: Grids, size: Sequence[int], axis: int) -> bool:
+    in_order = (grids.voxels(axis, size[axis]) == np.arange(size[axis])).all()
+    return _is_exact(grids, size, axis) and bool(in_order)
+
+
+def _only_in_plane(grids: Grids, size: Sequence[int]) -> bool:
+    """Whether the last two axes are interpolated, and no others."""
+    if len(size) < 2 or grids.nearest[0]:
+        return False
+    *others, y, x = range(len(size))
+    is_interpolated = not (_is_exact(grids, size, y) or _is_exact(grids, size, x))
+    return is_interpolated and all(_is_exact(grids, size, axis) for axis in others)
+
+
+def _positions(grids: Grids, size: Sequence[int], axis: int) -> np.ndarray:
+    return grids.first[:, axis, None] + grids.voxels(axis, size[axis]) * grids.ratios[0, axis]
+
+
+def _taps(grids: Grids, positions: np.ndarray, axis: int) -> tuple[Tensor, Tensor]:
+    """They are few, so the CPU computes them."""
     from gpuload.transforms.functional import separable
 
+    ratio = grids.ratios[0, axis]
     sigma = torch.from_numpy(np.array([max((ratio - 1) / 2, 0)]))
-    size, radius = values.shape[axis + 2], int(_radii(np.array(ratio)))
-    taps = separable.smoothing_taps(torch.from_numpy(positions), size, sigma, radius)
-    return separable.sum_rows(values, axis, *[upload(table.numpy()) for table in taps])
+    size, radius = int(grids.sizes[0, axis]), int(_radii(np.array(ratio)))
+    return separable.smoothing_taps(torch.from_numpy(positions), size, sigma, radius)
+
+
+def _resample_planes(
+    windows: np.ndarray, grids: Grids, size: Sequence[int], target: np.ndarray
+) -> None:
+    *others, y, x = range(len(size))
+    for axis in others:
+        if not _is_unchanged(grids, size, axis):  # padding mirrors its planes
+            indices = np.floor(_positions(grids, size, axis) + 0.5).astype(np.int64)
+            windows = np.stack([w.take(i, axis + 1) for w, i in zip(windows, indices, strict=True)])
+    planes.resample(windows, _plane_taps(grids, size, y), _plane_taps(grids, size, x), target)
+
+
+def _plane_taps(grids: Grids, size: Sequence[int], axis: int) -> planes.Taps:
+    from gpuload.transforms.functional import separable
+
+    indices, weights = _taps(grids, _positions(grids, size, axis), axis)
+    return separable.weighted_only(indices, weights).mT.numpy(), weights.mT.numpy()
 
 
 def _fill_outside(values: Tensor, grids: Grids, dtype: np.dtype, upload: Upload) -> Tensor:

@@ -58,14 +58,18 @@ def smoothing_taps(
     return materialize(mirrored(low + offsets[:, None], size)), materialize(weights.float())
 
 
+def weighted_only(indices: Tensor, weights: Tensor) -> Tensor:
+    """A voxel with no weight must not pass on its NaN, so the middle tap is read in its place."""
+    middle = indices[:, indices.shape[1] // 2 - 1, None]
+    return torch.where(weights > 0, indices, middle).long()
+
+
 def sum_rows(image: Tensor, axis: int, indices: Tensor, weights: Tensor) -> Tensor:
     """The weighted sum over `smoothing_taps` for each sample, where nothing is compiled: float32.
 
     It is ten times faster there than `weighted_sum`, and rounds differently.
     """
-    # A voxel with no weight must not pass on its NaN, so the middle tap is read in its place.
-    middle = indices[:, indices.shape[1] // 2 - 1, None]
-    indices = torch.where(weights > 0, indices, middle).long()
+    indices = weighted_only(indices, weights)
     image = image.float()
     if axis < image.ndim - 3:
         rows, numbers = _as_rows(image, axis, indices.mT)
