@@ -13,6 +13,7 @@ import numpy as np
 from gpuload.loader.keys import takes_keys
 from gpuload.loader.stages import Loaded, Stages, Transform, profiled
 from gpuload.prefetcher import PrefetchIterator
+from gpuload.reading.held import HeldChunks
 from gpuload.runtime import threads
 from gpuload.runtime.fork import after_fork, before_fork
 from gpuload.runtime.turns import Limits, Turn
@@ -93,21 +94,31 @@ class _Producer:
     """The background threads' side of an epoch. It must not keep the iterator alive."""
 
     def __init__(
-        self, stages: Stages, head_start: HeadStart, first: BatchSpec, later: Iterator[BatchSpec]
+        self,
+        stages: Stages,
+        head_start: HeadStart,
+        later: Iterator[BatchSpec],
+        held: HeldChunks | None,
     ) -> None:
         self._stages = stages
         self._head_start = head_start
-        self._first = first
+        self._held = held
         self._later = later  # the next epoch
 
-    def load(self, spec: BatchSpec | None, turn: Turn) -> Loaded:
+    def load(self, item: tuple[int, BatchSpec | None], turn: Turn) -> Loaded:
         """None ends the epoch. The head start then takes the place of one more batch."""
+        step, spec = item
         if spec is None:
             turn.wait_for_earlier()
             self._head_start.begin(next(self._later), self._stages)
             raise StopIteration
-        ready = self._head_start.take(spec, self._stages) if spec is self._first else None
-        return ready or self._stages.load(spec, turn)
+        ready = self._head_start.take(spec, self._stages) if step == 0 else None
+        if self._held is None:
+            return ready or self._stages.load(spec, turn)
+        if self._stages.places_by_user_code:  # looking ahead runs it
+            turn.wait_for_earlier()
+        with self._held.during(step):
+            return ready or self._stages.load(spec, turn, (self._held, step))
 
 
 class EpochIterator(Iterator[Any]):
@@ -133,8 +144,9 @@ class EpochIterator(Iterator[Any]):
         keyed = takes_keys(transform)
         specs = sampler.order.specs(sampler.upcoming, keyed=keyed)
         later = sampler.order.specs(Cursor(self._epoch + 1, 0), keyed=keyed)
-        producer = _Producer(stages, head_start, first := next(specs), later)
-        items = itertools.chain([first], specs, [None] if load_next_epoch else [])
+        held = stages.held_chunks(sampler.order, sampler.upcoming, limits)
+        producer = _Producer(stages, head_start, later, held)
+        items = enumerate(itertools.chain(specs, [None] if load_next_epoch else []))
         self._batches = stages.prefetch(items, producer.load, limits, transform, overlap=True)
 
     def __next__(self) -> Any:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
 import operator
 import textwrap
 import warnings
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from gpuload.common.options import check_int
-from gpuload.loader import dataloader_options, lightning
+from gpuload.loader import dataloader_options, lightning, reuse
 from gpuload.loader.epoch import EpochIterator, HeadStart
 from gpuload.loader.keys import takes_keys
 from gpuload.loader.report import Report
@@ -29,14 +28,11 @@ from gpuload.runtime.device import Cuda, DeviceLike
 from gpuload.runtime.turns import Limits
 from gpuload.sampling import ranks
 from gpuload.sampling.batching import Cursor, RankOrder
-from gpuload.sampling.orders import EpochOrder
 from gpuload.sampling.rules import Rule
 from gpuload.sampling.state import Sampler
 from gpuload.sources.combine.map import close_workers, count_failures, start_workers
 from gpuload.sources.core import tree
 from gpuload.sources.core.adapters import SourceLike, as_source
-
-_PLANNED_BATCHES = 8  # to estimate what a local shuffle saves
 
 
 class Loader:
@@ -57,7 +53,8 @@ class Loader:
             does not shuffle needs `world_size`: "auto" shares the samples among the ranks, and 1
             gives this rank all of them.
         sampler: From `gl.sampler`, for weights, balance, groups, or a fixed number of steps.
-        depth, memory, timeout: As in `gl.prefetch`.
+        depth, memory, timeout: As in `gl.prefetch`. With `gl.sampler(local=)`, `memory` also bounds
+            the decoded chunks that are held for later batches.
         head_start: Load the next epoch's first batch before this epoch ends. By default that is
             done for patches of files, and the batch is read again if they have changed. True
             promises that nothing changes between epochs: it serves any source, and keeps the
@@ -147,10 +144,14 @@ class Loader:
         """For launchers that spawn their ranks. The copy has the same seed and position."""
         sampler = self._sampler
         given: Any = self._given | {"seed": sampler.order.seed, "transform": self.transform}
-        return functools.partial(Loader, **given), (), (sampler.received, sampler.upcoming)
+        position = sampler.received, sampler.upcoming, sampler.open_runs(sampler.upcoming.epoch)
+        return functools.partial(Loader, **given), (), position
 
-    def __setstate__(self, cursors: tuple[Cursor, Cursor]) -> None:
-        self._sampler.received, self._sampler.upcoming = cursors
+    def __setstate__(self, position: tuple[Cursor, Cursor, int | None]) -> None:
+        sampler = self._sampler
+        sampler.received, sampler.upcoming, open_runs = position
+        if sampler.upcoming.position:
+            sampler.keep_open_runs(sampler.upcoming.epoch, open_runs)
 
     def _make_order(self, rank: int, world_size: int) -> tuple[RankOrder, dict[str, Any]]:
         """The order, and the settings that a saved state must have in common with it."""
@@ -308,28 +309,29 @@ class Loader:
     def explain(self) -> Report:
         """The route and why it was taken, where the time has gone, and what to change."""
         cache = self._reader.cache
-        return dataclasses.replace(
+        report = dataclasses.replace(
             self._report,
             **self._reader.stats.totals(),
             cache_hits=cache.hits if cache else None,
             cache_misses=cache.misses if cache else None,
             failures=count_failures(self._source),
-            local_saving=self._local_saving if self._rule.local else None,
             user_code=any(each._runs_user_code for each in tree.walk(self._source)),
         )
+        if self._rule.local:
+            plain, own = self._plain_amplification, report.amplification
+            report.local_saving = 1 - own / plain if plain and own is not None else 0.0
+        elif report.decodes_too_much and self._sampler.order.global_order.shuffle:
+            own, local = report.amplification, self._local_amplification
+            report.local_gain = own / local if own and local else None
+        return report
 
     @functools.cached_property
-    def _local_saving(self) -> float:
-        """From the plans of a few batches in this order, and of as many in a full shuffle."""
-        local = self.sampler.order
-        full = dataclasses.replace(local, global_order=EpochOrder(len(self._source), shuffle=True))
-        full_nbytes = self._planned_nbytes(full)
-        return 1 - self._planned_nbytes(local) / full_nbytes if full_nbytes else 0.0
+    def _plain_amplification(self) -> float | None:
+        return reuse.plain_amplification(self._source, self.batch_size)
 
-    def _planned_nbytes(self, order: RankOrder) -> int:
-        specs = itertools.islice(order.specs(Cursor(0, 0)), _PLANNED_BATCHES)
-        costs = [tree.read_cost(self._source, each.indices, each.source_keys) for each in specs]
-        return sum(cost.decoded_nbytes for cost in costs)
+    @functools.cached_property
+    def _local_amplification(self) -> float | None:
+        return reuse.local_amplification(self._source)
 
     def close(self) -> None:
         """End every pass that is under way, and any workers. The loader can still start another."""

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpuload.common.options import format_bytes
+from gpuload.loader.reuse import ADVISED_RUN
 from gpuload.reading.routes import Route
 
 _IDLE_FRACTION = 0.05  # a loop that waits less than this is fed
 _WASTEFUL = 2.5  # bytes decoded for each one delivered
+_WORTH_A_RUN = 1.5  # times less decoding
 _MANY_WAVES = 1.25  # for each read on the GPU
 _HEADROOM = 1.05  # since batches differ in size
 
@@ -36,6 +38,11 @@ class Report:
     cache_misses: int | None = None
     failures: int = 0  # samples that gl.map has replaced
     local_saving: float | None = None  # the fraction of decoding that gl.sampler(local=) saves
+    local_gain: float | None = (
+        None  # without it: how many times less it would decode, if that binds
+    )
+    held_bytes: int = 0  # the most that it has held of decoded chunks
+    wanted_memory: int = 0  # the `memory` that would hold all that it needs; 0 if it has enough
     user_code: bool = False  # a dataset or gl.map makes the samples
     route_reads: dict[str, int] = field(default_factory=dict)  # how many reads took each route
     gpu_seconds: float = 0.0  # that the GPU spent decoding, by its own clock
@@ -75,6 +82,11 @@ class Report:
         return "transform" if 2 * self.transform_seconds > waited else "loading"
 
     @property
+    def decodes_too_much(self) -> bool:
+        """Whether the loop waits for data, of which far more is decoded than delivered."""
+        return self.bottleneck == "loading" and (self.amplification or 0) > _WASTEFUL
+
+    @property
     def advice(self) -> str:
         """What to change to make the loop faster."""
         if self.bottleneck is None:
@@ -97,10 +109,12 @@ class Report:
         return "; or ".join(self._reading_remedies())
 
     def _reading_remedies(self) -> Iterator[str]:
-        if (self.amplification or 0) > _WASTEFUL:
+        if self.wanted_memory:
+            yield self._room_for_chunks
+        if (gain := self.local_gain or 0) > _WORTH_A_RUN:
+            yield f"pass sampler=gl.sampler(local={ADVISED_RUN}) to decode {gain:.1f} times less"
+        if self.decodes_too_much:
             yield "store chunks about as wide as a patch"
-            if self.local_saving is None:
-                yield "pass sampler=gl.sampler(local=8)"
         if self._more_memory:
             yield self._more_memory
         host_reasons = [route.reason for route in self.routes if route.name == "host"]
@@ -109,6 +123,12 @@ class Report:
         if host_reasons and self.cache_hits is None:
             yield "pass cache='8GB' if the data nearly fits in memory"
         yield "use more cores" if host_reasons else "use faster storage"
+
+    @property
+    def _room_for_chunks(self) -> str:
+        return (
+            f"pass memory='{format_bytes(self.wanted_memory)}' to hold every chunk that is shared"
+        )
 
     @property
     def _gpu_reads(self) -> int:
@@ -136,8 +156,10 @@ class Report:
         if self.amplification is not None:
             yield f"read: {self.delivered_bytes / 1e6:,.1f} MB"
             yield f"decoded: {self.amplification:.1f} bytes for each byte read"
-        if self.local_saving is not None:
+        if self.local_saving is not None and self.amplification is not None:
             yield f"local shuffle: saves {self.local_saving:.0%} of a full shuffle's decoding"
+            remedy = f"; {self._room_for_chunks}" if self.wanted_memory else ""
+            yield f"held: up to {format_bytes(self.held_bytes)} of decoded chunks{remedy}"
         if self.cache_hits is not None:
             yield f"cache: {self.cache_hits:,} hits, {self.cache_misses:,} misses"
         if self.missing_chunks:

@@ -12,10 +12,12 @@ import torch
 
 from gpuload.loader.keys import keys_for
 from gpuload.loader.report import Report
+from gpuload.loader.reuse import held_chunks
 from gpuload.prefetcher import Load, PrefetchIterator
+from gpuload.reading.held import HeldChunks
 from gpuload.reading.reader import Reader
 from gpuload.runtime.turns import ALONE, Limits, Turn
-from gpuload.sampling.batching import BatchSpec, Cursor
+from gpuload.sampling.batching import BatchSpec, Cursor, RankOrder
 from gpuload.sources.core import tree
 from gpuload.sources.core.adapters import DatasetSource
 from gpuload.sources.core.builtin import BuiltinSource
@@ -47,10 +49,11 @@ class Stages:
         self.report = report
         self._source = source
         self._reader = reader
+        self.places_by_user_code = any(each._places_by_user_code for each in tree.walk(source))
 
     def prefetch(
         self,
-        specs: Iterable[BatchSpec | None],
+        specs: Iterable[Any],
         load: Load,
         limits: Limits,
         transform: Transform | None = None,
@@ -67,11 +70,17 @@ class Stages:
         overlap = overlap and any(source._reads_storage for source in tree.walk(self._source))
         return PrefetchIterator(specs, gpu, limits, load, stage, ordered, overlap)
 
-    def load(self, spec: BatchSpec, turn: Turn) -> Loaded:
+    def held_chunks(self, order: RankOrder, start: Cursor, limits: Limits) -> HeldChunks | None:
+        return held_chunks(self._source, order, start, limits, self._reader.stats)
+
+    def load(
+        self, spec: BatchSpec, turn: Turn, held: tuple[HeldChunks, int] | None = None
+    ) -> Loaded:
         began = turn.clock()
+        reader = self._reader.at(turn, held)
         try:
             with profiled("load"):
-                batch = self._source._load(spec.indices, spec.source_keys, self._reader.at(turn))
+                batch = self._source._load(spec.indices, spec.source_keys, reader)
         except StopIteration as error:  # it would pass for the end of the epoch
             raise RuntimeError(f"the source raised StopIteration at {spec.indices}") from error
         seconds = turn.clock() - began  # before the sum is read, since other threads add to it too

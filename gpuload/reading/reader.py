@@ -14,6 +14,9 @@ from gpuload.formats.array import Array
 from gpuload.reading import routes
 from gpuload.reading.cache import Cache, stream_cache
 from gpuload.reading.cuda import caching, executor
+from gpuload.reading.held import HeldChunks
+from gpuload.reading.host.crop import crop
+from gpuload.reading.plan.boxes import Boxes, crops, plan_boxes, whole_chunks
 from gpuload.reading.plan.chunks import ChunkKind
 from gpuload.reading.plan.pieces import ChunkedWindows, split_windows
 from gpuload.reading.plan.planner import Plan, make_plan, plan_pieces
@@ -21,6 +24,7 @@ from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.routes import Route
 from gpuload.reading.runner import Runner
 from gpuload.reading.stats import ReadStats
+from gpuload.reading.stays import can_stay
 from gpuload.runtime.device import Cuda
 from gpuload.runtime.turns import ALONE, Turn
 from gpuload.storage.files import FileChangedError
@@ -28,6 +32,7 @@ from gpuload.storage.files import FileChangedError
 DEVICE_MEMORY = "1GiB"
 _REPLANS = 2
 _CACHED = Route("resident", "the cache on the GPU holds the chunks decoded")
+_HELD = Route("resident", "earlier batches have decoded the chunks on the GPU")
 
 
 class Reader:
@@ -35,9 +40,11 @@ class Reader:
 
     Attributes:
         turn: Of the batch that it reads, among the others that a loader has in flight.
+        held: The chunks that the loader holds for several batches, and this batch's step.
     """
 
     turn = ALONE
+    held: tuple[HeldChunks, int] | None = None
 
     def __init__(
         self,
@@ -57,15 +64,15 @@ class Reader:
         budget = parse_bytes(device_memory, "device_memory")
         self._runner = Runner(gpu, route, budget, self._host_cache is not None, self.stats)
 
-    def at(self, turn: Turn) -> "Reader":
+    def at(self, turn: Turn, held: tuple[HeldChunks, int] | None = None) -> "Reader":
         """This reader, for one batch of a loader."""
         reader = object.__new__(Reader)  # `copy.copy` is slow enough to show on tiny batches
-        vars(reader).update(vars(self), turn=turn)
+        vars(reader).update(vars(self), turn=turn, held=held)
         return reader
 
     def on_host(self) -> "Reader":
         """A reader onto the CPU that shares this one's counts, and its cache if that is there."""
-        reader = self.at(self.turn)
+        reader = self.at(self.turn, self.held)
         reader.gpu, reader.cache = None, self._host_cache
         reader._runner = dataclasses.replace(self._runner, gpu=None, route="auto")
         return reader
@@ -97,16 +104,22 @@ class Reader:
         if any(array.runs_user_code for array in arrays):
             self.turn.wait_for_earlier()
 
+        through = None
+        if self.cache is not self._host_cache and caching.can_hold(arrays[0].torch_dtype):
+            through = self._through_gpu_cache
+        elif self.held is not None and any(map(can_stay, arrays)):
+            through = self._through_held_chunks
+
         def attempt() -> Tensor:
             began = self.turn.clock()
-            if self.cache is self._host_cache or not caching.can_hold(arrays[0].torch_dtype):
+            if through is None:
                 plan = make_plan(arrays, windows, pad, self._host_cache or stream_cache(arrays))
                 planned = self.turn.clock()
                 result = self._runner.run(plan, shape, out, self.turn)
             else:
                 chunked = split_windows(arrays, windows, pad, sparing=True)
                 planned = self.turn.clock()
-                plan, result = self._through_gpu_cache(chunked, shape, out)
+                plan, result = through(chunked, shape, out)
             self.stats.add(
                 plan_seconds=planned - began,
                 read_seconds=self.turn.clock() - planned,
@@ -134,14 +147,66 @@ class Reader:
 
         lease = caching.hold(self.cache, engine, chunked, fill)
         plan = plan_pieces(chunked, skipped=lease.offsets >= 0)
+        result = self._rest_on_gpu(plan, shape, out, _CACHED)
+        copies = crops(chunked, whole_chunks(chunked), lease.offsets)
+        caching.crop(engine, runner.budget, copies, lease.memory, result)
+        return plan, result
+
+    def _rest_on_gpu(
+        self, plan: Plan, shape: tuple[int, ...], out: Tensor | None, if_none: Route
+    ) -> Tensor:
+        """Read what does not lie decoded on the GPU. Padding alone needs no route."""
+        runner = self._runner
         if len(plan.spans) or len(plan.delegated):
-            result = runner.run(plan, shape, out, self.turn)
-        else:
-            result, _ = executor.execute(
-                engine, "staged", plan, runner.budget, shape, out, self.turn
-            )
-            self.stats.add(_CACHED)
-        caching.crop(engine, runner.budget, chunked, lease, result)
+            return runner.run(plan, shape, out, self.turn)
+        self.stats.add(if_none)
+        engine = runner.engine()
+        return executor.execute(engine, "staged", plan, runner.budget, shape, out, self.turn)[0]
+
+    def _through_held_chunks(
+        self, chunked: ChunkedWindows, shape: tuple[int, ...], out: Tensor | None
+    ) -> tuple[Plan, Tensor]:
+        """Chunks are held where their route decodes them."""
+        route = self.choose(chunked.arrays)
+        if route.name == "host":
+            return self._held_on_host(chunked, shape, out, route)
+        assert self.held is not None
+        held, step = self.held
+        runner, engine = self._runner, self._runner.engine()
+
+        def fill(boxes: Boxes, chunks: np.ndarray, memory: Tensor) -> None:
+            target = memory.view(chunked.arrays[0].torch_dtype)
+            with engine.gpu.use(engine.decode_stream):
+                runner.run(plan_boxes(chunked, boxes, chunks), (len(target),), target, ALONE)
+
+        holding = held.hold(step, chunked, engine, fill)
+        plan = plan_pieces(chunked, skipped=holding.held)
+        result = self._rest_on_gpu(plan, shape, out, _HELD)
+        caching.crop(engine, runner.budget, holding.copies, lambda: holding.memory, result)
+        return plan, result
+
+    def _held_on_host(
+        self, chunked: ChunkedWindows, shape: tuple[int, ...], out: Tensor | None, route: Route
+    ) -> tuple[Plan, Tensor]:
+        assert self.held is not None
+        held, step = self.held
+        like, cache = chunked.arrays[0], self._host_cache or stream_cache(chunked.arrays)
+        host = dataclasses.replace(self._runner, gpu=None, route="host", stats=ReadStats())
+
+        def fill(boxes: Boxes, chunks: np.ndarray, memory: Tensor) -> None:
+            target = memory.view(like.torch_dtype)
+            host.run(plan_boxes(chunked, boxes, chunks, cache), (len(target),), target, ALONE)
+
+        holding = held.hold(step, chunked, None, fill)
+        plan = plan_pieces(chunked, cache, holding.held)
+        self.turn.wait_for_room()
+        result = self._runner.empty(shape, like) if out is None else out
+        on_host = self.gpu.pinned(shape, result.dtype) if self.gpu else result
+        host.run(plan, shape, on_host, ALONE)
+        crop(holding.copies, holding.memory.numpy(), on_host.numpy().reshape(-1))
+        if self.gpu:
+            self.gpu.copy(on_host, result)
+        self.stats.add(route, **host.stats.sums)
         return plan, result
 
 

@@ -15,7 +15,7 @@ class ReadStats:
         self._lock = threading.Lock()
         self._routes: dict[str, Route] = {}  # each with its latest reason
         self._reads: collections.Counter[str] = collections.Counter()
-        self._one_wave_nbytes = 0
+        self._peaks: dict[str, int] = {}
         self.sums: dict[str, Any] = collections.Counter()
 
     def add(self, route: Route | None = None, cost: Cost | None = None, **amounts: float) -> None:
@@ -27,7 +27,13 @@ class ReadStats:
                 self._reads[route.name] += 1
             if cost is not None:
                 self.sums.update(gpu_seconds=cost.seconds, gpu_waves=cost.waves)
-                self._one_wave_nbytes = max(self._one_wave_nbytes, cost.one_wave_nbytes)
+        if cost is not None:
+            self.note_peak(one_wave_bytes=cost.one_wave_nbytes)
+
+    def note_peak(self, **amounts: int) -> None:
+        with self._lock:
+            for name, amount in amounts.items():
+                self._peaks[name] = max(self._peaks.get(name, 0), amount)
 
     def totals(self) -> dict[str, Any]:
         with self._lock:
@@ -35,5 +41,5 @@ class ReadStats:
                 **self.sums,
                 "routes": list(self._routes.values()),
                 "route_reads": dict(self._reads),
-                "one_wave_bytes": self._one_wave_nbytes,
+                **self._peaks,
             }

@@ -41,6 +41,10 @@ class RankOrder:
     drop_last: bool
     rank: int
     world_size: int
+    resumed: tuple[int, EpochOrder] | None = None  # an epoch that keeps a saved state's open runs
+
+    def order_in(self, epoch: int) -> EpochOrder:
+        return self.resumed[1] if self.resumed and self.resumed[0] == epoch else self.global_order
 
     def steps(self, start: int = 0) -> int:
         """How many steps every rank takes from position `start` on."""
@@ -93,9 +97,10 @@ class RankOrder:
 
         wrapped = positions % self.length if end > self.length else positions
         absolute = start.epoch * self.length + wrapped
-        indices = self.global_order.indices(seed, absolute)
+        order = self.order_in(start.epoch)
+        indices = order.indices(seed, absolute)
         keys = random.fold(random.fold(random.fold(seed, start.epoch), 1), positions)
-        source_keys = self.global_order.source_keys(seed, absolute, random.fold(keys, _SOURCE_KEYS))
+        source_keys = order.source_keys(seed, absolute, random.fold(keys, _SOURCE_KEYS))
         transform_keys = random.fold(keys, _TRANSFORM_KEYS) if keyed else None
 
         cursors = [Cursor(start.epoch, position) for position in bounds[1:].tolist()]
@@ -112,7 +117,7 @@ class RankOrder:
         """This rank's positions in the steps between `bounds`, and where each batch ends."""
         world = self.world_size
         steps = (epoch * self.length + bounds[:-1]) // (self.batch_size * world)
-        sizes = self.global_order.step_sizes(seed, steps)
+        sizes = self.order_in(epoch).step_sizes(seed, steps)
         each, extra = np.divmod(np.diff(bounds) if sizes is None else sizes.clip(world), world)
         first = bounds[:-1] + self.rank * each + np.minimum(self.rank, extra)
         counts = each + (self.rank < extra)

@@ -14,7 +14,7 @@ from gpuload.sampling.permutation import permute
 Rows = np.ndarray | slice
 
 
-def _by_label(labels: np.ndarray) -> Iterator[tuple[int, Rows]]:
+def by_label(labels: np.ndarray) -> Iterator[tuple[int, Rows]]:
     """Each distinct label, and the rows that have it."""
     if (labels == labels[0]).all():
         yield int(labels[0]), slice(None)
@@ -24,7 +24,7 @@ def _by_label(labels: np.ndarray) -> Iterator[tuple[int, Rows]]:
     yield from zip(distinct.tolist(), np.split(rows, starts[1:]), strict=True)
 
 
-def _by_cycle(
+def by_cycle(
     seed: np.ndarray, positions: np.ndarray, period: int
 ) -> Iterator[tuple[np.ndarray, Rows, np.ndarray]]:
     """For each cycle through the data: its key, the rows that lie in it, and their offsets."""
@@ -34,7 +34,7 @@ def _by_cycle(
         yield random.fold(random.fold(seed, first), 0), slice(None), offsets
         return
     cycles, offsets = np.divmod(positions, period)
-    for cycle, rows in _by_label(cycles):
+    for cycle, rows in by_label(cycles):
         yield random.fold(random.fold(seed, cycle), 0), rows, offsets[rows]
 
 
@@ -49,7 +49,7 @@ class EpochOrder:
 
     def indices(self, seed: np.ndarray, positions: np.ndarray) -> np.ndarray:
         indices = np.empty_like(positions)
-        for key, rows, offsets in _by_cycle(seed, positions, self.period):
+        for key, rows, offsets in by_cycle(seed, positions, self.period):
             indices[rows] = self._within_cycle(key, offsets)
         return indices
 
@@ -68,43 +68,6 @@ class EpochOrder:
         return 0
 
 
-class LocalShuffle(EpochOrder):
-    """Each sample once, in shuffled runs of samples that lie in one chunk."""
-
-    def __init__(self, count: int, run_length: int, chunk_ids: np.ndarray | None) -> None:
-        super().__init__(count, shuffle=True)
-        self._run_length = run_length
-        self._sorted = None  # the samples by chunk; None if they lie in that order already
-        if chunk_ids is not None:
-            tie_breaks = random.fold(random.key_of(0), np.arange(count))
-            self._sorted = np.lexsort((tie_breaks, chunk_ids))
-            _, chunk_starts = np.unique(chunk_ids[self._sorted], return_index=True)
-            self._bounds = np.append(chunk_starts, count)
-
-    def _within_cycle(self, key: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        runs, within_run = np.divmod(offsets, self._run_length)
-        full_runs = self.period // self._run_length
-        if (in_full_run := runs < full_runs).any():
-            runs[in_full_run] = permute(runs[in_full_run], full_runs, key)
-        slots = runs * self._run_length + within_run
-        # Rotate the chunk-sorted order, and the order within each chunk, by random offsets, so
-        # that runs group different samples in each epoch.
-        rotation = random.below(random.fold(key, -1), self.period)
-        if self._sorted is None:
-            return (slots + rotation) % self.period
-        slots = (slots + rotation - rotation % self._run_length) % self.period
-        chunk = self._bounds.searchsorted(slots, "right") - 1
-        start = self._bounds[chunk]
-        size = self._bounds[chunk + 1] - start
-        chunk_rotation = random.below(random.fold(key, -2 - chunk), size)
-        return self._sorted[start + (slots - start + chunk_rotation) % size]
-
-    def source_keys(self, seed: np.ndarray, positions: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        run_starts = positions - positions % self.period % self._run_length
-        run_keys = random.fold(random.fold(seed, -1), run_starts)
-        return random.leading(run_keys) | (keys ^ random.leading(keys))
-
-
 class GroupedOrder(EpochOrder):
     """Each sample once, in batches of one group. Every step has all its positions, full or not."""
 
@@ -121,10 +84,16 @@ class GroupedOrder(EpochOrder):
         self._used = np.minimum(self._counts, self._steps * size)
         super().__init__(int(self._steps.sum()) * size, shuffle)
 
+    def _shuffle_steps(self, key: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return permute(steps, self.period // self.global_batch_size, key)
+
+    def _shuffle_slots(self, key: np.ndarray, group: int, slots: np.ndarray) -> np.ndarray:
+        return permute(slots, int(self._counts[group]), key)
+
     def _batches(self, key: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each step's group, and its start and size among that group's shuffled samples."""
         if self.shuffle:
-            steps = permute(steps, self.period // self.global_batch_size, key)
+            steps = self._shuffle_steps(key, steps)
         group = self._first_step.searchsorted(steps, "right") - 1
         number = steps - self._first_step[group]
         start = self._batch_start(group, number)
@@ -138,19 +107,22 @@ class GroupedOrder(EpochOrder):
         evened = (number == self._steps[group] - 1) & (number > 0) & (2 * (used - start) < size)
         return np.where(evened, (start - size + used + 1) // 2, np.minimum(start, used))
 
-    def _within_cycle(self, key: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def _slots(self, key: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each position's group, and its place among that group's shuffled samples."""
         steps, within_step = np.divmod(offsets, self.global_batch_size)
         groups, start, size = self._batches(key, steps)
-        slots = start + within_step % size
+        return groups, start + within_step % size
+
+    def _within_cycle(self, key: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        groups, slots = self._slots(key, offsets)
         if self.shuffle:
-            for group, rows in _by_label(groups):
-                group_key = random.fold(key, -1 - group)
-                slots[rows] = permute(slots[rows], int(self._counts[group]), group_key)
+            for group, rows in by_label(groups):
+                slots[rows] = self._shuffle_slots(random.fold(key, -1 - group), group, slots[rows])
         return self._sorted[self._starts[groups] + slots]
 
     def step_sizes(self, seed: np.ndarray, steps: np.ndarray) -> np.ndarray:
         sizes = np.empty_like(steps)
-        for key, rows, offsets in _by_cycle(seed, steps, self.period // self.global_batch_size):
+        for key, rows, offsets in by_cycle(seed, steps, self.period // self.global_batch_size):
             sizes[rows] = self._batches(key, offsets)[2]
         return sizes
 
@@ -162,16 +134,24 @@ class WeightedOrder(EpochOrder):
     """Draws by weight, with replacement: a group, then a class of it, then a sample of that.
 
     A *stratum* is one class within one group. `size` is the global batch size, if there are groups.
+    `order` lists the samples so that neighbours come together.
     """
 
     def __init__(
-        self, weights: np.ndarray, classes: Any, groups: Any, mix: float, size: int | None
+        self,
+        weights: np.ndarray,
+        classes: Any,
+        groups: Any,
+        mix: float,
+        size: int | None,
+        order: np.ndarray | None = None,
     ) -> None:
         whole_steps = -(-len(weights) // size) * size if size else len(weights)
         super().__init__(whole_steps, shuffle=True)
         self.global_batch_size = size
         self._mix = mix
-        by_stratum = np.lexsort((classes, groups))
+        order = np.arange(len(weights)) if order is None else order
+        by_stratum = order[np.lexsort((classes[order], groups[order]))]
         self._sorted = by_stratum[weights[by_stratum] > 0]
         self._totals = np.append(0, np.cumsum(weights[self._sorted]))
         new_group = np.append(True, np.diff(groups[self._sorted]) != 0)
@@ -182,11 +162,17 @@ class WeightedOrder(EpochOrder):
 
     def indices(self, seed: np.ndarray, positions: np.ndarray) -> np.ndarray:
         key = random.fold(seed, -2)
-        strata = self._draw_strata(key, positions, self._draw_groups(key, positions))
+        firsts, ages = self._runs(positions)
+        strata = self._draw_strata(key, firsts, self._draw_groups(key, firsts))
         start, stop = self._strata[strata], self._strata[strata + 1]
-        fraction = random.fraction(random.fold(random.fold(key, 3), positions))
+        fraction = random.fraction(random.fold(random.fold(key, 3), firsts))
+        fraction = (fraction + ages / (stop - start)) % 1
         drawn = self._totals[start] + fraction * (self._totals[stop] - self._totals[start])
         return self._sorted[(self._totals.searchsorted(drawn, "right") - 1).clip(start, stop - 1)]
+
+    def _runs(self, positions: np.ndarray) -> tuple[np.ndarray, Any]:
+        """The first position of each one's run, and how many came before it. Here each is alone."""
+        return positions, 0
 
     def _draw_groups(self, key: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """One group for each step, and other groups for the fraction `mix` of its positions."""
@@ -212,7 +198,7 @@ class WeightedOrder(EpochOrder):
         strata = np.empty_like(positions)
         # With groups, the rounds restart at each step, so that its batch is balanced.
         slots = positions % self.global_batch_size if self.global_batch_size else positions
-        for group, rows in _by_label(groups):
+        for group, rows in by_label(groups):
             first, stop = self._first_stratum[group : group + 2]
             within_round = slots[rows] % (stop - first)
             round_starts, rounds = np.unique(positions[rows] - within_round, return_inverse=True)

@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from gpuload.common.fingerprint import digest
 from gpuload.common.options import as_names, check_fraction, check_int, check_weights
-from gpuload.sampling.orders import EpochOrder, GroupedOrder, LocalShuffle, WeightedOrder
+from gpuload.sampling.local import OPEN_STEPS, Lanes, LocalDraws, LocalGroups, LocalShuffle
+from gpuload.sampling.orders import EpochOrder, GroupedOrder, WeightedOrder
 from gpuload.tables.column import Column, joint_groups
 from gpuload.tables.converting import convert
 
@@ -56,20 +57,30 @@ class Rule:
         arrays = {"weights": rounded, "balance": classes, "group": groups}
         described: dict[str, Any] = {n: digest(v) for n, v in arrays.items() if v is not None}
         described |= {n: getattr(self, n) for n in ("mix", "steps", "local") if getattr(self, n)}
+        lanes = Lanes(self.local, global_batch_size, OPEN_STEPS) if self.local else None
+        chunk_ids = source._chunk_ids() if lanes else None
         if weights is not None or classes is not None or self.mix:
             all_alike = np.zeros(count, np.int8)
-            return WeightedOrder(
+            draws = (
                 np.ones(count) if weights is None else weights,
                 all_alike if classes is None else classes,
                 all_alike if groups is None else groups,
                 self.mix,
                 None if groups is None else global_batch_size,
-            ), described
+            )
+            if lanes:
+                order = LocalDraws(
+                    *draws, lanes=lanes, chunk_ids=chunk_ids, restarts=not self.steps
+                )
+                return order, described
+            return WeightedOrder(*draws), described
         if groups is not None:
             described["drop_last"] = drop_last
+            if lanes:
+                return LocalGroups(groups, drop_last, lanes, chunk_ids), described
             return GroupedOrder(groups, global_batch_size, shuffle, drop_last), described
-        if self.local is not None:
-            return LocalShuffle(count, self.local, source._chunk_ids()), described
+        if lanes:
+            return LocalShuffle(count, lanes, chunk_ids), described
         return EpochOrder(count, shuffle), described
 
 
@@ -134,13 +145,11 @@ def sampler(
             steps.
         mix: With `group`, the fraction of each batch that comes from the other groups.
         steps: The batches in an epoch. The next epoch goes on where this one stopped.
-        local: Shuffle in runs of this many samples that share a chunk, so that it is decoded once
-            for them all. `loader.explain()` tells how much that saves.
+        local: Shuffle in runs of this many samples that share a chunk, each in another batch. The
+            loader decodes the chunk once for them all, and holds it within its `memory`.
     """
     if mix and group is None:
         raise ValueError("mix needs group=")
-    if local is not None and any(each is not None for each in (weights, balance, group)):
-        raise ValueError("local chooses a batch's samples by chunk, so it goes only with steps=")
     steps = None if steps is None else check_int("steps", steps)
     local = None if local is None else check_int("local", local)
     return Rule(weights, balance, group, check_fraction("mix", mix), steps, local)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from gpuload.sampling.batching import Cursor, RankOrder
+from gpuload.sampling.local import LocalOrder
 
 STATE_VERSION = 1
 _REQUIRED = ("version", "length", "shuffle", "seed", "epoch", "position")
@@ -61,7 +62,20 @@ class Sampler:
 
     def state_dict(self) -> dict[str, Any]:
         position = {"seed": self.order.seed, **self.received._asdict()}
-        return {"version": STATE_VERSION, **position, **json.loads(self._fixed)}
+        state = {"version": STATE_VERSION, **position, **json.loads(self._fixed)}
+        if open_runs := self.open_runs(self.received.epoch):
+            state["sampler"]["open_runs"] = open_runs
+        return state
+
+    def open_runs(self, epoch: int) -> int | None:
+        order = self.order.order_in(epoch)
+        return order.lanes.count if isinstance(order, LocalOrder) else None
+
+    def keep_open_runs(self, epoch: int, count: int | None) -> None:
+        """Finish an epoch in the order that it began in. A state that has no count had one run."""
+        if isinstance(order := self.order.global_order, LocalOrder):
+            begun = order.with_open_runs(1 if count is None else operator.index(count))
+            self.order = dataclasses.replace(self.order, resumed=(epoch, begun))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         self._check_compatible(state, strict)
@@ -71,7 +85,9 @@ class Sampler:
             raise ValueError(
                 f"the state's {cursor} is not a step within {self.order.length} samples"
             )
-        self.order = dataclasses.replace(self.order, seed=operator.index(state["seed"]))
+        seed = operator.index(state["seed"])
+        self.keep_open_runs(cursor.epoch, (state.get("sampler") or {}).get("open_runs"))
+        self.order = dataclasses.replace(self.order, seed=seed)
         self.received = self.upcoming = cursor
 
     def _check_compatible(self, state: Mapping[str, Any], strict: bool) -> None:
@@ -85,6 +101,8 @@ class Sampler:
         if absent := [name for name in _REQUIRED if name not in state]:
             raise ValueError(f"this is not a loader's state: it lacks {absent}")
         own = json.loads(self._fixed)
+        if isinstance(rule := state.get("sampler"), Mapping):
+            state = {**state, "sampler": {n: v for n, v in rule.items() if n != "open_runs"}}
         for name in ("length", "shuffle", "sampler"):
             if state.get(name) != own.get(name):
                 raise ValueError(

@@ -15,8 +15,9 @@ from gpuload.reading.cuda import tables
 from gpuload.reading.cuda.arena import Arena, Key, Lease
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.cuda.executor import Execution
-from gpuload.reading.plan.pieces import ChunkedWindows, Pieces
-from gpuload.reading.plan.planner import Copies, Plan, plan_pieces
+from gpuload.reading.plan.boxes import plan_boxes, whole_chunks
+from gpuload.reading.plan.pieces import ChunkedWindows
+from gpuload.reading.plan.planner import Copies, Plan
 
 _FILL_BYTES = 256 << 20  # decoded at a time, which bounds the pinned memory of the host route
 
@@ -29,7 +30,8 @@ def hold(
     assert arena is not None
     stored = locations.file >= 0
     chunks = stored.nonzero()[0][locations.files.settled[locations.file[stored]]]
-    sizes = _chunk_windows(chunked)[1][chunks].prod(axis=1) * like.dtype.itemsize
+    boxes = whole_chunks(chunked)
+    sizes = boxes.extent[chunks].prod(axis=1) * like.dtype.itemsize
     with arena.lock:
         memory = arena.attach(engine.gpu, engine.decode_stream)
         keys = _keys(arena, chunked, chunks)
@@ -51,60 +53,25 @@ def hold(
         for rows in map(entering.__getitem__, map(slice, bounds, bounds[1:])):
             target = memory[offsets[rows[0]] :][: sizes[rows].sum()].view(like.torch_dtype)
             with engine.gpu.use(engine.decode_stream):
-                run(_whole_chunks(chunked, chunks[rows]), target)
+                run(plan_boxes(chunked, boxes, chunks[rows]), target)
             arena.put([keys[row] for row in rows.tolist()], offsets[rows], sizes[rows])
         by_chunk = np.full(len(stored), -1)
         by_chunk[chunks] = offsets
         return Lease(arena, arena.generation, by_chunk)
 
 
-def crop(engine: Engine, budget: int, chunked: ChunkedWindows, lease: Lease, out: Tensor) -> None:
-    """Write the pieces whose chunks are held. The current stream may then use `out`."""
-    pieces = chunked.pieces[lease.offsets[chunked.pieces.chunk] >= 0]
-    if not len(pieces):
-        return
-    corner, extent = _chunk_windows(chunked)
-    stride = (c_strides(extent) * out.element_size())[pieces.chunk]
-    source = lease.offsets[pieces.chunk] + np.vecdot(pieces.origin - corner[pieces.chunk], stride)
-    copies = Copies(
-        span=pieces.chunk,
-        source=source,
-        source_stride=stride * (pieces.repeat == 1),
-        extent=pieces.extent * pieces.repeat,
-        target=pieces.target,
-        stride=pieces.stride,
-    )
-    with Execution(engine, budget, engine.gpu.record()) as execution:
-        execution.copy(tables.copy_table(copies), lease.memory, out)
+def crop(
+    engine: Engine, budget: int, copies: Copies, memory: Callable[[], Tensor], out: Tensor
+) -> None:
+    """Run copies out of decoded chunks in `memory()`. The current stream may then use `out`."""
+    if len(copies):
+        with Execution(engine, budget, engine.gpu.record()) as execution:
+            execution.copy(tables.copy_table(copies), memory, out)
 
 
 def can_hold(dtype: torch.dtype) -> bool:
     """The kernel that crops moves at most eight bytes at a time."""
     return dtype.itemsize <= 8
-
-
-def _whole_chunks(chunked: ChunkedWindows, chunks: np.ndarray) -> Plan:
-    """A plan that reads these chunks, and lays them end to end."""
-    corner, extent = (each[chunks] for each in _chunk_windows(chunked))
-    pieces = Pieces(
-        array=chunked.chunk_array[chunks],
-        origin=corner,
-        extent=extent,
-        target=starts(extent.prod(axis=1)),
-        stride=c_strides(extent),
-        repeat=np.ones_like(extent),
-        chunk=chunks,
-    )
-    others = np.ones(len(chunked.chunk_array), bool)
-    others[chunks] = False
-    return plan_pieces(chunked._replace(pieces=pieces, padding=chunked.padding[:0]), skipped=others)
-
-
-def _chunk_windows(chunked: ChunkedWindows) -> tuple[np.ndarray, np.ndarray]:
-    """Each chunk's corner, and its extent within its array."""
-    shape = chunked.info.chunk_shape[chunked.chunk_array]
-    corner = chunked.chunk_index * shape
-    return corner, np.minimum(shape, chunked.info.shape[chunked.chunk_array] - corner)
 
 
 def _keys(arena: Arena, chunked: ChunkedWindows, chunks: np.ndarray) -> list[Key]:

@@ -38,7 +38,7 @@ def split_windows(
     """If `sparing`, looking for a remote chunk does not download it as well."""
     info = array_info(arrays, windows.origin.shape[1])
     inner, padding = confine(arrays, info.shape, windows, pad)
-    window, index = _touched_chunks(inner, info)
+    window, index = touched_chunks(inner, info)
     array_id = inner.array[window]
 
     # Sort by array, by file, and by the chunk's slot within its shard.
@@ -88,7 +88,7 @@ def split_windows(
     )
 
 
-def _touched_chunks(inner: InnerWindows, info: ArrayInfo) -> tuple[np.ndarray, np.ndarray]:
+def touched_chunks(inner: InnerWindows, info: ArrayInfo) -> tuple[np.ndarray, np.ndarray]:
     """A row for each chunk under each window: the window, and the chunk's index in the grid."""
     shape = info.chunk_shape.take(inner.array, 0)
     first = inner.origin // shape

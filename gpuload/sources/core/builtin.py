@@ -61,6 +61,7 @@ class BuiltinSource(Source):
     # These describe the source itself. `tree.walk` reaches its members.
     _reads_storage = False  # it pays to load several batches at once
     _runs_user_code = False
+    _places_by_user_code = False  # `_patches_to_read` may run it too
     _reads_only_patches = False  # all that can change in a sample is in `_patches_to_read`
     _at_spacing = False  # it gives the entry `stored_origin`
     _shares_data = False  # a sample reads other samples' data

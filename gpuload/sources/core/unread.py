@@ -22,6 +22,7 @@ from gpuload.reading.plan.pieces import split_windows
 from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.reader import Reader
+from gpuload.reading.stays import Read
 from gpuload.sources.core.resample import Grids, resample
 from gpuload.storage.location import LocalPath
 
@@ -190,11 +191,16 @@ def _read_stored(
     return [results[number] for number in range(len(entries))]
 
 
+def reads_of(entries: Sequence[UnreadPatches]) -> list[Read]:
+    """What the reader would be asked for, with one read for each stored dtype."""
+    stored = [each for entry in entries for _, each in entry.as_stored()]
+    groups = _plan_groups(stored, [0] * len(stored))
+    return [_to_windows([stored[i] for i in group]) for group in groups]
+
+
 def cost_of(entries: Sequence[UnreadPatches]) -> ReadCost:
     """Plan the reading of these patches, but do not run the plans."""
-    stored = [each for entry in entries for _, each in entry.as_stored()]
-    groups = [[stored[i] for i in group] for group in _plan_groups(stored, [0] * len(stored))]
-    decoded = sum(make_plan(*_to_windows(group)).decoded_nbytes() for group in groups)
+    decoded = sum(make_plan(*read).decoded_nbytes() for read in reads_of(entries))
     return ReadCost(decoded, sum(entry.numel * entry.dtype.itemsize for entry in entries))
 
 

@@ -51,6 +51,10 @@ class RandomPlaces(Places):
     def details(self) -> Details:
         return {} if self.mask is None else {"masks": self.mask.images.describe}
 
+    @property
+    def runs_user_code(self) -> bool:
+        return self.mask is not None and self.mask.runs_user_code
+
     def refresh(self) -> None:
         if self.mask is not None:
             self.mask.refresh()

@@ -55,6 +55,10 @@ class ForegroundMask:
     def images(self) -> Images:
         return self._images
 
+    @property
+    def runs_user_code(self) -> bool:
+        return self._test is not None or self._images[0].array.runs_user_code
+
     def image(self, number: int) -> Image:
         if number not in self._placed:
             mask = self._images[self._partners[number]]

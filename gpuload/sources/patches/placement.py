@@ -74,6 +74,11 @@ class Places:
         """Its own table, if it has one."""
         return None
 
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether `corners` may."""
+        return False
+
     def refresh(self) -> None:
         """As a source's `_refresh`."""
 

@@ -46,6 +46,7 @@ class Patches(BuiltinSource):
         self._of_images = _table_entries(aligned, places)
         self._aligned = aligned
         self._places = places
+        self._places_by_user_code = places.runs_user_code
         self._collections = aligned.fields
         self._size = aligned.size
         self._pads = pads
