@@ -141,7 +141,7 @@ class HeldChunks:
         return Boxes(low, high - low), foreseen.nonzero()[0]
 
     def _entering(self, chunks: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Those to hold that are not held yet. The ones that save most for their size come first."""
+        """Those to hold that are not held yet. Those that save most for their size come first."""
         table = self._stays.table
         chunks = chunks[(table.place[rows[chunks]] == 0) & table.worth_holding(rows[chunks])]
         chunks = chunks[rows[chunks].argsort()]

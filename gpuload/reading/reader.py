@@ -15,7 +15,7 @@ from gpuload.reading import routes
 from gpuload.reading.cache import Cache, stream_cache
 from gpuload.reading.cuda import caching, executor
 from gpuload.reading.held import HeldChunks
-from gpuload.reading.host.crop import crop
+from gpuload.reading.host.executor import crop
 from gpuload.reading.plan.boxes import Boxes, crops, plan_boxes, whole_chunks
 from gpuload.reading.plan.chunks import ChunkKind
 from gpuload.reading.plan.pieces import ChunkedWindows, split_windows

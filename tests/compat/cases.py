@@ -364,7 +364,20 @@ def loader(source, batch_size=4, **options):
 
 def two_epochs(made):
     with made:
-        return {"epochs": [list(made), list(made)], "state": made.state_dict()}
+        return {"epochs": [list(resumed_as_released(made)) for _ in range(2)], "state": state(made)}
+
+
+def state(made):
+    """As the releases wrote it. They had one open run with `local=`."""
+    found = made.state_dict()
+    found.get("sampler", {}).pop("open_runs", None)
+    return found
+
+
+def resumed_as_released(made):
+    if "local" in state(made).get("sampler", {}):
+        made.load_state_dict(state(made))
+    return made
 
 
 def use_source(source):
@@ -577,7 +590,7 @@ def augmented(**options):
 
 def use_loader(made):
     repr(made)
-    found = {"before": made.state_dict(), "length": len(made)} | two_epochs(made)
+    found = {"before": state(made), "length": len(made)} | two_epochs(made)
     return found | {"report": use_report(made.explain())}
 
 

@@ -212,7 +212,8 @@ def test_explain_counts_what_happened(tmp_path):
     [
         ({"waited_seconds": 60.1, "compile_seconds": 60, "loop_seconds": 70}, "step", "keeps up"),
         ({"transform_seconds": 4}, "transform", "T.compile"),
-        ({"read_seconds": 8}, "loading", "local=8.*GPU, which is not used since why.*cache="),
+        ({"read_seconds": 8}, "loading", "GPU, which is not used since why.*cache="),
+        ({"read_seconds": 8, "local_gain": 7}, "loading", r"local=64\) to decode 7.0 times less"),
         ({"plan_seconds": 8}, "loading", "batch_size"),
         ({"user_code": True}, "loading", "threads="),
     ],

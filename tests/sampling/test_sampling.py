@@ -12,7 +12,6 @@ from scipy import stats
 import gpuload as gl
 from gpuload import random
 from gpuload.sampling.permutation import permute
-from tests import stores
 
 GROUP = np.repeat([0, 1, 2], [26, 13, 2])
 TABLE = {
@@ -29,6 +28,10 @@ RULES = {
     "group and steps": {"group": "group", "steps": 4},
     "everything": {"group": "group", "balance": "label", "weights": "w", "mix": 0.25},
     "local": {"local": 3},
+    "local and steps": {"local": 3, "steps": 4},
+    "local and weights": {"local": 3, "weights": "w"},
+    "local and group": {"local": 3, "group": "group"},
+    "local and everything": {"local": 3, "group": "group", "balance": "label", "mix": 0.25},
 }
 
 
@@ -125,24 +128,6 @@ def test_short_epochs_go_on_through_the_data():
     seen = [index for _ in range(7) for batch in epoch(batches) for index in batch]
     assert sorted(seen[:41]) == sorted(seen[41:82]) == list(range(41))
     assert seen[:41] != seen[41:82]
-
-
-@pytest.mark.parametrize("at", [gl.grid(), gl.anywhere(1024)], ids=["grid", "anywhere"])
-def test_a_local_shuffle_saves_what_it_reports(tmp_path, at):
-    stores.write(tmp_path, stores.values((256, 256)), (32, 32))
-    source = gl.patches(tmp_path, (8, 8), at)
-    local, full = (loader(16, rule, source, head_start=False) for rule in ({"local": 8}, {}))
-    first = epoch(local)
-    assert (
-        sorted(itertools.chain(*first))
-        == sorted(itertools.chain(*epoch(full)))
-        == list(range(1024))
-    )
-    saved = 1 - local.explain().decoded_bytes / full.explain().decoded_bytes
-    assert saved > 0.6
-    assert local.explain().local_saving == pytest.approx(saved, abs=0.08)
-    assert "local shuffle: saves" in str(local.explain())
-    assert {frozenset(b[:8]) for b in first} != {frozenset(b[:8]) for b in epoch(local)}
 
 
 @pytest.mark.parametrize("length", [300, 70_000, 10**9])

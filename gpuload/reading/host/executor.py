@@ -44,6 +44,16 @@ def execute(plan: Plan, out: np.ndarray) -> None:
             warn_of_c_failure(plan.arrays[0].name)
 
 
+def crop(copies: Copies, memory: np.ndarray, out: np.ndarray) -> None:
+    """Run copies out of decoded chunks. Each one's `source` is a byte of `memory`."""
+    if not len(copies) or (library.load() and _copying(copies, memory, _output(copies, out)).run()):
+        return
+    for copy in map(copies.__getitem__, range(len(copies))):
+        part = np.ndarray(copy.extent, out.dtype, memory, int(copy.source), copy.source_stride)
+        target, stride = int(copy.target) * out.itemsize, copy.stride * out.itemsize
+        np.ndarray(copy.extent, out.dtype, out, target, stride)[...] = part
+
+
 def _needs_libtiff(plan: Plan) -> bool:
     return any(array.layout and array.layout.codec in TIFF_CODECS for array in plan.arrays)
 
@@ -56,11 +66,15 @@ def _core_for(plan: Plan) -> library.NativeLibrary | None:
     return None if (chunks.snappy | too_long).any() else library.load()
 
 
-def _jobs(core: library.NativeLibrary, plan: Plan, out: np.ndarray) -> list[Job]:
+def _output(copies: Copies, out: np.ndarray) -> Struct:
     if not (out.flags.c_contiguous and out.flags.writeable):
         raise ValueError("the output must be contiguous and writeable")
-    ndim = plan.copies.extent.shape[1]
-    output = Struct("Output", memory=out, nbytes=out.nbytes, itemsize=out.itemsize, ndim=ndim)
+    ndim = copies.extent.shape[1]
+    return Struct("Output", memory=out, nbytes=out.nbytes, itemsize=out.itemsize, ndim=ndim)
+
+
+def _jobs(core: library.NativeLibrary, plan: Plan, out: np.ndarray) -> list[Job]:
+    output = _output(plan.copies, out)
     jobs = [_decoding(core, plan, output)] if len(plan.spans) else []
     return [*jobs, _filling(plan.fills, output)] if len(plan.fills) else jobs
 
@@ -92,5 +106,10 @@ def _filling(fills: Fills, output: Struct) -> Job:
     source = rows * fills.value.itemsize
     no_stride = np.zeros_like(fills.stride)
     copies = Copies(rows, source, no_stride, fills.extent, fills.target, fills.stride)
-    fill = Struct("Fill", copies=Struct.of("Copies", copies), out=output, values=fills.value)
-    return Job("run_fill", fill, len(fills), urgent=False)
+    return _copying(copies, fills.value, output)
+
+
+def _copying(copies: Copies, values: np.ndarray, output: Struct) -> Job:
+    table = Struct.of("Copies", copies)
+    fill = Struct("Fill", copies=table, out=output, values=values, nbytes=values.nbytes)
+    return Job("run_fill", fill, len(copies), urgent=False)

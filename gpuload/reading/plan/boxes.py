@@ -1,4 +1,4 @@
-"""Plans for chunks that are kept decoded: one to read a box of each, and copies to crop from them."""
+"""For chunks that are kept decoded: a plan that reads a box of each, and copies that crop them."""
 
 from typing import NamedTuple
 

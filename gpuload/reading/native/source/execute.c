@@ -14,11 +14,11 @@ struct Read {
     const i64 *block_position, *block_stored_nbytes;
 };
 
-// A fill is a copy from one value.
-struct Fill { const struct Copies *copies; const struct Output *out; const u8 *values; };
+// Copies from bytes that need no decoding: fill values, or chunks that are held.
+struct Fill { const struct Copies *copies; const struct Output *out; const u8 *values; i64 nbytes; };
 
 bool run_fill(const struct Fill *fill, i64 copy, struct Scratch *scratch) {
-    const struct Decoded values = {fill->values, fill->copies->count * fill->out->itemsize};
+    const struct Decoded values = {fill->values, fill->nbytes};
     return run_copy(fill->copies, copy, values, fill->out, 0, scratch);
 }
 
