@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gpuload import random
-from gpuload.common.segments import starts
+from gpuload.common.segments import round_up, starts
 from gpuload.sampling.orders import (
     EpochOrder,
     GroupedOrder,
@@ -165,7 +165,10 @@ class LocalDraws(LocalOrder, WeightedOrder):
 
     def _runs(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         run_length, batch_size, steps = self.lanes
-        offsets = positions % self.period if self._restarts else positions
+        offsets = positions
+        if self._restarts:  # each epoch starts with a whole step, so that its batches are balanced
+            epochs, offsets = np.divmod(positions, self.period)
+            positions = epochs * round_up(self.period, batch_size) + offsets
         turn, lane = np.divmod(offsets, self.lanes.count)
         if len(self._strata) > 2:  # a batch keeps its group and its balance, so it opens as one
             phases = lane // batch_size * run_length // steps

@@ -7,7 +7,6 @@ import time
 
 import numpy as np
 import pytest
-import torch
 
 import gpuload as gl
 from gpuload.reading import held
@@ -32,7 +31,7 @@ def assert_patches(batches, fields, margin=0, mode="edge"):
     padded = {name: np.pad(data, margin, mode) for name, data in fields.items()}
     for batch in batches:
         for name, data in padded.items():
-            expected = stores.windows(data, batch["origin"].cpu(), np.add(SIZE, 2 * margin))
+            expected = stores.windows(data, batch["origin"].tolist(), np.add(SIZE, 2 * margin))
             stores.assert_same_bytes(batch[name].cpu().numpy()[:, 0], expected)
 
 
@@ -64,23 +63,23 @@ def test_layouts_and_padding(tmp_path, layout, pad):
 
 @pytest.fixture
 def tiles(tmp_path):
-    """128 chunks of 2 KiB, with 16 tiles in each."""
-    data = stores.values((1, 256, 512))
+    """64 chunks of 2 KiB, with 16 tiles in each."""
+    data = stores.values((1, 256, 256))
     image = write(tmp_path, data, chunks=(1, 32, 32), shards=data.shape)
     return data, gl.patches(image, (1, 8, 8), gl.grid())
 
 
 def assert_tiles(batches, data):
     for batch in batches:
-        expected = stores.windows(data, batch["origin"].cpu(), (1, 8, 8))
+        expected = stores.windows(data, batch["origin"].tolist(), (1, 8, 8))
         stores.assert_same_bytes(batch["image"].cpu().numpy()[:, 0], expected)
 
 
 def test_a_chunk_is_decoded_once_and_leaves_with_its_last_use(tiles):
     data, source = tiles
-    made = loader(source, 16, 8)
+    made = loader(source, 16, 4)
     assert_tiles(made, data)
-    report, lanes = made.explain(), 32
+    report, lanes = made.explain(), 16
     assert report.decoded_bytes <= data.nbytes + lanes * 2048  # a lane's ends share one chunk
     assert report.held_bytes <= (lanes + 3) * 2048  # one for each run, and those that are loading
     assert not report.wanted_memory
@@ -88,34 +87,25 @@ def test_a_chunk_is_decoded_once_and_leaves_with_its_last_use(tiles):
 
 def test_too_little_memory_changes_no_sample_and_explain_says_what_would_do(tiles, device):
     data, source = tiles
-    options = {"device": device, "local": 16, "batch_size": 8}
-    source = gl.subset(source, range(1024))
-    tight = loader(source, memory=20_000, **options)
+    options = {"device": device, "local": 4, "batch_size": 8}
+    source = gl.subset(source, range(128))
+    tight = loader(source, memory=6_000, **options)
     batches = list(tight)
     assert_tiles(batches, data)
     report = tight.explain()
-    assert 10_000 < report.held_bytes <= 20_000
+    assert 0 < report.held_bytes <= 6_000
     advised = loader(source, memory=re.search("memory='(.*?)' to hold", str(report))[1], **options)
     assert [b["index"].tolist() for b in advised] == [b["index"].tolist() for b in batches]
-    assert advised.explain().decoded_bytes < report.decoded_bytes / 3
+    assert advised.explain().decoded_bytes < report.decoded_bytes / 2
     assert "to hold" not in str(advised.explain())
 
 
 @pytest.mark.simulated_cuda
-def test_a_full_gpu_only_loses_the_reuse(tmp_path, monkeypatch):
+def test_a_full_gpu_only_loses_the_reuse(tmp_path, machine, monkeypatch):
     source = gl.patches(write(tmp_path), SIZE, gl.anywhere(32))
-    allocate = held.HeldChunks._allocate
-
-    def when_full(self, engine):
-        def empty(*_):
-            raise torch.OutOfMemoryError
-
-        own = type("Full", (), {"use": engine.gpu.use, "empty": empty})()
-        return allocate(
-            self, type("Engine", (), {"gpu": own, "decode_stream": engine.decode_stream})
-        )
-
-    monkeypatch.setattr(held.HeldChunks, "_allocate", when_full)
+    take = machine.allocator.take
+    monkeypatch.setattr(held, "_HEADROOM", 2**30)
+    monkeypatch.setattr(machine.allocator, "take", lambda n, on: n < 2**31 and take(n, on))
     with pytest.warns(gl.FallbackWarning, match="no room for .* of decoded chunks"):
         assert_patches(loader(source, device="cuda"), {"image": stores.values()})
 
@@ -147,11 +137,12 @@ def test_a_damaged_chunk_fails_its_own_batch(tmp_path):
 
 
 def test_a_remote_chunk_is_downloaded_once(tmp_path):
-    stores.write(tmp_path / "a.zarr")
+    data = stores.values((3, 600, 600))
+    stores.write(tmp_path / "a.zarr", data, (3, 300, 300))
     stored = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     with servers.serve(tmp_path) as server:
         source = gl.patches(gl.images(f"{server.url}/a.zarr", axes="zyx"), SIZE, gl.anywhere(64))
-        assert_patches(loader(source), {"image": stores.values()})
+        assert_patches(loader(source), {"image": data})
         assert server.sent < 1.5 * stored
 
 

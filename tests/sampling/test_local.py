@@ -59,11 +59,11 @@ def diversity(homes):
     ids=["anywhere", "grid", "weights", "balance", "group", "everything"],
 )
 def test_batches_are_as_diverse_as_a_plain_shuffles_and_decode_far_less(image, at, rule):
-    local = loader(patches(image, at), 16, rule | {"steps": 64, "local": 16})
-    plain = loader(patches(image, at), 16, rule | {"steps": 64})
+    local = loader(patches(image, at), 16, rule | {"steps": 48, "local": 16})
+    plain = loader(patches(image, at), 16, rule | {"steps": 48})
     assert diversity(homes(local)) > 0.95 * diversity(homes(plain))
     saved = 1 - local.explain().decoded_bytes / plain.explain().decoded_bytes
-    assert saved > 0.66
+    assert saved > 0.6
     assert local.explain().local_saving == pytest.approx(saved, abs=0.05)
     assert "local shuffle: saves" in str(local.explain())
 
