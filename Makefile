@@ -9,6 +9,11 @@ COMPILER_TESTS := $(wildcard tests/transforms/test_compile*.py) \
 BOUNDS := .venv/bounds
 READING_TESTS := $(addprefix tests/,formats storage tables reading)
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+PYTEST := -m pytest --numprocesses=2 --dist=worksteal
+# Tests start many processes, and each would compile every module again.
+unexport PYTHONDONTWRITEBYTECODE
+# A waiting thread of one test process would otherwise spin on the other's core.
+test test-oldest test-bounds: export OMP_WAIT_POLICY := passive
 
 .PHONY: demo test test-oldest test-bounds lint bench
 
@@ -16,18 +21,15 @@ demo: .venv/cuda
 	$(BIN)/python examples/segment.py $(DATA)
 
 test: .venv/cuda
-	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 # The tests that depend on torch's compiler, on the oldest torch that pyproject.toml allows.
-# That torch is installed without bytecode, so Python must be allowed to write it.
 test-oldest: $(OLDEST)/ready
-	PYTHONDONTWRITEBYTECODE= $(OLDEST)/bin/python -m pytest --numprocesses=2 --dist=worksteal \
-		$(COMPILER_TESTS) $(ARGS)
+	$(OLDEST)/bin/python $(PYTEST) $(COMPILER_TESTS) $(ARGS)
 
 # The reading tests, with every dependency at its lower bound.
 test-bounds: $(BOUNDS)/ready
-	$(BOUNDS)/bin/python -m pytest --numprocesses=2 --dist=worksteal -m "not simulated_cuda" \
-		$(READING_TESTS) $(ARGS)
+	$(BOUNDS)/bin/python $(PYTEST) -m "not simulated_cuda" $(READING_TESTS) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """The examples and the manual's code give the right results, and the manual's links resolve.
 
-Inductor is slow, so only the README's programs use it. That test is in `test_api.py`.
+Inductor is slow, so only the tutorial and the README's programs (in `test_api.py`) use it.
 """
 
 import ast
@@ -147,10 +147,9 @@ def test_every_panel_of_the_gallery_shows_a_change(run_script, tmp_path):
     assert len(pictures) == len(panels) == 28
 
 
+@pytest.mark.inductor
 def test_the_tutorial_finds_the_nuclei_in_a_real_kernel(tmp_path):
     notebook = nbformat.read(DOCS / "tutorial.ipynb", 4)
-    eager = "import gpuload.transforms; gpuload.transforms.compile = lambda transform: transform"
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(eager))
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=500)
 
     for cell in notebook.cells:

@@ -1,11 +1,6 @@
 """Pictures, printing, and the tutorial in a real kernel."""
 
-import base64
-from pathlib import Path
-
 import matplotlib.pyplot as plt
-import nbclient
-import nbformat
 import numpy as np
 import pytest
 import torch
@@ -92,20 +87,6 @@ def test_twenty_pipelines_with_other_numbers_share_one_graph(source):
         loader.peek()
         compilations += loader.explain().compilations
     assert compilations == 1
-
-
-@pytest.mark.inductor
-def test_the_tutorial_runs_in_a_kernel(tmp_path):
-    notebook = nbformat.read(Path(__file__).parents[2] / "docs/tutorial.ipynb", 4)
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=500)
-    for number, cell in enumerate(notebook.cells):
-        outputs = cell.get("outputs", [])
-        pictures = [
-            each.data["image/png"] for each in outputs if "image/png" in each.get("data", {})
-        ]
-        assert len(pictures) == (cell.source.count("gl.show(") if cell.cell_type == "code" else 0)
-        for picture in pictures:
-            assert (tmp_path / f"{number}.png").write_bytes(base64.b64decode(picture)) > 20_000
 
 
 def test_standardized_colours_with_no_dark_pixel_are_not_drawn_black():
