@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from gpuload.storage.files import File
 STREAM_CODECS = {1: Codec.RAW, 8: Codec.ZLIB, 32946: Codec.ZLIB, 50000: Codec.ZSTD}
 _CODECS = STREAM_CODECS | {5: Codec.LZW, 7: Codec.JPEG}
 NO_PREDICTOR, INTEGER_PREDICTOR, FLOAT_PREDICTOR = 1, 2, 3
+# Adobe's marker with no colour transform, or a frame header whose components are R, G and B.
+_SAYS_RGB = re.compile(rb"\xff\xee\0\x0eAdobe.{6}\0|\xff[\xc0-\xc3]\0\x11.{6}R..G..B", re.DOTALL)
+_MARKER_BYTES = 1024
 _COMPARED_BYTES = 4 << 20
 _AGREED: set[int] = set()  # the encodings of which a tile has been compared with tifffile's
 
@@ -78,8 +82,22 @@ def _for_jpeg(layout: Layout, pages: list[Any], width: int, samples: int) -> Lay
         colours = YCBCR if page.photometric == YCBCR or page.is_jfif else RGB
     else:
         return None
-    header = strip_header(page.compression, width, samples, colours, tables.pop())
+    shared = tables.pop()
+    if page.photometric == YCBCR and _SAYS_RGB.search(shared + _start_of_a_tile(page)):
+        return None  # tifffile believes the stream, and libtiff the tag
+    header = strip_header(page.compression, width, samples, colours, shared)
     return dataclasses.replace(layout, tiff_header=header)
+
+
+def _start_of_a_tile(page: Any) -> bytes:
+    file = page.parent.filehandle
+    was_closed = file.closed  # as the other files of an OME-TIFF are
+    file.open()
+    file.seek(next(filter(None, page.dataoffsets), 0))
+    start = file.read(_MARKER_BYTES)
+    if was_closed:
+        file.close()
+    return start
 
 
 def agrees(layout: Layout, page: Any, nbytes: int, file: File) -> bool:

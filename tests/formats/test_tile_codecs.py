@@ -117,6 +117,15 @@ def test_a_jpeg_that_is_smaller_than_its_tile(tmp_path):
     assert_reads(path, tifffile.imread(path))
 
 
+def test_rgb_streams_in_a_file_that_says_ycbcr(tmp_path):
+    tile = imagecodecs.jpeg_encode(RGB[:32, :48].copy(), level=95, outcolorspace="rgb")
+    options = TILES | {"shape": (32, 48, 3), "dtype": "u1", "compression": "jpeg"}
+    tifffile.imwrite(path := tmp_path / "a.tif", iter([tile]), subsampling=(1, 1), **options)
+    with tifffile.TiffFile(path) as file:
+        assert file.pages[0].photometric == tifffile.PHOTOMETRIC.YCBCR
+    assert_reads(path, imagecodecs.jpeg_decode(tile))
+
+
 def test_a_last_strip_that_is_padded(tmp_path):
     data = noise((32, 20), "u2")
     strips = [imagecodecs.lzw_encode(data[y : y + 16].tobytes()) for y in (0, 16)]
