@@ -3,6 +3,7 @@
 import contextlib
 import email.utils
 import http.server
+import os
 import re
 import threading
 import time
@@ -23,6 +24,8 @@ class Server(http.server.ThreadingHTTPServer):
         self.ranges = True
         self.fault = lambda path: None
         self.requests = []  # (path with query, headers)
+        self.methods = []  # of those requests
+        self.head_status = None  # with which every HEAD is refused
         self.connections = 0
         self.sent = self.active = self.most_active = 0
         self.lock = threading.Lock()
@@ -47,6 +50,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         server = self.server
         with server.lock:
             server.requests.append((self.path, self.headers))
+            server.methods.append(self.command)
             server.active += 1
             server.most_active = max(server.most_active, server.active)
         time.sleep(server.delay)
@@ -54,6 +58,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             server.active -= 1
         path = unquote(urlsplit(self.path).path)
         fault, file = server.fault(path), server.root / path.lstrip("/")
+        if self.command == "HEAD":
+            fault = fault or server.head_status
         if fault in ("stall", "drop"):
             server.closing.wait(30 * (fault == "stall"))
             self.close_connection = True
@@ -95,6 +101,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.server.sent += len(body)
         self.wfile.write(body[: len(body) // 2] if cut else body)
         self.close_connection = cut
+
+
+def age(folder):
+    """Date files back, so that what is parsed from them gets cached."""
+    for file in folder.rglob("*"):
+        os.utime(file, ns=(0, file.stat().st_mtime_ns - 100 * 10**9))
 
 
 @contextlib.contextmanager

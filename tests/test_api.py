@@ -24,7 +24,7 @@ OPTIONAL = [
     "pyarrow",
     "scipy",
     "tifffile",
-    "urllib3",
+    "pycurl",
 ]
 
 

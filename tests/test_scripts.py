@@ -101,6 +101,13 @@ def test_a_whole_experiment_asserts_its_result_in_under_eighty_lines(run_script,
         assert plt.imread(tmp_path / "picture.png").std() > 0.1
 
 
+def test_the_remote_example_downloads_and_decodes_once(run_script):
+    names = run_script("examples/remote.py")
+    assert names["downloads"][0] >= 4
+    assert names["downloads"][1] == 0
+    assert names["loader"].explain().local_saving > 0.5
+
+
 def test_the_molecules_example_sums_over_each_molecules_atoms(run_example, tmp_path):
     names = run_example("molecules")
     batch = names["batch"]

@@ -4,8 +4,9 @@ import enum
 import functools
 import math
 import os
+import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,8 +14,11 @@ import torch
 from gpuload.errors import ReadError
 from gpuload.formats.codecs.layout import Layout, Sharding
 from gpuload.formats.space import UNKNOWN, Space
+from gpuload.runtime.lru import Lru
 from gpuload.storage.files import Extent
 from gpuload.storage.limits import MAX_AXES, MAX_CHUNK_BYTES
+from gpuload.storage.location import Hint, Location
+from gpuload.storage.remote import RemoteFile, RemotePath
 
 Missing = Literal["fill", "error"]  # what a chunk that was never written gives
 # Takes a file's index in the grid of files, and slots: the C-order numbers of chunks in that file.
@@ -120,9 +124,27 @@ class Array:
     def filesystem(self) -> int:
         return os.stat(self.anchor or "").st_dev
 
-    def finder(self, *, sparing: bool = False) -> Finder | None:
-        """Locates the current chunks, for one batch. `sparing` avoids downloading them as well."""
+    def finder(self, *, sparing: bool = False, known: Lru | None = None) -> Finder | None:
+        """Locates the current chunks, for one batch.
+
+        Args:
+            sparing: Avoid downloading them as well.
+            known: Remote files that need not be looked for again. Others may be added.
+        """
         return None
+
+    def _find_file(
+        self, location: Location, hint: Hint, index: tuple[int, ...], known: Lru | None
+    ) -> Extent | None:
+        """The file at an index in the grid of files."""
+        if known is None or not self.remote:
+            return location.find(hint)
+        if file := known.get(key := (weakref.ref(self), index)):
+            return Extent(file.emptied(), 0, file.size, file.name)
+        extent = location.find(hint)
+        if extent and isinstance(location, RemotePath) and extent.file.version:
+            known.put(key, cast(RemoteFile, extent.file).emptied(), 0)
+        return extent
 
     def check_unchanged(self) -> None:
         """Raise if a remote array's metadata has changed, where `finder` has not seen to that."""

@@ -13,6 +13,7 @@ from gpuload.formats.array import Array, Finder, chunk_counts, replaced
 from gpuload.formats.codecs.layout import Codec, Layout, axis_order
 from gpuload.formats.memory import IndexedArray
 from gpuload.formats.space import UNKNOWN, Space
+from gpuload.runtime.lru import Lru
 from gpuload.storage.files import Extent, File, damaged, extents_in
 from gpuload.storage.location import Hint, Location
 
@@ -152,9 +153,10 @@ class SingleFileArray(Array):
     def _forget(self, extent: Extent) -> None:
         extent.file.forget(_parse, extent[1:], self._parser, self._key)
 
-    def _current(self) -> tuple[Extent, Contents]:
+    def _current(self, known: Lru | None = None) -> tuple[Extent, Contents]:
         """The file as it is now. Its values may be new, but not what the array says of them."""
-        extent = self._location.find_again(_HEADER_HINT)
+        extent = self._find_file(self._location, _HEADER_HINT, (0,) * self.ndim, known)
+        extent = extent or self._location.find_again(_HEADER_HINT)
         contents = self._contents(extent)
         if contents.signature != self._signature:
             raise replaced(self.name)
@@ -166,8 +168,8 @@ class SingleFileArray(Array):
             return None
         return IndexedArray(_ByChunk((contents.sizes > 0).reshape(self.grid), self))
 
-    def finder(self, *, sparing: bool = False) -> Finder:
-        extent, contents = self._current()
+    def finder(self, *, sparing: bool = False, known: Lru | None = None) -> Finder:
+        extent, contents = self._current(known)
         self._decode = contents.decode
         return lambda index, slots: self._find(extent, contents, np.array(slots))
 

@@ -278,6 +278,8 @@ class Loader:
             report.loop_seconds += report.compile_seconds - compile_before
 
     def _start_sources(self) -> None:
+        if not self._never_changes:
+            self._reader.refresh()
         for source, length in self._lengths:
             if not self._never_changes:
                 source._refresh()

@@ -94,6 +94,7 @@ class Stages:
         """It loads nothing if a later change could go unnoticed."""
         if (version := self.version(spec)) is None:
             raise StopIteration
+        self._reader.refresh()  # so that it reads nothing older than that version
         return self.load(spec, turn)._replace(version=version)
 
     def _transform(self, transform: Transform, loaded: Loaded) -> Loaded:

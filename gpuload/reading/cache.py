@@ -17,32 +17,46 @@ from gpuload.reading.cuda.arena import Arena
 from gpuload.reading.host import whole
 from gpuload.runtime import device as devices
 from gpuload.runtime.lru import ENTRY_BYTES, Lru
+from gpuload.storage.disk import DiskCache
 from gpuload.storage.files import Extent, LocalFile
+from gpuload.storage.paths import local_path
 
 # A larger blosc chunk is cheaper to read in part than to decode whole for the cache's sake.
 _REPLACING_BYTES = 4 << 20
 
 
 class Cache:
-    """Chunks in host or GPU memory, for `cache=` in `gl.read` and `gl.Loader`.
+    """Chunks in host memory, GPU memory or a folder, for `cache=` in `gl.read` and `gl.Loader`.
 
-    Chunks are held decoded. On the host, the least recently used go first. On a GPU, the first to
-    come stay. A chunk whose file has changed is read again.
+    Memory holds chunks decoded. On the host, the least recently used go first. On a GPU, the first
+    to come stay. A chunk whose file has changed is read again.
 
     Args:
         budget: Bytes, or text such as "8GB". A GPU gives all of it at the first read.
         device: "cpu", or a CUDA device. Plain "cuda" is the GPU of the first read.
+        folder: Keep remote chunks there instead, as they are stored. Ranks and later runs share it.
 
     Attributes:
         hits, misses: Counts of chunks, each once per batch.
     """
 
     on_gpu: Arena | None = None
+    on_disk: DiskCache | None = None
 
-    def __init__(self, budget: int | str, device: torch.device | str | int = "cpu") -> None:
+    def __init__(
+        self,
+        budget: int | str,
+        device: torch.device | str | int = "cpu",
+        *,
+        folder: str | os.PathLike[str] | None = None,
+    ) -> None:
         self._chunks = Lru(parse_bytes(budget, "cache"))
         named = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-        if named.type != "cpu":
+        if folder is not None:
+            if named.type != "cpu":
+                raise ValueError("a cache lies on a GPU or in a folder: leave out one of the two")
+            self.on_disk = DiskCache(local_path(folder), self.budget)
+        elif named.type != "cpu":
             devices.resolve(named, start=False)  # raises for a device that is not there
             self.on_gpu = Arena(self.budget, named.index)
         self.hits = self.misses = 0
@@ -53,13 +67,14 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
-        return (self.on_gpu or self._chunks).nbytes
+        return (self.on_gpu or self.on_disk or self._chunks).nbytes
 
     def clear(self) -> None:
-        (self.on_gpu or self._chunks).clear()
+        (self.on_gpu or self.on_disk or self._chunks).clear()
 
     def __repr__(self) -> str:
         where = " on the GPU" if self.on_gpu else ""
+        where = f" in {self.on_disk.folder}" if self.on_disk else where
         return (
             f"<Cache{where}: {format_bytes(self.nbytes)} of {format_bytes(self.budget)}, "
             f"{self.hits:,} hits, {self.misses:,} misses>"

@@ -99,6 +99,10 @@ class Files:
     def sizes(self) -> np.ndarray:
         return self.stamps[:, 0]
 
+    @property
+    def any_remote(self) -> bool:
+        return any(self[number].remote for number in self._others)
+
     @lazy_property
     def settled(self) -> np.ndarray:
         """Whether each has a `File.version`. Nothing may be kept of a file that has none."""

@@ -1,6 +1,5 @@
 """Plan a read, take it through any cache, and plan it again if a file changes meanwhile."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from gpuload.common.options import parse_bytes
-from gpuload.errors import RouteError
+from gpuload.errors import ReadError, RouteError
 from gpuload.formats.array import Array
 from gpuload.reading import routes
 from gpuload.reading.cache import Cache, stream_cache
@@ -18,6 +17,8 @@ from gpuload.reading.held import HeldChunks
 from gpuload.reading.host.executor import crop
 from gpuload.reading.plan.boxes import Boxes, crops, plan_boxes, whole_chunks
 from gpuload.reading.plan.chunks import ChunkKind
+from gpuload.reading.plan.locate import LAST_FOUND
+from gpuload.reading.plan.on_disk import DiskReads, reading_through
 from gpuload.reading.plan.pieces import ChunkedWindows, split_windows
 from gpuload.reading.plan.planner import Plan, make_plan, plan_pieces
 from gpuload.reading.plan.windows import Pad, Windows
@@ -60,7 +61,8 @@ class Reader:
                 "the cache is on a GPU, but the read is to the CPU: use gl.Cache(budget) there"
             )
         self.gpu, self.cache, self.stats = gpu, cache, ReadStats()
-        self._host_cache = None if cache is None or cache.on_gpu else cache
+        self._host_cache = None if cache is None or cache.on_gpu or cache.on_disk else cache
+        self._disk_reads = DiskReads(cache) if cache and cache.on_disk else None
         budget = parse_bytes(device_memory, "device_memory")
         self._runner = Runner(gpu, route, budget, self._host_cache is not None, self.stats)
 
@@ -79,6 +81,11 @@ class Reader:
 
     def choose(self, arrays: Sequence[Array]) -> Route:
         return self._runner.choose(arrays)
+
+    def refresh(self) -> None:
+        """From now on, a cache on disk serves a file only after asking its server again."""
+        if self._disk_reads is not None:
+            self._disk_reads.forget()
 
     def release(self) -> None:
         """Let go of the GPU's workspace, until the next read."""
@@ -105,7 +112,7 @@ class Reader:
             self.turn.wait_for_earlier()
 
         through = None
-        if self.cache is not self._host_cache and caching.can_hold(arrays[0].torch_dtype):
+        if self.cache and self.cache.on_gpu and caching.can_hold(arrays[0].torch_dtype):
             through = self._through_gpu_cache
         elif self.held is not None and any(map(can_stay, arrays)):
             through = self._through_held_chunks
@@ -129,9 +136,15 @@ class Reader:
             return result
 
         for _ in range(_REPLANS):
-            with contextlib.suppress(FileChangedError):
-                return attempt()
-        return attempt()
+            try:
+                with reading_through(self._disk_reads):
+                    return attempt()
+            except ReadError as error:
+                LAST_FOUND.clear()
+                self.refresh()
+                if not isinstance(error, FileChangedError):
+                    raise
+        return attempt()  # with no cache on disk, in case other processes keep deleting from it
 
     def _through_gpu_cache(
         self, chunked: ChunkedWindows, shape: tuple[int, ...], out: Tensor | None

@@ -13,6 +13,7 @@ from gpuload.reading.cuda.engine import Engine, StartError, engine_of
 from gpuload.reading.cuda.nvcomp import MAX_BITSTREAM_BYTES
 from gpuload.reading.cuda.waves import CHUNK_FRACTION
 from gpuload.reading.native import library
+from gpuload.reading.plan.on_disk import DISK_READS
 from gpuload.runtime.cores import thread_count
 from gpuload.runtime.device import Cuda
 
@@ -91,7 +92,7 @@ def by_name(
 def _suits_the_host(array: Array) -> str:
     """Why the host should decode an array, even if the GPU can. Empty if it should not."""
     layout = array.layout
-    if array.remote:
+    if array.remote and DISK_READS.get() is None:
         return f"{array.name} is remote, so the download sets the pace"
     if layout is None or layout.blosc or layout.codec in (Codec.RAW, *TIFF_CODECS):
         return ""

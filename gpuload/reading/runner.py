@@ -1,7 +1,9 @@
 """Run a plan on its route, and fall back or fail clearly when that goes wrong."""
 
 import dataclasses
+import functools
 import math
+import operator
 import os
 import sys
 import warnings
@@ -25,6 +27,7 @@ from gpuload.reading.routes import Route
 from gpuload.reading.stats import ReadStats
 from gpuload.runtime.device import Cuda
 from gpuload.runtime.turns import Turn
+from gpuload.storage.remote import map_requests
 
 
 class GpuIsFull(RouteError, torch.OutOfMemoryError):
@@ -75,8 +78,9 @@ class Runner:
 
     def run(self, plan: Plan, shape: tuple[int, ...], out: Tensor | None, turn: Turn) -> Tensor:
         route = self.choose(plan.arrays)
-        if any(array.remote for array in plan.arrays):
-            host.download(plan)
+        if plan.files.any_remote or plan.locations.unchecked:
+            checks = [array.check_unchanged for array in plan.locations.unchecked]
+            map_requests(operator.call, [functools.partial(host.download, plan), *checks])
         if route.name not in ("gds", "staged"):
             turn.wait_for_room()
             return self._without_decoder(route, plan, shape, out)

@@ -17,10 +17,15 @@ class Lru:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self.clear()
+        self._reset()
         _ALL.add(self)
 
     def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+            self.nbytes = 0
+
+    def _reset(self) -> None:
         self._items = collections.OrderedDict[Hashable, tuple[Any, int]]()  # value, bytes
         self._lock = threading.Lock()
         self.nbytes = 0
@@ -68,4 +73,4 @@ _ALL: weakref.WeakSet[Lru] = weakref.WeakSet()
 def _clear_locked_caches() -> None:
     for cache in _ALL:
         if cache._lock.locked():  # by a thread that the child does not have
-            cache.clear()
+            cache._reset()

@@ -16,7 +16,7 @@ _MAX_CAUSES = 3
 _STDLIB = sysconfig.get_path("stdlib")
 # In these packages, `self.name` is the name of a file, an archive or a server.
 _READERS = ("gpuload.formats.", "gpuload.storage.", "gpuload.reading.native.")
-_OURS = ("gpuload.", "obstore", "urllib3")  # these are never the user's code
+_OURS = ("gpuload.", "obstore")  # these are never the user's code
 
 
 def take_or_warn(queue: BatchQueue) -> Any:

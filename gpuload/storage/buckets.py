@@ -22,6 +22,7 @@ _ALIASES = {
     "secret": "secret_access_key",
     "endpoint_url": "endpoint",
 }
+_ENDPOINT = re.compile(r"^(aws_|google_)?(endpoint|base_url)", re.IGNORECASE)
 # How S3's answers to a request in the wrong region appear in obstore's errors, which have one type.
 _MISDIRECTED = re.compile(r"redirect without LOCATION|status code: (301|400)")
 
@@ -31,12 +32,15 @@ class BucketClient(ServerClient):
         super().__init__(root, {_ALIASES.get(name, name): value for name, value in options.items()})
         self._stores: dict[int, Any] = {}  # by process; a child must not touch its parent's
         self._region: str | None = None  # of an S3 bucket, once the server has named it
+        settings = self.options | dict(os.environ)
+        endpoints = {name: str(v) for name, v in settings.items() if _ENDPOINT.search(name)}
+        self.scope = servers.scope_of((endpoints | dict(self.options.get("headers", {}))).items())
 
     def attempt(self, key: str, wanted: Wanted | None, seconds: float) -> Reply | None:
         self._store()  # wrong options raise their own error
         options: dict[str, Any] = {}
         if wanted is not None:
-            offset, nbytes = wanted
+            offset, nbytes = wanted[0], max(wanted[1], 1)
             options["range"] = {"suffix": -offset} if offset < 0 else (offset, offset + nbytes)
         try:
             result = self._ask(lambda store: store.get(key, options=options))
@@ -48,8 +52,9 @@ class BucketClient(ServerClient):
             raise self._failure_of(error) from None
         if len(data) != stop - start:
             raise Failure(f"it sent {len(data)} of {stop - start} bytes", transient=True)
-        tag = meta["e_tag"], meta["last_modified"]
-        return Reply(data, start, meta["size"], tag, servers.is_settled(*tag))
+        e_tag, modified = meta["e_tag"], meta["last_modified"]
+        tag = e_tag, modified.timestamp()
+        return Reply(data, start, meta["size"], tag, servers.is_settled(e_tag, modified))
 
     def _failure_of(self, error: Exception) -> Failure:
         """obstore's errors have the status only as text, and none of the reply's headers."""

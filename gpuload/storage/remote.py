@@ -15,6 +15,7 @@ from gpuload.storage.files import Extent, File, Ranges
 from gpuload.storage.location import WHOLE_FILE, Hint, Location
 
 T = TypeVar("T")
+NO_BYTES = np.empty(0, np.uint8)
 _GAP_BYTES = 256 << 10  # a shorter gap costs less to download than another request would
 _REQUEST_BYTES = 8 << 20
 
@@ -35,11 +36,13 @@ class Client:
     """Fetches files by their keys below a root."""
 
     name: str  # the root's URL, with no credentials
+    scope = ""  # a hash of all else that decides which file a key means
 
     def get(self, key: str, offset: int, nbytes: int | None) -> Reply | None:
         """At least those bytes, as far as the file has them, or None if there is no such file.
 
         A negative offset counts from the end, and `nbytes=None` means the whole file.
+        With `nbytes=0`, the reply need only tell the file's size and tag.
         """
         raise NotImplementedError
 
@@ -90,6 +93,16 @@ class RemoteFile(File):
     @property
     def version(self) -> Hashable | None:
         return (self._client, self.name, self.size, self._tag) if self._settled else None
+
+    @property
+    def identity(self) -> str:
+        """Like `version`, but the same in every process and with any credentials."""
+        return f"{self._client.scope} {self.name} {self.size} {self._tag}"
+
+    def emptied(self) -> "RemoteFile":
+        """The same version, with nothing downloaded."""
+        nothing = Reply(NO_BYTES, 0, self.size, self._tag, self._settled)
+        return RemoteFile(self._client, self._key, nothing)
 
     def downloaded_from(self, offset: int) -> np.ndarray:
         """The bytes from `offset` on that one earlier reply holds. There may be none."""

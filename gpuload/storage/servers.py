@@ -1,11 +1,13 @@
 """What web servers and buckets share: the limit on requests, retries, and messages."""
 
+import hashlib
 import os
 import random
 import re
 import threading
 import time
 import warnings
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,6 +24,12 @@ _MAX_REQUESTS = 256
 _CLIENTS: dict[tuple[str, str], "ServerClient"] = {}
 _CLIENTS_KEPT = 64
 _PERMITS: dict[int, threading.Semaphore] = {}
+# The header with credentials, and the parts of a URL that S3, Google, CloudFront or Azure signed.
+_GRANTS = re.compile(
+    r"authorization|x-(amz|goog)-(algorithm|credential|date|expires|security-token|signature)"
+    r"|awsaccesskeyid|googleaccessid|expires|policy|signature|key-pair-id|sig|s[et]|sk[et]",
+    re.IGNORECASE,
+)
 _SETTLING = timedelta(seconds=3)  # Last-Modified counts in full seconds
 
 
@@ -55,8 +63,8 @@ def descriptor_limit() -> int:
 
 
 def request_limit() -> int:
-    """How many requests this process may have in flight. Each takes a file descriptor."""
-    return min(descriptor_limit() // 4, _MAX_REQUESTS)
+    """How many requests this process may have in flight. Each takes a few file descriptors."""
+    return min(descriptor_limit() // 8, _MAX_REQUESTS)
 
 
 def _permits() -> threading.Semaphore:
@@ -149,6 +157,12 @@ def shared_client(kind: type[ServerClient], root: str, options: dict[str, Any]) 
     if len(_CLIENTS) > _CLIENTS_KEPT:
         _CLIENTS.clear()
     return _CLIENTS.get(key) or _CLIENTS.setdefault(key, kind(root, options))
+
+
+def scope_of(settings: Iterable[tuple[str, Any]]) -> str:
+    """A hash of headers or a query, without those that only grant access and change often."""
+    kept = sorted(f"{name}={value}" for name, value in settings if not _GRANTS.fullmatch(name))
+    return hashlib.sha256(repr(kept).encode()).hexdigest()
 
 
 def _sleep(seconds: float) -> None:

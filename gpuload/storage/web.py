@@ -1,37 +1,45 @@
-"""HTTP and HTTPS, through urllib3.
+"""HTTP and HTTPS, through libcurl.
 
 obstore cannot serve here: it hides `Retry-After`, and gives each signed URL connections of its own.
+A client in Python holds the GIL several times as long for each request.
 """
 
 import base64
-import contextlib
 import functools
-import logging
+import math
+import os
 import re
-import threading
+import string
+from collections import defaultdict
 from datetime import UTC, datetime
-from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import numpy as np
 
 from gpuload.common.optional import require
-from gpuload.runtime.fork import after_fork
 from gpuload.storage import servers
-from gpuload.storage.remote import Reply
+from gpuload.storage.remote import NO_BYTES, Reply
 from gpuload.storage.servers import Failure, ServerClient, Wanted
 
 _LITERAL = "/!$&'()*+,;=:@"  # what a URL's path may hold without an escape
+_HEADER_LINE = re.compile(r"[\w!#$%&'*+.^`|~-]+: [\t -~\x80-\xff]*", re.ASCII)
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 _TRANSIENT = (408, 429, 500, *range(502, 600))
 _REDIRECTS = 10
 _MAX_HOSTS = 16
-_LOGGERS = ("connection", "connectionpool", "poolmanager", "util.retry")  # these quote URLs
-_ASKING: set[int] = set()  # the threads that are inside urllib3 for us
-# Idle pool managers, by proxy. Each serves one request at a time, and keeps a connection to each of
-# its last few hosts. So the limit on requests bounds the connections, whatever the URLs.
-_IDLE: dict[str | None, list[Any]] = {}
-after_fork(_IDLE.clear)
+_HANDLE_DESCRIPTORS = 2  # that a handle takes beside its connections
+# Idle handles, by process: a child must neither use nor close its parent's. Each serves one request
+# at a time, and keeps a connection to each of its last few hosts. So the limit on requests bounds
+# the connections, whatever the URLs.
+_IDLE: defaultdict[int, list[Any]] = defaultdict(list)
+
+
+class _Response(NamedTuple):
+    status: int
+    headers: dict[str, str]  # the names are in lower case
+    body: bytes
+    retry_after: int  # seconds, or 0
 
 
 class WebClient(ServerClient):
@@ -46,75 +54,112 @@ class WebClient(ServerClient):
             )
         parts = urlsplit(root)
         host = parts.netloc.rpartition("@")[2]
-        self._start = f"{parts.scheme}://{host}/"
-        self._query = f"?{parts.query}" if parts.query else ""
-        self._headers = dict(self.options.get("headers", {})) | _login(parts, "Authorization")
+        self._start = (
+            f"{parts.scheme}://{host if host.isascii() else host.encode('idna').decode()}/"
+        )
+        self._query = f"?{quote(parts.query, string.punctuation)}" if parts.query else ""
+        headers = {"Accept-Encoding": "identity"} | dict(self.options.get("headers", {}))
+        if parts.username:
+            login = unquote(f"{parts.username}:{parts.password or ''}").encode()
+            headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
+        lines = [f"{name}: {value}" for name, value in headers.items()]
+        if not all(map(_HEADER_LINE.fullmatch, lines)):
+            raise ValueError(f"a header for {self.name} holds a character that HTTP forbids")
+        self._headers = [line.encode("latin-1") for line in lines]
+        query = parse_qsl(parts.query, keep_blank_values=True)
+        self.scope = servers.scope_of([*query, *headers.items()])
         proxies = {} if proxy_bypass(host) else getproxies()
-        self._proxy = proxies.get(parts.scheme) or proxies.get("all")
+        self._proxy = proxies.get(parts.scheme) or proxies.get("all") or ""
 
     def attempt(self, key: str, wanted: Wanted | None, seconds: float) -> Reply | None:
+        url = self._start + quote(key, _LITERAL) + self._query
+        timeout = min(seconds, 0.3 * self.deadline)
         headers = self._headers
+        if wanted == (0, 0):
+            response = self._send(url, headers, timeout, head=True)
+            if response.status in _TRANSIENT:
+                raise _failure_of(response)
+            length = response.headers.get("content-length", "")
+            if response.status == 200 and length.isdecimal() and int(length):
+                return _reply_with(response, NO_BYTES, 0, int(length))
+            wanted = 0, 1  # a URL may be signed for GET alone, and some servers have no HEAD
         if wanted is not None:
             offset, nbytes = wanted
             span = offset if offset < 0 else f"{offset}-{offset + nbytes - 1}"
-            headers = headers | {"Range": f"bytes={span}"}
-        url = self._start + quote(key, _LITERAL) + self._query
-        response = self._send(url, headers, min(seconds, 0.3 * self.deadline))
+            headers = [*headers, f"Range: bytes={span}".encode()]
+        response = self._send(url, headers, timeout)
         if response.status == 404:
             return None
         if response.status not in (200, 206):
             raise _failure_of(response)
         return _reply_of(response)
 
-    def _send(self, url: str, headers: dict[str, str], timeout: float) -> Any:
+    def _send(
+        self, url: str, headers: list[bytes], timeout: float, *, head: bool = False
+    ) -> _Response:
         """The timeout is for each wait, so a download that keeps moving is not cut off."""
-        faults = _urllib3().exceptions
-        idle = _IDLE.setdefault(self._proxy, [])
+        curl = _pycurl()
+        idle = _IDLE[os.getpid()]
         try:
-            manager = idle.pop()
+            handle = idle.pop()
         except IndexError:
-            manager = _new_manager(self._proxy)
-        _ASKING.add(threading.get_ident())
+            handle = _new_handle()
+        lines: list[bytes] = []
+        parts: list[bytes] = []
         try:
-            return manager.urlopen(
-                "GET", url, headers=headers, timeout=timeout, decode_content=False
-            )
-        except ValueError:  # its text quotes the culprit
-            raise Failure("its address or a header holds a character that HTTP forbids") from None
-        except faults.HTTPError as error:
-            cause = error.reason if isinstance(error, faults.MaxRetryError) else error
-            raise Failure(self.without_secrets(str(cause)), transient=True) from None
+            handle.setopt(curl.URL, url)
+            handle.setopt(curl.NOBODY if head else curl.HTTPGET, True)
+            handle.setopt(curl.HTTPHEADER, headers)
+            handle.setopt(curl.PROXY, self._proxy)
+            handle.setopt(curl.CONNECTTIMEOUT_MS, math.ceil(1000 * timeout))
+            handle.setopt(curl.LOW_SPEED_TIME, math.ceil(timeout))
+            handle.setopt(curl.HEADERFUNCTION, lines.append)
+            handle.setopt(curl.WRITEFUNCTION, parts.append)
+            handle.perform()
+            status, wait = handle.getinfo(curl.RESPONSE_CODE), handle.getinfo(curl.RETRY_AFTER)
+            return _Response(status, _last_headers(lines), b"".join(parts), max(wait, 0))
+        except curl.error as error:
+            raise Failure(self.without_secrets(str(error.args[-1])), transient=True) from None
         finally:
-            _ASKING.discard(threading.get_ident())
-            idle.append(manager)
+            parts.clear()  # the handle still refers to it
+            idle.append(handle)
 
 
-def _failure_of(response: Any) -> Failure:
+def _last_headers(lines: list[bytes]) -> dict[str, str]:
+    """Those of redirects and of a proxy come first. An empty line ends each group."""
+    text = b"".join(lines).decode("latin-1").replace("\r", "").rstrip().rpartition("\n\n")[2]
+    fields = (line.partition(":") for line in text.split("\n"))
+    return {name.lower(): value.strip() for name, _, value in fields}
+
+
+def _failure_of(response: _Response) -> Failure:
     """It tells only the status, since the body may quote the credentials."""
     from http.client import responses
 
-    status, wait = response.status, None
-    with contextlib.suppress(_urllib3().exceptions.InvalidHeader):
-        wait = _urllib3().Retry().get_retry_after(response)
+    status = response.status
     reason = f"HTTP {status} {responses.get(status, '')}".strip()
     if status not in _TRANSIENT:
         return Failure(reason, status)
-    return Failure(reason, status, transient=True, wait=wait or None)
+    return Failure(reason, status, transient=True, wait=response.retry_after or None)
 
 
-def _reply_of(response: Any) -> Reply:
+def _reply_of(response: _Response) -> Reply:
     header = response.headers.get
-    data = np.frombuffer(response.data, np.uint8)
+    data = np.frombuffer(response.body, np.uint8)
     start, size = 0, len(data)
     if response.status == 206:
-        if (span := _CONTENT_RANGE.fullmatch(header("Content-Range", ""))) is None:
+        if (span := _CONTENT_RANGE.fullmatch(header("content-range", ""))) is None:
             raise Failure("it does not say which bytes it sent", 416)
         start, last, size = map(int, span.groups())
         if len(data) != last + 1 - start:
             raise Failure(f"it sent {len(data)} of {last + 1 - start} bytes", transient=True)
-    elif response.length_remaining is None and not response.chunked:
+    elif not (header("content-length") or "chunked" in header("transfer-encoding", "").lower()):
         raise Failure("it sends no Content-Length, so a cut reply could not be noticed")
-    e_tag, modified = header("ETag"), header("Last-Modified")
+    return _reply_with(response, data, start, size)
+
+
+def _reply_with(response: _Response, data: np.ndarray, start: int, size: int) -> Reply:
+    e_tag, modified = response.headers.get("etag"), response.headers.get("last-modified")
     return Reply(data, start, size, (e_tag, modified), servers.is_settled(e_tag, _date(modified)))
 
 
@@ -128,36 +173,31 @@ def _date(text: str | None) -> datetime | None:
         return None
 
 
-def _login(url: SplitResult, header: str) -> dict[str, str]:
-    login = unquote(f"{url.username}:{url.password or ''}").encode()
-    return {header: f"Basic {base64.b64encode(login).decode()}"} if url.username else {}
-
-
 @functools.cache
-def _urllib3() -> Any:
-    """Its log is silenced during our requests, since their URLs may hold tokens."""
-    for name in _LOGGERS:
-        logging.getLogger(f"urllib3.{name}").addFilter(lambda record: record.thread not in _ASKING)
-    return require("urllib3", "read from web servers")
+def _pycurl() -> Any:
+    return require("pycurl", "read from web servers")
 
 
-@functools.cache
-def _tls() -> Any:
-    """One for all connections, since loading the system's certificates is slow."""
-    context = _urllib3().util.create_urllib3_context()
-    context.load_default_certs()
-    return context
+def _new_handle() -> Any:
+    import ssl  # slow to import
 
-
-def _new_manager(proxy: str | None) -> Any:
-    urllib3 = _urllib3()
-    hosts = servers.descriptor_limit() // 2 // servers.request_limit()
-    only_redirects = urllib3.Retry(
-        None, connect=0, read=0, other=0, redirect=_REDIRECTS, respect_retry_after_header=False
-    )
-    options = {"num_pools": min(hosts, _MAX_HOSTS), "retries": only_redirects}
-    if proxy is None:
-        return urllib3.PoolManager(ssl_context=_tls(), **options)
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    login = _login(urlsplit(proxy), "Proxy-Authorization")
-    return urllib3.ProxyManager(proxy, proxy_headers=login, ssl_context=_tls(), **options)
+    curl = _pycurl()
+    descriptors = servers.descriptor_limit() // 2 // servers.request_limit()
+    trusted = ssl.get_default_verify_paths()
+    options = {
+        curl.NOSIGNAL: True,  # threads need this
+        curl.HTTP_VERSION: curl.CURL_HTTP_VERSION_1_1,
+        curl.FOLLOWLOCATION: True,
+        curl.MAXREDIRS: _REDIRECTS,
+        curl.REDIR_PROTOCOLS: curl.PROTO_HTTP | curl.PROTO_HTTPS,
+        curl.MAXCONNECTS: min(descriptors - _HANDLE_DESCRIPTORS, _MAX_HOSTS),
+        curl.LOW_SPEED_LIMIT: 1,  # bytes a second
+        curl.BUFFERSIZE: 256 << 10,
+        curl.CAINFO: trusted.cafile,
+        curl.CAPATH: trusted.capath,
+    }
+    handle = curl.Curl()
+    for option, value in options.items():
+        if value is not None:
+            handle.setopt(option, value)
+    return handle

@@ -61,7 +61,7 @@ class _StoreClient(Client):
         size = request = None
         if nbytes is not None and (size := await self._size(key)):
             offset = max(size + offset, 0) if offset < 0 else offset
-            request = RangeByteRequest(offset, min(offset + nbytes, size))
+            request = RangeByteRequest(offset, min(offset + max(nbytes, 1), size))
         buffer = await self._store.get(key, cpu.buffer_prototype, request)
         if buffer is None:
             return None

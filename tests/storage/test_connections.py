@@ -1,5 +1,6 @@
 """How requests treat a server, and the program that makes them."""
 
+import contextlib
 import email.utils
 import os
 import shutil
@@ -8,6 +9,7 @@ import ssl
 import subprocess
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -45,8 +47,8 @@ def test_signed_urls_share_their_connections(tmp_path, server):
 
 
 @pytest.mark.parametrize("scheme", ["http", "s3"])
-def test_requests_take_a_quarter_of_the_file_descriptors(server, monkeypatch, scheme):
-    monkeypatch.setattr(servers, "descriptor_limit", lambda: 16)
+def test_the_limit_on_file_descriptors_bounds_the_requests(server, monkeypatch, scheme):
+    monkeypatch.setattr(servers, "descriptor_limit", lambda: 32)
     monkeypatch.setattr(servers, "_PERMITS", {})
     array = open_as(scheme, server)
     server.delay = 0.01
@@ -58,12 +60,13 @@ def test_requests_take_a_quarter_of_the_file_descriptors(server, monkeypatch, sc
 
 def test_connections_to_many_hosts_are_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(servers, "descriptor_limit", lambda: 16)
-    monkeypatch.setattr(web, "_IDLE", {})
+    monkeypatch.setattr(web, "_IDLE", defaultdict(list))
     np.save(tmp_path / "b.npy", values())
-    for _ in range(5):
-        with serve(tmp_path) as server:
+    with contextlib.ExitStack() as stack:
+        hosts = [stack.enter_context(serve(tmp_path)) for _ in range(5)]
+        for server in [*hosts, *hosts[::-1]]:
             gl.open_array(f"{server.url}/b.npy")
-    assert [len(manager.pools) for manager in web._IDLE[None]] == [2]
+    assert [server.connections for server in hosts] == [2, 2, 2, 1, 1]  # two were kept
 
 
 @pytest.mark.parametrize("form", ["seconds", "date"])
@@ -123,7 +126,7 @@ def test_a_proxy_in_the_environment_is_used(tmp_path, server, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="it makes its certificate with openssl")
-def test_https_needs_a_certificate_that_is_trusted(tmp_path, server, monkeypatch, request):
+def test_https_needs_a_certificate_that_is_trusted(tmp_path, server, monkeypatch):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
     command += f" -addext subjectAltName=IP:127.0.0.1 -keyout {key} -out {certificate}"
@@ -135,10 +138,18 @@ def test_https_needs_a_certificate_that_is_trusted(tmp_path, server, monkeypatch
     with pytest.raises(gl.ReadError, match="certificate"):
         gl.open_array(url, storage_options={"retries": 0})
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-    monkeypatch.setattr(web, "_IDLE", {})  # as in a new process
-    web._tls.cache_clear()
-    request.addfinalizer(web._tls.cache_clear)
+    monkeypatch.setattr(web, "_IDLE", defaultdict(list))  # as in a new process
     assert_reads(url, values())
+
+
+def test_a_header_cannot_hold_a_line_break(server):
+    with pytest.raises(ValueError, match="character that HTTP forbids"):
+        open_as("http", server, headers={"X-Key": "a\nRange: bytes=0-0"})
+
+
+def test_a_query_may_hold_spaces_and_accents(tmp_path, server):
+    assert_reads(f"{server.url}/a?name=é b%2F", values())
+    assert server.requests[-1][0].endswith("?name=%C3%A9%20b%2F")
 
 
 def test_obstore_s_options_are_refused_for_a_web_server(server):

@@ -21,7 +21,7 @@ import gpuload as gl
 from gpuload.storage.s3_region import region_of
 from tests import stores
 from tests.batches import Corners
-from tests.servers import serve
+from tests.servers import age, serve
 from tests.stores import LAYOUTS, assert_reads, values, write
 
 CORNER = [(0, 0, 0)], (1, 2, 2), "cpu"
@@ -32,12 +32,6 @@ BRIEF = {"deadline": 0.6}
 def server(tmp_path):
     with serve(tmp_path) as started:
         yield started
-
-
-def age(folder):
-    """Date files back, so that what is parsed from them gets cached."""
-    for file in folder.rglob("*"):
-        os.utime(file, ns=(0, file.stat().st_mtime_ns - 100 * 10**9))
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -128,6 +122,33 @@ def test_a_file_replaced_between_two_requests_gives_the_new_data(tmp_path, serve
     assert gl.read(array, *CORNER).tolist() == [values(seed=1)[:1, :2, :2].tolist()]
 
 
+def test_a_shard_that_was_found_before_takes_one_request(tmp_path, server):
+    write(tmp_path / "a", **LAYOUTS["sharded-zstd"])
+    age(tmp_path)
+    array = gl.open_array(f"{server.url}/a")
+    for count in (2, 1):
+        server.requests.clear()
+        assert gl.read(array, *CORNER).tolist() == [values()[:1, :2, :2].tolist()]
+        assert sum("/c/" in path for path, _ in server.requests) == count
+    zarr.open_array(tmp_path / "a").attrs["unit"] = "nm"
+    with pytest.raises(gl.ReadError, match="changed since it was opened"):
+        gl.read(array, *CORNER)
+
+
+@pytest.mark.parametrize("missing", ["fill", "error"])
+def test_a_chunk_that_is_added_to_a_known_shard_is_seen(tmp_path, server, missing):
+    data = values((1, 8, 16)) | 1
+    writable = zarr.create_array(
+        tmp_path / "a", shape=data.shape, dtype=data.dtype, chunks=(1, 8, 8), shards=data.shape
+    )
+    writable[..., 8:] = data[..., 8:]
+    age(tmp_path)
+    array = gl.open_array(f"{server.url}/a", missing=missing)
+    gl.read(array, [(0, 0, 8)], (1, 8, 8), "cpu")
+    writable[...] = data
+    assert gl.read(array, *CORNER).tolist() == [data[:1, :2, :2].tolist()]
+
+
 @pytest.mark.parametrize("fault", [503, 500, 429, "drop", "cut"])
 def test_one_fault_is_retried(tmp_path, server, fault):
     write(tmp_path / "a")
@@ -157,7 +178,8 @@ def test_a_lasting_fault_names_the_url_and_no_secret(tmp_path, server, fault):
     server.fault = lambda path: fault if "/c/" in path else None
     with pytest.raises(gl.ReadError, match=f"{server.url}/a/c/0/0/0") as raised:
         gl.read(array, *CORNER)
-    assert sum("/c/" in path for path, _ in server.requests) <= 6
+    # Six attempts. libcurl repeats one whose connection was dropped after an earlier use.
+    assert sum("/c/" in path for path, _ in server.requests) <= (12 if fault == "drop" else 6)
     assert "SECRET" not in "".join(traceback.format_exception(raised.value)) + repr(array)
     assert raised.value.__context__ is None
 

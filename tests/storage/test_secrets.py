@@ -123,7 +123,7 @@ def all_that_it_shows(use):
 @pytest.mark.parametrize("name", USES)
 def test_no_secret_is_shown(server, monkeypatch, capsys, caplog, name):
     monkeypatch.chdir(server.root)
-    caplog.set_level(logging.DEBUG, "urllib3")
+    caplog.set_level(logging.DEBUG)
     file, use = USES[name]
     url = f"{server.url.replace('://', f'://me:{SECRET}@')}/{file}?signature=a/{SECRET}&x=(1)"
     shown = []

@@ -20,6 +20,7 @@ from gpuload.formats.zarr.codecs import decode_chunk
 from gpuload.formats.zarr.layout import layout_of, sharding_of
 from gpuload.formats.zarr.metadata import parse_metadata
 from gpuload.formats.zarr.nodes import Document, Node, read_node
+from gpuload.runtime.lru import Lru
 from gpuload.storage.files import Extent, File, damaged, extents_in
 from gpuload.storage.limits import MAX_SHARD_INDEX_BYTES
 from gpuload.storage.location import WHOLE_FILE, Hint, LocalPath, Location
@@ -72,7 +73,7 @@ class ZarrArray(Array):
         v2_codecs = [*(document.get("filters") or ()), document.get("compressor")]
         return ", ".join(_codec_names(document.get("codecs") or v2_codecs))
 
-    def finder(self, *, sparing: bool = False) -> Finder:
+    def finder(self, *, sparing: bool = False, known: Lru | None = None) -> Finder:
         root = self._location.pinned()
         # An absent chunk means the fill value only if the array is still there afterwards.
         recheck: Callable[[], None] = self.check_unchanged
@@ -81,13 +82,14 @@ class ZarrArray(Array):
         else:
             self.check_unchanged()
         hint = self._hint(sparing)
+        known = None if hint == WHOLE_FILE else known  # then one request finds it and fetches it
 
         def find(index: tuple[int, ...], slots: list[int]) -> list[Extent | None]:
             key = self._metadata.encode_chunk_key(index)
-            extent = (location := root.child(key)).find(hint)
+            extent = self._find_file(location := root.child(key), hint, index, known)
             if extent is None and self._may_nest:
                 with contextlib.suppress(KeyRefused):  # that key is only a guess
-                    extent = root.child(key.replace(".", "/")).find(hint)
+                    extent = self._find_file(root.child(key.replace(".", "/")), hint, index, known)
             if extent is None:
                 recheck()
                 location.check_absent()
@@ -117,12 +119,14 @@ class ZarrArray(Array):
         return self._location.child(self._metadata.encode_chunk_key(index)).name
 
     def _hint(self, sparing: bool) -> Hint:
-        """What the first request for a remote file fetches: a shard index, a header, or all."""
+        """What the first request for a remote file fetches: an index, a header, all or none."""
         if (sharding := self._sharding) is not None:
             return Hint(min(sharding.index_nbytes, _WHOLE_BYTES), from_end=not sharding.index_first)
+        if sparing:
+            return Hint(0)
         layout = self.layout
         divisible = layout and not layout.checksum and (layout.blosc or layout.codec == Codec.RAW)
-        header_only = sparing or (divisible and self.chunk_nbytes > _WHOLE_BYTES)
+        header_only = divisible and self.chunk_nbytes > _WHOLE_BYTES
         return Hint(headers.BLOSC_FIRST_READ_BYTES) if header_only else WHOLE_FILE
 
     def check_unchanged(self) -> None:

@@ -1,23 +1,29 @@
 """Find where each chunk's stored bytes lie: in which file, and where in it."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gpuload.common.segments import changes, heads_of
 from gpuload.errors import ReadError
 from gpuload.formats.array import Array, ChunkFiles
 from gpuload.formats.codecs import headers
 from gpuload.formats.codecs.layout import Sharding
 from gpuload.reading.files import Files
 from gpuload.reading.native import library
+from gpuload.reading.plan.on_disk import ABSENT, DISK_READS, UNSTORED, DiskReads
 from gpuload.runtime import threads
+from gpuload.runtime.lru import Lru
 from gpuload.storage.files import INDEX_CACHE, Extent
 from gpuload.storage.remote import map_requests
 
-ABSENT, UNSTORED = -1, -2  # in place of a file: never written, or the array has no files
+# Remote files as they were last found. A download shows whether one is still the same, so a read
+# that downloads all its chunks need not look for their files again.
+LAST_FOUND = Lru(32 << 20)
 
 
 @dataclass
@@ -29,6 +35,18 @@ class ChunkRequest:
     bounds: np.ndarray  # file i has the chunks from `bounds[i]` to `bounds[i + 1]`
     slot: np.ndarray  # for each chunk, its number within its file
 
+    def chunk_files(self) -> np.ndarray:
+        """Each chunk's file."""
+        return np.arange(len(self.array)).repeat(self.bounds[1:] - self.bounds[:-1])
+
+    def only(self, chunks: list[int]) -> "ChunkRequest":
+        file = self.chunk_files()[chunks]
+        is_first = changes(file)
+        files = file[is_first]
+        return ChunkRequest(
+            self.array[files], self.index[files], heads_of(is_first), self.slot[chunks]
+        )
+
 
 @dataclass
 class Locations:
@@ -39,6 +57,7 @@ class Locations:
     offset: np.ndarray
     nbytes: np.ndarray
     names: Sequence[str] | None = None  # where they are not those of the files, as in an archive
+    unchecked: Sequence[Array] = ()  # whose metadata is to be checked beside the download
 
     def extent(self, chunk: int) -> Extent | None:
         if (number := int(self.file[chunk])) < 0:
@@ -53,30 +72,56 @@ class Locations:
 
 def locate(arrays: Sequence[Array], request: ChunkRequest, *, sparing: bool) -> Locations:
     """If `sparing`, looking for a remote chunk does not download it as well."""
-    return _all_at_once(arrays, request) or _file_by_file(arrays, request, sparing)
+    if locations := _all_at_once(arrays, request):
+        return locations
+    if (reads := DISK_READS.get()) and len(request.slot) and any(each.remote for each in arrays):
+        return _tabulate(_through_disk(arrays, request, reads))
+    extents, unchecked = _file_by_file(arrays, request, sparing, None if sparing else LAST_FOUND)
+    return _tabulate(extents, unchecked)
 
 
-def _file_by_file(arrays: Sequence[Array], request: ChunkRequest, sparing: bool) -> Locations:
-    """Ask each array's finder. This serves every format and store, and names every fault."""
-    array_ids = [arrays[number] for number in request.array.tolist()]
-    distinct = list(dict.fromkeys(array_ids))
-    each_of: Callable[..., list[Any]] = threads.map_lookups
-    if any(array.remote for array in distinct):
-        each_of = map_requests
-    made = each_of(lambda array: array.finder(sparing=sparing), distinct)
+def _through_disk(arrays: Sequence[Array], request: ChunkRequest, reads: DiskReads) -> list[Any]:
+    def find(chunks: list[int], known: Lru) -> list[Any]:
+        return _file_by_file(arrays, request.only(chunks), True, known)[0]
+
+    file = request.chunk_files()
+    places = np.column_stack([request.index[file], request.slot])
+    return reads.locate(arrays, request.array[file], np.ascontiguousarray(places), find)
+
+
+def _file_by_file(
+    arrays: Sequence[Array], request: ChunkRequest, sparing: bool, known: Lru | None
+) -> tuple[list[Any], list[Array]]:
+    """Ask each array's finder. This serves every format and store, and names every fault.
+
+    Returns:
+        Each chunk's extent, and the remote arrays whose files were all `known`.
+    """
+    owners = [arrays[number] for number in request.array.tolist()]
+    rows = zip(owners, request.index.tolist(), strict=True)
+    indices = [tuple(index[len(index) - array.ndim :]) for array, index in rows]
+    bounds, all_slots = request.bounds.tolist(), request.slot.tolist()
+    distinct = list(dict.fromkeys(owners))
+    remote = [array for array in distinct if array.remote]
+    is_known: list[Any] = [None] * len(owners)
+    if remote and known is not None:
+        is_known = known.get_all(list(zip(map(weakref.ref, owners), indices, strict=True)))
+    asking = {array for array, found in zip(owners, is_known, strict=True) if not found}
+    # The checks of remote arrays go out with the look-ups, so they add no round trip.
+    checks = [array for array in remote if array in asking]
+    each_of: Callable[..., list[Any]] = map_requests if checks else threads.map_lookups
+    made = each_of(lambda array: array.finder(sparing=sparing, known=known), distinct)
     finders = dict(zip(distinct, made, strict=True))
-    indices, bounds, all_slots = (
-        request.index.tolist(),
-        request.bounds.tolist(),
-        request.slot.tolist(),
-    )
 
     def in_file(number: int) -> list[Any]:
-        array, slots = array_ids[number], all_slots[bounds[number] : bounds[number + 1]]
+        array, slots = owners[number], all_slots[bounds[number] : bounds[number + 1]]
         if (finder := finders[array]) is None:
             return [(UNSTORED, 0, 0, "")] * len(slots)
-        index = tuple(indices[number][request.index.shape[1] - array.ndim :])
-        extents = finder(index, slots)
+        extents = finder(index := indices[number], slots)
+        refused = array.missing == "error" and None in extents
+        if is_known[number] and (refused or not (sparing or any(extents))):
+            finder = array.finder()  # no download would show that these were written since
+            extents = finder(index, slots) if finder else extents
         if array.missing == "error" and None in extents:
             part = f"chunk {slots[extents.index(None)]} of " if array.grid else ""
             raise ReadError(f"{part}{array.file_name(index)} is absent, and missing='error'")
@@ -88,15 +133,16 @@ def _file_by_file(arrays: Sequence[Array], request: ChunkRequest, sparing: bool)
         task.check_unchanged()
         return []
 
-    # The checks of remote arrays go out with the look-ups, so they add no round trip.
-    checks = [array for array in distinct if array.remote]
-    found = each_of(check_or_find if checks else in_file, [*checks, *range(len(array_ids))])
-    extents = itertools.chain.from_iterable(found)
+    found = each_of(check_or_find if checks else in_file, [*checks, *range(len(owners))])
+    return list(itertools.chain.from_iterable(found)), [a for a in remote if a not in asking]
+
+
+def _tabulate(extents: list[Any], unchecked: Sequence[Array] = ()) -> Locations:
     sources, offsets, sizes, names = list(zip(*extents, strict=True)) or [()] * 4
     files = [each for each in dict.fromkeys(sources) if each not in (ABSENT, UNSTORED)]
     numbers = {ABSENT: ABSENT, UNSTORED: UNSTORED} | {f: i for i, f in enumerate(files)}
     file, offset, nbytes = np.array([[numbers[each] for each in sources], offsets, sizes], np.int64)
-    return Locations(Files.of(files), file, offset, nbytes, names)
+    return Locations(Files.of(files), file, offset, nbytes, names, unchecked)
 
 
 def _all_at_once(arrays: Sequence[Array], request: ChunkRequest) -> Locations | None:
@@ -113,7 +159,7 @@ def _all_at_once(arrays: Sequence[Array], request: ChunkRequest) -> Locations | 
         each.check()
     if files is None or not files.sizes.all():
         return None
-    file = np.arange(len(files)).repeat(request.bounds[1:] - request.bounds[:-1])
+    file = request.chunk_files()
     locations = Locations(files, file, np.zeros(len(file), np.int64), files.sizes[file])
     for sharding in {each.sharding for each in named.values()} - {None}:
         alike = np.zeros(len(arrays), bool)

@@ -8,8 +8,10 @@ import numpy as np
 from gpuload.formats.array import Array, Finder, ReadMode
 from gpuload.formats.single_file import SingleFileArray
 from gpuload.reading.read import read
+from gpuload.runtime.lru import Lru
 from gpuload.sources.images.maps import HALF_VOXEL
 from gpuload.storage.files import Extent
+from gpuload.storage.remote import map_requests
 
 
 class StackedArray(Array):
@@ -46,13 +48,16 @@ class StackedArray(Array):
     def mode(self) -> ReadMode:
         return super().mode if self._alike else ReadMode.BY_WINDOW
 
-    def finder(self, *, sparing: bool = False) -> Finder | None:
+    def finder(self, *, sparing: bool = False, known: Lru | None = None) -> Finder | None:
         def find(index: tuple[int, ...], slots: list[int]) -> list[Extent | None]:
             finder = self._members[index[0]].finder(sparing=sparing)
             assert finder is not None
             return finder(index[1:], slots)
 
         return find if self._alike else None
+
+    def check_unchanged(self) -> None:
+        map_requests(lambda member: member.check_unchanged(), self._members)
 
     def read_chunk(self, extent: Extent, index: tuple[int, ...]) -> np.ndarray:
         return self._members[index[0]].read_chunk(extent, index[1:])[None]
