@@ -50,7 +50,7 @@ with contextlib.ExitStack() as stack:
     scratch = stack.enter_context(tempfile.TemporaryDirectory())  # a lasting one serves later runs
     url = url or stack.enter_context(synthetic_store(scratch))
 
-    source = gl.patches(gl.images(url, axes="zyx"), (8, 16, 16), gl.anywhere(512))
+    source = gl.patches(gl.images(url, axes="zyx"), (4, 16, 16), gl.anywhere(256))
     cache = gl.Cache("10GB", folder=scratch)
     sampler = gl.sampler(local=32)
     loader = gl.Loader(source, 16, T.standardize(), shuffle=True, sampler=sampler, cache=cache)
@@ -67,7 +67,7 @@ with contextlib.ExitStack() as stack:
             optimizer.step()
             losses.append(loss.item())
         downloads.append(cache.misses - sum(downloads))
-        print(f"epoch {epoch}: loss {losses[-1]:.2f}, {downloads[-1]} chunks were not on disk")
+        print(f"epoch {epoch}: loss {losses[-1]:.2f}, {downloads[-1]} chunks downloaded")
     print(loader.explain())
     loader.close()
     assert losses[-1] < losses[0]

@@ -103,9 +103,8 @@ def test_a_whole_experiment_asserts_its_result_in_under_eighty_lines(run_script,
 
 def test_the_remote_example_downloads_and_decodes_once(run_script):
     names = run_script("examples/remote.py")
-    assert names["downloads"][0] >= 4
-    assert names["downloads"][1] == 0
-    assert names["loader"].explain().local_saving > 0.5
+    assert names["downloads"] == [4, 0]
+    assert names["loader"].explain().local_saving > 0.8
 
 
 def test_the_molecules_example_sums_over_each_molecules_atoms(run_example, tmp_path):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -135,6 +135,9 @@ class Reader:
             )
             return result
 
+        return self._until_unchanged(attempt)
+
+    def _until_unchanged(self, attempt: Callable[[], Tensor]) -> Tensor:
         for _ in range(_REPLANS):
             try:
                 with reading_through(self._disk_reads):

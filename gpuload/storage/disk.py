@@ -32,6 +32,7 @@ _ENTRY_NAME = re.compile(r"[0-9a-f]{40}\.chunk")
 _CRC = struct.Struct("<I")
 _LEDGER = struct.Struct("<qq")  # the bytes in use, and their complement, which shows damage
 _SLACK_BYTES = 4096  # at most what a file system adds to a file
+_PATIENCE_SECONDS = 10  # with a writer that makes no progress, and may have been killed
 _STEP_BYTES = 16 << 20  # of a chunk that is in memory at once
 
 
@@ -70,7 +71,7 @@ class DiskCache:
 
         Returns:
             An extent for each, and how many were there already. None stands for a chunk that cannot
-            be kept, does not fit, or is being added by another reader.
+            be kept, or does not fit.
         """
         paths = list(map(self._path, extents))
         wanted = {path: extent for path, extent in zip(paths, extents, strict=True) if path}
@@ -79,6 +80,11 @@ class DiskCache:
         hits = len(entries)
         if missing := {path: wanted[path] for path in wanted if path not in entries}:
             entries |= self._add(missing)
+            for path in missing.keys() - entries.keys():  # another reader may be adding it
+                _wait_for_writer(path, wanted[path].nbytes)
+                if entry := self._look_up(path, wanted[path]):
+                    entries[path] = entry
+                    hits += 1
         return [entries.get(path or "") for path in paths], hits
 
     def _add(self, wanted: dict[str, Extent]) -> dict[str, Extent]:
@@ -114,7 +120,10 @@ class DiskCache:
         try:
             status = os.stat(path)
             entry = _entry(path, status, extent)
-            if status.st_size == extent.nbytes:  # it is being written, or its writer was killed
+            if status.st_size in (
+                0,
+                extent.nbytes,
+            ):  # it is being written, or its writer was killed
                 if not self._is_unused(status):
                     return None
             elif INDEX_CACHE.get(self._verified(entry)) or _is_intact(path, extent.nbytes):
@@ -241,6 +250,15 @@ def _write(path: str, chunk: Extent) -> Extent:
         file.write(_CRC.pack(crc))
         file.flush()
         return _entry(path, os.fstat(file.fileno()), chunk)
+
+
+def _wait_for_writer(path: str, nbytes: int) -> None:
+    with contextlib.suppress(OSError):
+        while (status := os.stat(path)).st_size in (0, nbytes):
+            if abs(time.time() - status.st_ctime) > _PATIENCE_SECONDS:
+                return
+            threads.check_stop()
+            time.sleep(0.005)
 
 
 def _is_intact(path: str, nbytes: int) -> bool:

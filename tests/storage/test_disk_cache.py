@@ -224,7 +224,8 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_is_downloaded_again_even_within_an_epoch(server, new_cache, tmp_path, damage):
+def test_damage_is_downloaded_again(server, new_cache, tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(disk, "_PATIENCE_SECONDS", 0.1)
     data = publish(server, compressors=None)
     source = gl.patches(gl.images(f"{server.url}/a", axes="zyx"), SHAPE, gl.anywhere(8))
     cache = new_cache()
@@ -294,6 +295,20 @@ def test_a_full_disk_costs_only_speed(server, new_cache, tmp_path, room):
     assert not entries(tmp_path)
     assert (read_all(f"{server.url}/a", cache) == data).all()
     assert len(entries(tmp_path)) == 8
+
+
+def test_ranks_that_start_together_download_each_chunk_once(server, new_cache):
+    data = publish(server)
+    cache = new_cache()
+    server.delay = 0.05
+
+    def work():
+        assert (read_all(f"{server.url}/a", cache) == data).all()
+
+    children = [start_forked(work) for _ in range(3)]
+    assert [exit_code(child) for child in children] == [0] * 3
+    asked = zip(server.methods, server.requests, strict=True)
+    assert sum(how == "GET" and "/c/" in path for how, (path, _) in asked) == 8
 
 
 def test_eight_processes_share_a_small_budget(server, new_cache, tmp_path):
