@@ -31,6 +31,7 @@ WORKLOADS = {
     "volume": ["reading.warm", "volume"],
     "slide": ["reading.warm", "slide"],
     "half-blank-slide": ["reading.warm", "half-blank-slide"],
+    "reuse": ["reuse.reuse"],
     "host-side": ["host_side.host_side"],
     "gil": ["conditions.gil"],
     "cold": ["conditions.cold"],
