@@ -19,7 +19,7 @@ from gpuload.formats.array import Array, ReadMode
 from gpuload.formats.single_file import SingleFileArray
 from gpuload.reading.plan.locate import UNSTORED
 from gpuload.reading.plan.pieces import split_windows
-from gpuload.reading.plan.planner import make_plan
+from gpuload.reading.plan.planner import plan_pieces
 from gpuload.reading.plan.windows import Pad, Windows
 from gpuload.reading.reader import Reader
 from gpuload.reading.stays import Read
@@ -200,7 +200,8 @@ def reads_of(entries: Sequence[UnreadPatches]) -> list[Read]:
 
 def cost_of(entries: Sequence[UnreadPatches]) -> ReadCost:
     """Plan the reading of these patches, but do not run the plans."""
-    decoded = sum(make_plan(*read).decoded_nbytes() for read in reads_of(entries))
+    plans = (plan_pieces(split_windows(*read, sparing=True)) for read in reads_of(entries))
+    decoded = sum(plan.decoded_nbytes() for plan in plans)
     return ReadCost(decoded, sum(entry.numel * entry.dtype.itemsize for entry in entries))
 
 
