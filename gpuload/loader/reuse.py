@@ -29,7 +29,7 @@ def held_chunks(
         return None
     if not any(each._reads_storage for each in tree.walk(source)):
         return None
-    run_positions = samples.lanes.run_length * samples.lanes.count
+    run_positions = samples.lanes.run_length * samples.lanes.total
     horizon = min(-(-run_positions // (order.batch_size * order.world_size)), _MAX_HORIZON)
     coming = _reads(source, order.specs(start))
     return HeldChunks(coming, horizon, limits.nbytes, limits.depth, stats)

@@ -19,12 +19,14 @@ from gpuload.common.segments import changes, round_up, starts
 from gpuload.errors import FallbackWarning
 from gpuload.reading.cuda.engine import Engine
 from gpuload.reading.plan.boxes import Boxes, crops
+from gpuload.reading.plan.locate import LAST_FOUND
 from gpuload.reading.plan.pieces import ChunkedWindows
 from gpuload.reading.plan.planner import Copies
 from gpuload.reading.runner import host_memory
 from gpuload.reading.stats import ReadStats
 from gpuload.reading.stays import Read, Stays, chunk_keys, uses_of
 from gpuload.runtime import threads
+from gpuload.runtime.lru import Lru
 
 _HOST, _GPU = 1, 2
 _ALIGNMENT = 64
@@ -49,6 +51,9 @@ class HeldChunks:
         coming: The reads of each step of the pass, in order.
         horizon: How many steps it looks ahead.
         memory: The loader's limit, in bytes. `batches` batches come out of it first.
+
+    Attributes:
+        remote_files: Those that this pass has found, so that a held chunk costs no request.
     """
 
     def __init__(
@@ -62,6 +67,7 @@ class HeldChunks:
         self._coming, self._horizon, self._stats = coming, horizon, stats
         self._limit, self._batches = memory, batches
         self._batches_nbytes = 0
+        self.remote_files = Lru(LAST_FOUND.budget)
         self._stays = Stays(horizon)
         self._added = 0
         self._looking = threading.Lock()
@@ -177,7 +183,8 @@ class HeldChunks:
         versions: np.ndarray,
     ) -> list[tuple[np.ndarray, int, int]]:
         """Give these chunks memory, as far as it goes: groups, each with its offset and size."""
-        table, groups = self._stays.table, []
+        table = self._stays.table
+        groups: list[tuple[np.ndarray, int, int]] = []
         while len(chunks) and len(groups) < _GAPS_A_READ:
             sizes = table.nbytes[rows[chunks]]
             offset, room = self._gap(place, capacity, int(sizes.sum()))

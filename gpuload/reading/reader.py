@@ -27,6 +27,7 @@ from gpuload.reading.runner import Runner
 from gpuload.reading.stats import ReadStats
 from gpuload.reading.stays import can_stay
 from gpuload.runtime.device import Cuda
+from gpuload.runtime.lru import Lru
 from gpuload.runtime.turns import ALONE, Turn
 from gpuload.storage.files import FileChangedError
 
@@ -83,7 +84,9 @@ class Reader:
         return self._runner.choose(arrays)
 
     def refresh(self) -> None:
-        """From now on, a cache on disk serves a file only after asking its server again."""
+        """From now on, what is kept of a remote file is used only after asking its server again."""
+        if self.held is not None:
+            self.held[0].remote_files = Lru(LAST_FOUND.budget)
         if self._disk_reads is not None:
             self._disk_reads.forget()
 
@@ -111,11 +114,11 @@ class Reader:
         if any(array.runs_user_code for array in arrays):
             self.turn.wait_for_earlier()
 
-        through = None
+        through, known = None, None
         if self.cache and self.cache.on_gpu and caching.can_hold(arrays[0].torch_dtype):
             through = self._through_gpu_cache
         elif self.held is not None and any(map(can_stay, arrays)):
-            through = self._through_held_chunks
+            through, known = self._through_held_chunks, self.held[0].remote_files
 
         def attempt() -> Tensor:
             began = self.turn.clock()
@@ -124,7 +127,7 @@ class Reader:
                 planned = self.turn.clock()
                 result = self._runner.run(plan, shape, out, self.turn)
             else:
-                chunked = split_windows(arrays, windows, pad, sparing=True)
+                chunked = split_windows(arrays, windows, pad, sparing=True, known=known)
                 planned = self.turn.clock()
                 plan, result = through(chunked, shape, out)
             self.stats.add(

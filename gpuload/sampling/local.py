@@ -31,23 +31,23 @@ class Lanes(NamedTuple):
     steps: int  # whose batches have different lanes
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return self.batch_size * self.steps
 
     def phases(self) -> np.ndarray:
         """How far into its first run each lane starts. Runs then open one by one, not together."""
-        return (np.arange(self.count) * _GOLDEN_RATIO % 1 * self.run_length).astype(np.int64)
+        return (np.arange(self.total) * _GOLDEN_RATIO % 1 * self.run_length).astype(np.int64)
 
     def untangle(self, offsets: np.ndarray, length: int) -> np.ndarray:
         """Where these positions lie if all the lanes, of `length` together, are laid end to end."""
-        lanes = np.arange(self.count)
-        lengths = length // self.count + (lanes < length % self.count)
+        lanes = np.arange(self.total)
+        lengths = length // self.total + (lanes < length % self.total)
         # Two neighbours may share a run, so they belong to one rank, and to different steps.
         in_line = lanes.reshape(self.steps, self.batch_size).T.ravel()
         first = np.empty_like(lengths)
         first[in_line] = starts(lengths[in_line])
         shifts = (self.phases() - first) % self.run_length
-        turn, lane = np.divmod(offsets, self.count)
+        turn, lane = np.divmod(offsets, self.total)
         return first[lane] + (turn + shifts[lane]) % lengths[lane]
 
 
@@ -169,13 +169,13 @@ class LocalDraws(LocalOrder, WeightedOrder):
         if self._restarts:  # each epoch starts with a whole step, so that its batches are balanced
             epochs, offsets = np.divmod(positions, self.period)
             positions = epochs * round_up(self.period, batch_size) + offsets
-        turn, lane = np.divmod(offsets, self.lanes.count)
+        turn, lane = np.divmod(offsets, self.lanes.total)
         if len(self._strata) > 2:  # a batch keeps its group and its balance, so it opens as one
             phases = lane // batch_size * run_length // steps
         else:
             phases = self.lanes.phases()[lane]
         ages = np.minimum((turn + phases) % run_length, turn)
-        return positions - ages * self.lanes.count, ages
+        return positions - ages * self.lanes.total, ages
 
     def _run_keys(self, seed: np.ndarray, positions: np.ndarray) -> np.ndarray:
         return random.fold(random.fold(seed, -1), self._runs(positions)[0])

@@ -69,7 +69,7 @@ class Sampler:
 
     def open_runs(self, epoch: int) -> int | None:
         order = self.order.order_in(epoch)
-        return order.lanes.count if isinstance(order, LocalOrder) else None
+        return order.lanes.total if isinstance(order, LocalOrder) else None
 
     def keep_open_runs(self, epoch: int, count: int | None) -> None:
         """Finish an epoch in the order that it began in. A state that has no count had one run."""

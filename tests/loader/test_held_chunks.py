@@ -136,14 +136,22 @@ def test_a_damaged_chunk_fails_its_own_batch(tmp_path):
         next(batches)
 
 
-def test_a_remote_chunk_is_downloaded_once(tmp_path):
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_remote_chunk_is_asked_for_once_in_each_epoch(tmp_path, on_disk):
     data = stores.values((3, 600, 600))
-    stores.write(tmp_path / "a.zarr", data, (3, 300, 300))
-    stored = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    array = stores.write(tmp_path / "a.zarr", data, (3, 300, 300))
+    for path in tmp_path.rglob("*"):
+        stores.backdate(path)
+    cache = gl.Cache("100MB", folder=tmp_path / "kept") if on_disk else None
     with servers.serve(tmp_path) as server:
-        source = gl.patches(gl.images(f"{server.url}/a.zarr", axes="zyx"), SIZE, gl.anywhere(64))
-        assert_patches(loader(source), {"image": data})
-        assert server.sent < 1.5 * stored
+        source = gl.patches(gl.images(f"{server.url}/a.zarr", axes="zyx"), SIZE, gl.anywhere(128))
+        made = loader(source, cache=cache)
+        assert_patches(made, {"image": data})
+        assert server.sent < 1.5 * array.nbytes_stored()
+        assert len(server.requests) < 45  # its 32 batches read over 80 chunks
+        assert made.explain().decoded_bytes == data.nbytes
+        array[...] = data = stores.values(data.shape, seed=1)
+        assert_patches(made, {"image": data})
 
 
 @pytest.mark.parametrize("wrap", ["concat", "map", "views", "cache"])

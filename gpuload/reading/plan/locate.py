@@ -70,12 +70,19 @@ class Locations:
         return self.files.names[self.file[chunk]] if self.names is None else self.names[chunk]
 
 
-def locate(arrays: Sequence[Array], request: ChunkRequest, *, sparing: bool) -> Locations:
-    """If `sparing`, looking for a remote chunk does not download it as well."""
+def locate(
+    arrays: Sequence[Array], request: ChunkRequest, *, sparing: bool, known: Lru | None = None
+) -> Locations:
+    """If `sparing`, looking for a remote chunk does not download it as well.
+
+    `known` keeps the remote files that were found, and their servers are not asked again.
+    """
     if locations := _all_at_once(arrays, request):
         return locations
     if (reads := DISK_READS.get()) and len(request.slot) and any(each.remote for each in arrays):
         return _tabulate(_through_disk(arrays, request, reads))
+    if known is not None:
+        return _tabulate(_file_by_file(arrays, request, sparing, known)[0])
     extents, unchecked = _file_by_file(arrays, request, sparing, None if sparing else LAST_FOUND)
     return _tabulate(extents, unchecked)
 

@@ -11,6 +11,7 @@ from gpuload.formats.array import Array
 from gpuload.reading.plan.array_info import ArrayInfo, array_info
 from gpuload.reading.plan.locate import ChunkRequest, Locations, locate
 from gpuload.reading.plan.windows import Fills, InnerWindows, Pad, Windows, confine
+from gpuload.runtime.lru import Lru
 
 
 @dataclass
@@ -33,9 +34,14 @@ class ChunkedWindows(NamedTuple):
 
 
 def split_windows(
-    arrays: Sequence[Array], windows: Windows, pad: Pad | list[Pad], *, sparing: bool
+    arrays: Sequence[Array],
+    windows: Windows,
+    pad: Pad | list[Pad],
+    *,
+    sparing: bool,
+    known: Lru | None = None,
 ) -> ChunkedWindows:
-    """If `sparing`, looking for a remote chunk does not download it as well."""
+    """`sparing` and `known` are as in `locate`."""
     info = array_info(arrays, windows.origin.shape[1])
     inner, padding = confine(arrays, info.shape, windows, pad)
     window, index = touched_chunks(inner, info)
@@ -76,7 +82,7 @@ def split_windows(
         bounds=heads_of(new_file[first_pieces]),
         slot=slot[first_pieces],
     )
-    locations = locate(arrays, request, sparing=sparing)
+    locations = locate(arrays, request, sparing=sparing, known=known)
     return ChunkedWindows(
         arrays,
         info,
