@@ -37,6 +37,7 @@ WORKLOADS = {
     "cold": ["conditions.cold"],
     "http": ["conditions.http"],
     "round-trips": ["streaming.round_trips"],
+    "disk-cache": ["disk_cache.disk_cache"],
     "layouts": ["conditions.layouts"],
     "many-stores": ["conditions.many_stores"],
     "contrastive": ["jobs.contrastive"],
