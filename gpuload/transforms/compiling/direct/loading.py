@@ -13,6 +13,7 @@ from torch import Tensor
 from gpuload.runtime.private import private_folder
 from gpuload.transforms.compiling.caches import inductor_folder
 from gpuload.transforms.compiling.direct import store
+from gpuload.transforms.compiling.direct.pages import on_huge_pages
 
 Call = Callable[[list[Any]], Sequence[Tensor]]
 
@@ -27,6 +28,9 @@ def load(program: store.Program, device: torch.device) -> Call:
         names["async_compile"] = _PrebuiltKernels(program.libraries)
     _drop_unused_imports(module)
     exec(compile(module, "<a compiled gpuload transform>", "exec"), names)
+    if device.type == "cpu":
+        empty = names["empty_strided_cpu"]
+        names["empty_strided_cpu"] = lambda *layout: on_huge_pages(empty(*layout))
     return names["call"]
 
 

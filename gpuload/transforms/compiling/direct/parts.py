@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from gpuload.transforms.compiling.direct.pages import on_huge_pages
 from gpuload.transforms.compiling.direct.store import Program
 
 _KEPT_BYTES = 48 << 20  # glibc keeps up to 64 MiB of freed memory
@@ -38,6 +39,7 @@ def run(parts: Sequence[slice], call: Callable[[slice], Sequence[Tensor]]) -> li
             if not part.start:
                 shape = (rows * parts[-1].stop, *output.shape[1:])
                 order = output.dim_order()
-                joined.append(torch.empty_permuted(shape, order, dtype=output.dtype, device="cpu"))
+                whole = torch.empty_permuted(shape, order, dtype=output.dtype, device="cpu")
+                joined.append(on_huge_pages(whole))
             joined[i][rows * part.start : rows * part.stop] = output
     return joined
