@@ -90,8 +90,10 @@ def mean_and_std(image: Tensor, where: Tensor | None = None) -> tuple[Tensor, Te
     """The mean and the population deviation: float32, (B, C). Arguments are as in `percentiles`."""
     rows = image.flatten(2).float()
     counted = _is_number(rows) if where is None else _counted(rows, aligned_mask(where, image))
-    centre = _mean(rows, counted)
-    variance = _mean((rows - centre.float().unsqueeze(-1)).double().square(), counted)
+    count = counted.sum(-1)
+    centre = _total(rows, counted) / count
+    deviations = torch.where(counted, rows - centre.float().unsqueeze(-1), 0.0)
+    variance = deviations.double().square().sum(-1) / count
     return materialize(centre.float()), materialize(square_root(variance).float())
 
 
@@ -108,8 +110,12 @@ def _is_number(values: Tensor) -> Tensor:
 
 
 def _mean(rows: Tensor, counted: Tensor) -> Tensor:
+    return _total(rows, counted) / counted.sum(-1)
+
+
+def _total(rows: Tensor, counted: Tensor) -> Tensor:
     # In float64 the mean of a constant patch is that constant exactly, so its deviation is 0.
-    return torch.where(counted, rows, 0.0).sum(-1, dtype=torch.float64) / counted.sum(-1)
+    return torch.where(counted, rows, 0.0).sum(-1, dtype=torch.float64)
 
 
 def _counted(rows: Tensor, where: Tensor) -> Tensor:
