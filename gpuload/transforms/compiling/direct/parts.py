@@ -14,7 +14,7 @@ from torch import Tensor
 from gpuload.transforms.compiling.direct.pages import on_huge_pages
 from gpuload.transforms.compiling.direct.store import Program
 
-_KEPT_BYTES = 48 << 20  # glibc keeps up to 64 MiB of freed memory
+_KEPT_BYTES = 16 << 20  # glibc keeps that much freed memory, and so does a processor's last cache
 
 
 def split(program: Program, size: int) -> list[slice]:
