@@ -61,6 +61,19 @@ def test_one_graph_serves_all_keys_numbers_and_batch_sizes(name):
     assert len(backend.graphs) == 1
 
 
+@pytest.mark.parametrize(
+    ("channels", "ndim", "backend"),
+    [(2, 3, "eager"), (3, 2, "eager"), pytest.param(4, 2, "inductor", marks=pytest.mark.inductor)],
+)
+def test_uint8_channels_that_are_gathered_together_keep_their_values(channels, ndim, backend):
+    """Compiled code packs them into an int32, whose sign is the top bit of the fourth."""
+    shape = (4, channels, *(5, 11, 14)[-ndim:])
+    image = torch.randint(256, shape, dtype=torch.uint8, generator=torch.manual_seed(0))
+    step = T.random_affine(degrees=180, scale=(0.9, 1.1))
+    compiled = T.compile(step, backend=backend)
+    assert_close(compiled(image, KEYS), step(image.float(), KEYS), atol=2e-3, rtol=0)
+
+
 def readme_recipe():
     return T.compose(
         T.percentile_normalize(1, 99),

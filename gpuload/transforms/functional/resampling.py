@@ -7,12 +7,14 @@ shape (B, *out, ndim) is accepted too.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from gpuload.common.dtypes import as_signed
+from gpuload.common.inductor import materialize
 from gpuload.common.options import check_choice
 from gpuload.common.padding import WarpPadMode, pad_mode
 from gpuload.transforms.functional.arguments import Value, broadcast
@@ -48,10 +50,36 @@ def resample(
     coords = _checked_coords(coords, image)
     kept = mirror(coords, shape) if mode == "reflection" else coords
     taps = [linear_taps(c, size) for c, size in zip(kept, shape, strict=True)]
-    result = weighted_sum(image, taps)
+    if _pays_to_pack(image, coords):
+        result = torch.cat([weighted_sum(plane, taps) for plane in _packed_channels(image)], 1)
+    else:
+        result = weighted_sum(image, taps)
     if mode != "constant":
         return result
     return fade_to_fill(result, coords, shape, broadcast("fill", fill, result))
+
+
+def _pays_to_pack(image: Tensor, coords: Coords) -> bool:
+    """Packing passes over the whole image, so about as many values must be read from it."""
+    if image.dtype != torch.uint8 or not 2 <= image.shape[1] <= 4:
+        return False
+    if image.device.type != "cpu" or not torch.compiler.is_compiling():
+        return False
+    lengths = torch.broadcast_shapes(*[c.shape[1:] for c in coords])
+    taps = 2 ** sum([c.is_floating_point() for c in coords])
+    return taps >= 4 and taps * math.prod(lengths) >= math.prod(image.shape[2:])
+
+
+def _packed_channels(image: Tensor) -> list[Tensor]:
+    """Each channel of a uint8 image, as a byte of one int32 tensor that holds them all.
+
+    Compiled code for a CPU gathers values one by one. Now it gathers all channels at once.
+    """
+    # By way of int16, Inductor writes a plain loop. Its vector loads of uint8 are slower.
+    wide = image.short().int()
+    planes = [plane << 8 * c for c, plane in enumerate(wide.split(1, 1))]
+    words = materialize(sum(planes[1:], planes[0]))
+    return [(words >> 8 * c) & 255 for c in range(len(planes))]
 
 
 def resample_nearest(
