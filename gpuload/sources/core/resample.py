@@ -97,8 +97,10 @@ def resample(
     shape = (*windows.shape[:2], *size)
     memory = OUTPUTS.take(math.prod(shape) * dtype.itemsize)
     result = torch.from_numpy(memory.view(dtype).reshape(shape))
-    if grids.nearest[0] and all(_is_unchanged(grids, size, axis) for axis in range(len(size))):
-        return _fill_outside(result.copy_(windows), grids, dtype, torch.from_numpy)
+    as_stored = all(_is_unchanged(grids, size, axis) for axis in range(len(size)))
+    if as_stored and grids.nearest[0] and np.can_cast(windows.numpy().dtype, dtype):
+        np.copyto(result.numpy(), windows.numpy())  # torch's threads would compete with decoding
+        return _fill_outside(result, grids, dtype, torch.from_numpy)
     if _only_in_plane(grids, size) and planes.can_resample(windows.numpy().dtype, dtype):
         _resample_planes(windows.numpy(), grids, size, result.numpy())
         return _fill_outside(result, grids, dtype, torch.from_numpy)
