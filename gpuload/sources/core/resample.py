@@ -196,16 +196,13 @@ def _plane_taps(grids: Grids, size: Sequence[int], axis: int) -> planes.Taps:
 
 
 def _fill_outside(values: Tensor, grids: Grids, dtype: np.dtype, upload: Upload) -> Tensor:
-    from gpuload.transforms.functional import separable
-
-    result = as_signed(values)
+    """In place. It writes only the layers that lie outside, since most patches have none."""
     for axis, length in enumerate(values.shape[2:]):
         voxels = np.arange(length)
         outside = (voxels < grids.low[:, axis, None]) | (voxels >= grids.high[:, axis, None])
-        outside &= grids.mode[:, None] == "constant"
-        if outside.any():
-            fill = separable.along(
-                as_signed(upload(grids.fill.astype(dtype)[:, None])), axis, values
-            )
-            result = torch.where(separable.along(upload(outside), axis, values), fill, result)
-    return result.view(values.dtype)
+        samples, layers = np.nonzero(outside & (grids.mode[:, None] == "constant"))
+        if len(samples):
+            fill = grids.fill[samples].astype(dtype).reshape(-1, *[1] * (values.ndim - 2))
+            where = upload(samples.copy()), upload(layers.copy())
+            as_signed(values).movedim(axis + 2, 1).index_put_(where, as_signed(upload(fill)))
+    return values
