@@ -31,7 +31,7 @@ def test_kernels_compile_with_nvrtc_without_warnings(architecture):
     finally:
         assert nvrtc.getProgramLog(program) == ""
     cubin = nvrtc.getCUBIN(program)
-    assert len(KERNELS) == 6
+    assert len(KERNELS) == 7
     assert all(f".text.{name}\0".encode() in cubin for name in KERNELS)
 
 
