@@ -73,6 +73,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def collect_garbage():
+    """A damaged header can make a vast, untouched array. Until that is freed, no fork succeeds."""
+    yield
+    gc.collect()
+
+
 @pytest.fixture
 def corpus():
     if not CORPUS.is_dir():
