@@ -70,12 +70,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     """Tracing makes many objects, and each collection would walk all that has been imported."""
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def collect_garbage():
-    """A damaged header can make a vast, untouched array. Until that is freed, no fork succeeds."""
+    """Each simulated GPU maps a large workspace. With too many of them left, no fork succeeds."""
     yield
     gc.collect()
 
