@@ -21,10 +21,10 @@ from gpuload.reading.cuda import executor, resident, self_check
 from gpuload.reading.cuda.engine import Engine, NoRoom, Unfit, engine_of
 from gpuload.reading.cuda.workspace import Block
 from gpuload.reading.host import executor as host
-from gpuload.reading.host.buffers import OUTPUTS
 from gpuload.reading.plan.planner import Plan
 from gpuload.reading.routes import Route
 from gpuload.reading.stats import ReadStats
+from gpuload.runtime.buffers import OUTPUTS
 from gpuload.runtime.device import Cuda
 from gpuload.runtime.turns import Turn
 from gpuload.storage.remote import map_requests

@@ -18,6 +18,8 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 import numpy as np
 
 from gpuload.common.optional import require
+from gpuload.runtime.buffers import BufferPool
+from gpuload.runtime.fork import after_fork
 from gpuload.storage import servers
 from gpuload.storage.remote import NO_BYTES, Reply
 from gpuload.storage.servers import Failure, ServerClient, Wanted
@@ -33,12 +35,38 @@ _HANDLE_DESCRIPTORS = 2  # that a handle takes beside its connections
 # at a time, and keeps a connection to each of its last few hosts. So the limit on requests bounds
 # the connections, whatever the URLs.
 _IDLE: defaultdict[int, list[Any]] = defaultdict(list)
+_BODIES = BufferPool(max_idle_bytes=256 << 20)
+after_fork(_BODIES.reset)
+
+
+class _Body:
+    """Takes a reply as it comes. The bytes that were asked for go into memory that is reused."""
+
+    def __init__(self, expected: int) -> None:
+        self._memory = _BODIES.take(expected)
+        self._view = memoryview(self._memory.data)
+        self._filled = 0
+        self._further: list[bytes] = []
+
+    def write(self, data: bytes) -> None:
+        end = self._filled + len(data)
+        if self._further or end > len(self._view):
+            self._further.append(data)
+        else:
+            self._view[self._filled : end] = data
+            self._filled = end
+
+    def joined(self) -> np.ndarray:
+        first = self._memory[: self._filled]
+        if not self._further:
+            return first
+        return np.frombuffer(b"".join([first.data, *self._further]), np.uint8)
 
 
 class _Response(NamedTuple):
     status: int
     headers: dict[str, str]  # the names are in lower case
-    body: bytes
+    body: np.ndarray
     retry_after: int  # seconds, or 0
 
 
@@ -87,7 +115,7 @@ class WebClient(ServerClient):
             offset, nbytes = wanted
             span = offset if offset < 0 else f"{offset}-{offset + nbytes - 1}"
             headers = [*headers, f"Range: bytes={span}".encode()]
-        response = self._send(url, headers, timeout)
+        response = self._send(url, headers, timeout, wanted[1] if wanted else 0)
         if response.status == 404:
             return None
         if response.status not in (200, 206):
@@ -95,7 +123,13 @@ class WebClient(ServerClient):
         return _reply_of(response)
 
     def _send(
-        self, url: str, headers: list[bytes], timeout: float, *, head: bool = False
+        self,
+        url: str,
+        headers: list[bytes],
+        timeout: float,
+        expected: int = 0,
+        *,
+        head: bool = False,
     ) -> _Response:
         """The timeout is for each wait, so a download that keeps moving is not cut off."""
         curl = _pycurl()
@@ -105,7 +139,7 @@ class WebClient(ServerClient):
         except IndexError:
             handle = _new_handle()
         lines: list[bytes] = []
-        parts: list[bytes] = []
+        body = _Body(expected)
         try:
             handle.setopt(curl.URL, url)
             handle.setopt(curl.NOBODY if head else curl.HTTPGET, True)
@@ -114,14 +148,14 @@ class WebClient(ServerClient):
             handle.setopt(curl.CONNECTTIMEOUT_MS, math.ceil(1000 * timeout))
             handle.setopt(curl.LOW_SPEED_TIME, math.ceil(timeout))
             handle.setopt(curl.HEADERFUNCTION, lines.append)
-            handle.setopt(curl.WRITEFUNCTION, parts.append)
+            handle.setopt(curl.WRITEFUNCTION, body.write)
             handle.perform()
             status, wait = handle.getinfo(curl.RESPONSE_CODE), handle.getinfo(curl.RETRY_AFTER)
-            return _Response(status, _last_headers(lines), b"".join(parts), max(wait, 0))
+            return _Response(status, _last_headers(lines), body.joined(), max(wait, 0))
         except curl.error as error:
             raise Failure(self.without_secrets(str(error.args[-1])), transient=True) from None
         finally:
-            parts.clear()  # the handle still refers to it
+            handle.setopt(curl.WRITEFUNCTION, len)  # or the handle would keep the body
             idle.append(handle)
 
 
@@ -145,7 +179,7 @@ def _failure_of(response: _Response) -> Failure:
 
 def _reply_of(response: _Response) -> Reply:
     header = response.headers.get
-    data = np.frombuffer(response.body, np.uint8)
+    data = response.body
     start, size = 0, len(data)
     if response.status == 206:
         if (span := _CONTENT_RANGE.fullmatch(header("content-range", ""))) is None:

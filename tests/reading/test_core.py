@@ -24,7 +24,7 @@ import gpuload as gl
 from gpuload.common.segments import c_strides
 from gpuload.formats.codecs.layout import Codec
 from gpuload.reading import reader
-from gpuload.reading.host import buffers, by_chunk
+from gpuload.reading.host import by_chunk
 from gpuload.reading.host import executor as host
 from gpuload.reading.native import jobs, library
 from gpuload.reading.plan.chunks import ChunkKind
@@ -32,7 +32,7 @@ from gpuload.reading.plan.frames import Shuffle
 from gpuload.reading.plan.planner import make_plan
 from gpuload.reading.plan.schedule import even_waves, make_schedule
 from gpuload.reading.plan.windows import Windows
-from gpuload.runtime import threads
+from gpuload.runtime import buffers, threads
 from gpuload.runtime.private import private_folder
 from gpuload.storage import files
 from tests import stores

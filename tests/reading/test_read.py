@@ -13,8 +13,8 @@ from zarr.codecs import BytesCodec, GzipCodec, ShardingCodec, ZstdCodec
 
 import gpuload as gl
 from gpuload.reading import reader
-from gpuload.reading.host.buffers import BufferPool
 from gpuload.reading.plan import planner
+from gpuload.runtime.buffers import BufferPool
 from tests import stores
 from tests.stores import LAYOUTS, SHAPE, assert_same_bytes, random_origins, read, windows, write
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from gpuload.common.dtypes import as_signed
 from gpuload.common.padding import folded
 from gpuload.reading.host import planes
-from gpuload.reading.host.buffers import OUTPUTS
+from gpuload.runtime.buffers import OUTPUTS
 from gpuload.runtime.device import Cuda
 
 Upload = Callable[[np.ndarray], Tensor]
